@@ -1,0 +1,93 @@
+"""Finding, loading and storing a block of an operand, whatever its strides.
+
+A place is (coordinates, live): the first coordinate is a column of row numbers, and `live` says which rows exist.
+A block is (coordinates, columns, mask). Offsets are 64-bit throughout.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from .spec import Grid, Tiling, View
+
+Place = tuple[tuple[tensor, ...], tensor]
+Block = tuple[tuple[tensor, ...], tensor, tensor]
+Choice = tuple[tensor, tensor]  # for each row: its row of the tables, and a factor of 1 or NaN
+
+
+@triton.jit
+def locate(program: tensor, grid: "Grid", tiling: "Tiling") -> "Place":
+    """The rows of one program. Division is by multiplication: it sits ahead of every load."""
+    coordinates = ()  # type: tuple[tensor, ...]
+    rest = program.to(tl.uint32)
+    for i in tl.static_range(len(grid.divisors)):
+        extent, multiplier, shift = grid.divisors[i]
+        quotient = (tl.umulhi(rest, multiplier.to(tl.uint32)) + rest) >> shift.to(tl.uint32)
+        coordinates += (rest.to(tl.int32) - quotient.to(tl.int32) * extent,)
+        rest = quotient
+    coordinates += (rest.to(tl.int32),)
+    rows = coordinates[0] * tiling.rows + tl.arange(0, tiling.rows)[:, None]
+    live = rows < grid.rows if tiling.rows > 1 else tl.full((1, 1), 1, tl.int1)
+    return (rows,) + coordinates[1:], live
+
+
+@triton.jit
+def block_at(place: "Place", start: tensor, size: tl.constexpr, end: tl.constexpr, ragged: tl.constexpr) -> "Block":
+    """`size` columns from `start` on. If `ragged`, those from `end` on are masked."""
+    coordinates, live = place
+    columns = start + tl.arange(0, size)[None, :]
+    mask = live & (columns < end) if ragged else tl.broadcast_to(live, (live.shape[0], size))
+    return coordinates, columns, mask
+
+
+@triton.jit
+def addresses(view: "View", block: "Block") -> tensor:
+    """Pointers at the block's full shape: a narrower load would be spread through shared memory."""
+    coordinates, columns, mask = block
+    pointer = view.pointer
+    for i in tl.static_range(len(view.strides.leading) - 1, -1, -1):
+        pointer += coordinates[i].to(tl.int64) * view.strides.leading[i]
+    return tl.broadcast_to(pointer + columns.to(tl.int64) * view.strides.column, mask.shape)
+
+
+@triton.jit
+def load(view: "View", block: "Block") -> tensor:
+    return tl.load(addresses(view, block), block[2])
+
+
+@triton.jit
+def choose(index: "View", place: "Place") -> "Choice":
+    """Read each row's index. One outside the tables chooses their first row, and marks its own row as NaN."""
+    entry = load(index, block_at(place, 0, 1, 1, False)).to(tl.int64)
+    valid = (entry >= 0) & (entry < index.strides.entry)
+    return tl.where(valid, entry, 0), tl.where(valid, 1.0, float("nan"))
+
+
+@triton.jit
+def load_chosen(view: "View", block: "Block", choice: "Choice | None") -> tensor:
+    """The table row that each row has chosen. With no choice, a plain load."""
+    pointers = addresses(view, block)
+    return tl.load(pointers if choice is None else pointers + choice[0] * view.strides.entry, block[2])
+
+
+@triton.jit
+def store(view: "View", block: "Block", values: tensor) -> None:
+    tl.store(addresses(view, block), values.to(view.pointer.dtype.element_ty), block[2])
+
+
+@triton.jit
+def along_rows(values: tensor) -> tensor:
+    """The same values, moved to the threads that a load of contiguous rows would give them to.
+
+    Triton cannot be asked for a layout, and left alone it moves a transposed tile again at each of its uses.
+    So the values pass through a load that never happens.
+    """
+    nowhere = tl.multiple_of(tl.full((), 0, tl.int64).to(tl.pointer_type(values.dtype)), 16)
+    pointers = tl.broadcast_to(nowhere + tl.arange(0, values.shape[1])[None, :], values.shape)
+    return tl.load(pointers, tl.program_id(0) < 0, values)
+
+
+@triton.jit
+def fence() -> None:
+    """Stands between loads and the stores that may overwrite them: several warps can hold the same element."""
+    tl.debug_barrier()

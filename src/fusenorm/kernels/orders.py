@@ -1,0 +1,146 @@
+"""PyTorch's three summation orders, each written once. docs/numerics.md spells them out.
+
+`begin`, `absorb` for each piece of the row from left to right, then `conclude`. The state is (mean, total)
+per serial chain; only LayerNorm uses the mean.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from .spec import Merge, Order
+
+State = tuple[tensor, tensor]
+
+
+@triton.jit
+def begin(rows: tl.constexpr, order: "Order") -> "State":
+    chains: tl.constexpr = order.step if order.kind == "rms_unfused" else order.lanes
+    return tl.zeros((rows, chains), tl.float32), tl.zeros((rows, chains), tl.float32)
+
+
+@triton.jit
+def absorb(state: "State", values: tensor, start: tensor, ragged: tl.constexpr, order: "Order") -> "State":
+    """Take in the columns from `start` on, a whole number of PyTorch's steps."""
+    mean, total = state
+    rows: tl.constexpr = values.shape[0]
+    size: tl.constexpr = values.shape[1]
+    step: tl.constexpr = order.step
+    if ragged:
+        values = tl.where(start + tl.arange(0, size)[None, :] < order.width, values, tl.zeros_like(values))
+    if size == step:
+        steps = (values,)
+    else:
+        steps = _unstack(tl.permute(tl.reshape(values, (rows, size // step, step)), (0, 2, 1)))
+    for j in tl.static_range(size // step):
+        x = steps[j].to(tl.float32)
+        if order.kind == "rms_unfused":
+            total += x * x
+        else:
+            quad = _unstack(tl.reshape(x, (rows, order.lanes, 4)))
+            if order.kind == "rms":
+                for k in tl.static_range(4):
+                    total = tl.fma(quad[k], quad[k], total)
+            else:
+                mean, total = _welford(mean, total, quad, start + j * step, ragged, order)
+    return mean, total
+
+
+@triton.jit
+def conclude(state: "State", order: "Order") -> "State":
+    """The row's mean, and its sum of squares (about the mean, for LayerNorm). Both are [rows]."""
+    mean, total = state
+    rows: tl.constexpr = total.shape[0]
+    if order.kind == "layer":
+        for level in tl.static_range(len(order.merges)):
+            mean, total = _merge(mean, total, order, level)
+    else:
+        if order.kind == "rms_unfused":
+            if order.strided:
+                chains = tl.permute(tl.reshape(total, (rows, order.step // order.lanes, order.lanes)), (0, 2, 1))
+            else:
+                chains = tl.reshape(total, (rows, order.lanes, 4))
+            sums = _unstack(chains)
+            total = sums[0]
+            for k in tl.static_range(1, len(sums)):
+                total += sums[k]
+        total = _halve(_halve(total, order.lanes // order.group), 1)
+        mean = tl.zeros_like(total)
+    return tl.reshape(mean, (rows,)), tl.reshape(total, (rows,))
+
+
+@triton.jit
+def _unstack(values: tensor) -> "tuple[tensor, ...]":
+    """[rows, lanes, n] as n tensors of [rows, lanes]."""
+    rows: tl.constexpr = values.shape[0]
+    lanes: tl.constexpr = values.shape[1]
+    n: tl.constexpr = values.shape[2]
+    parts = ()  # type: tuple[tensor, ...]
+    if n == 1:
+        parts += (tl.reshape(values, (rows, lanes)),)
+    elif n == 2:
+        parts += tl.split(values)
+    else:
+        even, odd = tl.split(tl.reshape(values, (rows, lanes, n // 2, 2)))
+        evens, odds = _unstack(even), _unstack(odd)
+        for i in tl.static_range(n // 2):
+            parts += (evens[i], odds[i])
+    return parts
+
+
+@triton.jit
+def _halve(values: tensor, groups: tl.constexpr) -> tensor:
+    """Fold each of `groups` runs to one sum. A sum over two entries has only one order, whatever the layout."""
+    rows: tl.constexpr = values.shape[0]
+    half: tl.constexpr = values.shape[1] // groups // 2
+    if half > 0:
+        folded = tl.sum(tl.reshape(values, (rows, groups, 2, half)), 2)
+        values = _halve(tl.reshape(folded, (rows, groups * half)), groups)
+    return values
+
+
+@triton.jit
+def _welford(
+    mean: tensor, total: tensor, quad: "tuple[tensor, ...]", start: tensor, ragged: tl.constexpr, order: "Order"
+) -> "State":
+    """Each lane takes its next four values."""
+    seen = start // order.lanes
+    new_mean, new_total = mean, total
+    for k in tl.static_range(4):
+        share = tl.div_rn(1.0, tl.cast(seen + (k + 1), tl.float32))
+        delta = quad[k] - new_mean
+        new_mean = tl.fma(delta, tl.full(mean.shape, share, tl.float32), new_mean)
+        new_total = tl.fma(delta, quad[k] - new_mean, new_total)
+    if ragged:
+        live = start + 4 * tl.arange(0, order.lanes)[None, :] < order.width
+        new_mean, new_total = tl.where(live, new_mean, mean), tl.where(live, new_total, total)
+    return new_mean, new_total
+
+
+@triton.jit
+def _merge(mean: tensor, total: tensor, order: "Order", level: tl.constexpr) -> "State":
+    merge: tl.constexpr = order.merges[level]
+    rows: tl.constexpr = mean.shape[0]
+    results: tl.constexpr = merge.groups * merge.half
+    if merge.alone:
+        low, high = mean, tl.zeros_like(mean)
+    else:
+        # Integer sums pick one of two neighbours with a shuffle, which is faster than a permute and a split.
+        bits = tl.reshape(mean.to(tl.int32, bitcast=True), (rows, merge.groups, 2, merge.half))
+        upper = tl.arange(0, 2)[None, None, :, None] == 1
+        low = tl.reshape(tl.sum(tl.where(upper, 0, bits), 2), (rows, results)).to(tl.float32, bitcast=True)
+        high = tl.reshape(tl.sum(tl.where(upper, bits, 0), 2), (rows, results)).to(tl.float32, bitcast=True)
+        total = tl.reshape(tl.sum(tl.reshape(total, (rows, merge.groups, 2, merge.half)), 2), (rows, results))
+    low_share, high_share, high_count = _weights(low, merge, 1), _weights(low, merge, 2), _weights(low, merge, 3)
+    delta = low - high
+    return tl.fma(high_share, high, low_share * low), tl.fma(low_share, high_count * (delta * delta), total)
+
+
+@triton.jit
+def _weights(like: tensor, merge: "Merge", field: tl.constexpr) -> tensor:
+    """One of a level's weights for each of its results. They differ only where the last step is ragged."""
+    weights = tl.full(like.shape, merge.weights[0][field], tl.float32)
+    for run in tl.static_range(1, len(merge.weights)):
+        reached = tl.arange(0, like.shape[1])[None, :] >= merge.weights[run][0]
+        weights = tl.where(reached, merge.weights[run][field], weights)
+    return weights

@@ -1,0 +1,100 @@
+"""What a kernel is told: operand layouts at run time, and frozen descriptions at compile time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Strides(NamedTuple):
+    """Where an operand's elements lie, in elements."""
+
+    leading: tuple[Any, ...]  # one per coordinate of the grid; empty for a vector that all rows share
+    column: Any
+    entry: Any = 0  # between the rows of an indexed table. For the index itself: how many rows the tables have
+
+
+class View(NamedTuple):
+    """One operand of a kernel. An absent operand is None."""
+
+    pointer: Any
+    strides: Strides
+
+
+class Grid(NamedTuple):
+    """How a program number splits into coordinates. Tiles run along the first coordinate."""
+
+    rows: Any  # the extent of the first coordinate
+    divisors: tuple[Any, ...]  # (extent, multiplier, shift) for every coordinate but the last
+
+
+@dataclass(frozen=True)
+class Merge:
+    """One level of LayerNorm's tree: in each of `groups` runs of lanes, lane i meets lane i + `half`."""
+
+    groups: int
+    half: int
+    alone: bool  # the row is too short to reach the upper lanes, which hold zeros
+    weights: tuple[tuple[int, float, float, float], ...]  # from this result on: (na/n, nb/n, nb)
+
+
+@dataclass(frozen=True)
+class Order:
+    """The order in which one of PyTorch's CUDA kernels sums a row. See docs/numerics.md."""
+
+    kind: str  # "layer", "rms" or "rms_unfused"
+    width: int
+    lanes: int  # PyTorch's threads per row
+    step: int  # columns that they take together: four each, or fewer in a short row
+    group: int  # lanes fold in runs of this length, and then the runs fold
+    strided: bool = False  # a lane's columns lie `lanes` apart, not side by side
+    merges: tuple[Merge, ...] = ()
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The options of the formula that its operands do not show."""
+
+    order: Order | None = None  # None: no norm
+    upcast: bool = False
+    unit_offset: bool = False
+    round_before_weight: bool = False
+    round_after: bool = False  # to the input's dtype, whatever the norm was computed in
+    once: bool = False
+
+
+@dataclass(frozen=True)
+class Rotation:
+    heads: int
+    head_size: int
+    pairs: int
+    interleaved: bool
+    arithmetic: str
+    across_heads: bool
+    shared_tables: bool  # all heads read the same cos and sin
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of columns whose length is a power of two."""
+
+    start: int
+    size: int
+    ragged: bool  # it may reach past the end of the row
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How programs share the work. It never changes a result."""
+
+    width: int
+    rows: int  # per program
+    warps: int
+    held: tuple[Piece, ...]  # read once and kept in registers
+    streamed: int = 0  # blocks ahead of the held pieces, which are read twice
+    block: int = 0  # the size of each
+    splits: int = 1  # programs per row, when there is no norm
+    wrap: int = 0  # if set, the row is made of heads of this size that do not lie end to end
+    early_weight: bool = False  # load the norm's weight with the row, and not after the sum
+    transposed: bool = False  # the stream's rows lie side by side in memory
+    packed: bool = False  # hold 16-bit pieces as they are, at the cost of widening them twice

@@ -1,0 +1,149 @@
+"""The first pass of both kernels: form the row `residual + gate * x`, sum it, and normalise its pieces."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from . import orders
+from .memory import Block, Choice, Place, along_rows, block_at, load, load_chosen
+from .rounding import add, fma, mul, offset, rsqrt
+from .spec import Formula, Tiling, View
+
+Pieces = Any  # one of Triton's tuples, with a tensor for each held piece; a list comprehension makes one too
+Statistics = tuple[tensor, tensor]  # mean and reciprocal deviation
+
+
+@triton.jit
+def held_block(place: "Place", first: tensor, i: tl.constexpr, tiling: "Tiling") -> "Block":
+    return block_at(place, first + tiling.held[i].start, tiling.held[i].size, tiling.width, tiling.held[i].ragged)
+
+
+@triton.jit
+def streamed_block(place: "Place", i: tensor, tiling: "Tiling") -> "Block":
+    return block_at(place, i * tiling.block, tiling.block, tiling.width, False)
+
+
+@triton.jit
+def modulation(
+    table: "View", term: "View | None", block: "Block", choice: "Choice | None", formula: "Formula"
+) -> tensor:
+    """A gate, scale or shift: one tensor or the sum of two."""
+    values = load_chosen(table, block, choice)
+    if formula.once:
+        values = values.to(tl.float32)
+    if term is not None:
+        values = add(values, load_chosen(term, block, choice))
+    return values
+
+
+@triton.jit
+def load_stream(residual: "View | None", x: "View", block: "Block", tiling: "Tiling") -> tensor:
+    """A block of the residual, or of x if there is none."""
+    if tiling.wrap:
+        block = ((block[1] // tiling.wrap,) + block[0][1:], block[1] % tiling.wrap, block[2])
+    return load(x if residual is None else residual, block)
+
+
+@triton.jit
+def add_branch(
+    h: tensor, residual: "View | None", x: "View", gate: "View | None", gate_term: "View | None",
+    block: "Block", choice: "Choice | None", formula: "Formula",
+) -> tensor:  # fmt: skip
+    """residual + gate * x, from what `load_stream` gave."""
+    if formula.once:
+        h = h.to(tl.float32)
+    if residual is not None:
+        branch = load(x, block).to(tl.float32) if formula.once else load(x, block)
+        if gate is not None:
+            branch = mul(branch, modulation(gate, gate_term, block, choice, formula))
+        h = add(h, branch).to(h.dtype)
+    if choice is not None and (residual is not None or formula.order is None):
+        h *= choice[1].to(h.dtype)
+    return h
+
+
+@triton.jit
+def scan(
+    residual: "View | None", x: "View", gate: "View | None", gate_term: "View | None",
+    place: "Place", first: tensor, choice: "Choice | None", formula: "Formula", tiling: "Tiling",
+) -> "tuple[Pieces, orders.State]":  # fmt: skip
+    """Load the whole row. Returns its held pieces, and the state of the sum over the blocks ahead of them."""
+    order: tl.constexpr = formula.order
+    state = (first, first) if formula.order is None else orders.begin(tiling.rows, order)
+    if choice is not None and formula.order is not None:
+        state = (state[0], state[1] + (choice[1] - 1.0))  # NaN in the sum reaches the whole row at no cost
+    if tiling.streamed:
+        for n in range(tiling.streamed):
+            block = streamed_block(place, n, tiling)
+            h = load_stream(residual, x, block, tiling)
+            h = add_branch(h, residual, x, gate, gate_term, block, choice, formula)
+            state = orders.absorb(state, h, n * tiling.block, False, order)
+    # Every load starts before the first transposition, whose barriers would hold the later ones back.
+    blocks, loaded, held = (), (), ()  # type: tuple[Block, ...], Pieces, Pieces
+    for i in tl.static_range(len(tiling.held)):
+        blocks += (held_block(place, first, i, tiling),)
+        loaded += (load_stream(residual, x, blocks[i], tiling),)
+    if tiling.transposed:
+        loaded = [along_rows(piece) for piece in loaded]
+    for i in tl.static_range(len(tiling.held)):
+        held += (add_branch(loaded[i], residual, x, gate, gate_term, blocks[i], choice, formula),)
+    return held, state
+
+
+@triton.jit
+def statistics(
+    held: "Pieces", state: "orders.State", eps: tensor, factor: tensor, formula: "Formula", tiling: "Tiling"
+) -> "Statistics":
+    """Finish the sum that `scan` began. `factor` is what PyTorch's `mean` multiplies by in place of dividing."""
+    order: tl.constexpr = formula.order
+    for i in tl.static_range(len(held)):
+        state = orders.absorb(state, held[i], tl.full((), tiling.held[i].start, tl.int32), tiling.held[i].ragged, order)
+    if tiling.transposed and tiling.block > order.step:
+        state = (along_rows(state[0]), along_rows(state[1]))
+    mean, total = orders.conclude(state, order)
+    if order.kind == "rms_unfused":
+        variance = total * factor
+    elif order.width & (order.width - 1) == 0:
+        variance = total * (1.0 / order.width)  # exact, and quicker than dividing
+    else:
+        variance = tl.div_rn(total, tl.full(total.shape, order.width, tl.float32))
+    # A new axis, unlike a reshape, keeps the sum's layout from spreading to the row: every thread would hold all of it.
+    return mean[:, None], rsqrt(variance + eps)[:, None]
+
+
+@triton.jit
+def keep_packed(held: "Pieces", stats: "Statistics") -> "Pieces":
+    """The same pieces, as values that depend on the sum.
+
+    Otherwise the compiler keeps the fp32 copies that it made for the sum, which take twice the registers.
+    """
+    one = tl.where(stats[1] == -1.0, 0.0, 1.0).to(held[0].dtype)  # a reciprocal root is never -1
+    return [piece * one for piece in held] if held[0].dtype != tl.float32 else held
+
+
+@triton.jit
+def normalise(
+    h: tensor, stats: "Statistics", weight: "tensor | None", bias: "tensor | None", formula: "Formula"
+) -> tensor:
+    """`Norm.__call__` on one block, given the statistics of its rows."""
+    mean, rstd = stats
+    dtype: tl.constexpr = tl.float32 if formula.upcast else h.dtype
+    order: tl.constexpr = formula.order
+    y = h.to(tl.float32)
+    y = rstd * (y - mean if order.kind == "layer" else y)
+    if weight is not None:
+        weight = weight.to(tl.float32) if formula.upcast else weight
+        weight = offset(weight, None) if formula.unit_offset else weight
+    if formula.round_before_weight:
+        y = y.to(dtype)
+        y = y if weight is None else mul(y, weight)
+        y = y if bias is None else add(y, bias)
+    else:
+        if bias is not None:
+            y = fma(weight, y, bias)
+        elif weight is not None:
+            y = mul(weight, y)
+        y = y.to(dtype)
+    return y.to(h.dtype) if formula.round_after else y

@@ -1,0 +1,6 @@
+"""The public operations: choose a path, allocate, launch."""
+
+from .rope import norm_rope
+from .row import add_norm_modulate, gated_add, norm_modulate
+
+__all__ = ["add_norm_modulate", "gated_add", "norm_modulate", "norm_rope"]

@@ -1,0 +1,191 @@
+"""The path of every call. Checks and choices are made once per signature, and kept as a `Plan`.
+
+A signature holds everything but the addresses: options, shapes, strides, dtypes, devices and alignment.
+`dispatch` and the function that `kernel_step` returns run on every call, so they are written for speed.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
+
+from ..norm import Norm
+from ..operands import OUTPUTS, Operands, present, public_name, slots_of
+from ..runtime.device import DTYPES, facts
+from ..runtime.launch import CompileFailure, Launch, launcher_of
+from ..runtime.layout import Memory
+from ..runtime.private import interference
+from ..runtime.trace import Call, listeners, record
+from .outputs import OutputGuard
+
+Step = Callable[[Sequence[Any], list[int]], Any]  # takes the operands, and the addresses of those that are given
+
+_PLAIN = (Tensor, nn.Parameter)
+_MOST_PLANS = 4096
+
+
+class Plan(NamedTuple):
+    call: Call
+    step: Step
+    lasting: bool = True  # False if the next call with this signature may do better
+    guard: OutputGuard | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A family of operations that share a kernel."""
+
+    options: Any  # the named tuples that give the plain ones of a call their names
+    operands: Any
+    check: Callable[[Any, Any], Any]
+    reference: Callable[[Any, Any], Any]
+    plan: Callable[[Any, Any, Any], Plan]  # also takes what `check` returned
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def norm_parts(
+    norm: Norm | nn.Module | None, x: Tensor, once: bool = False
+) -> tuple[Any, Tensor | None, Tensor | None]:
+    """A `norm=` argument as the fields of `NormOptions`, its weight and its bias."""
+    if norm is None:
+        return None, None, None
+    width = None
+    if not isinstance(norm, Norm):
+        width = getattr(norm, "normalized_shape", [None])[-1]
+        norm = Norm.from_module(norm, torch.float32 if once else getattr(x, "dtype", None))
+    return (type(norm), norm.kind, norm.eps, norm.upcast, norm.unit_offset, width), norm.weight, norm.bias
+
+
+def dispatch(operation: Operation, options: tuple[Any, ...], tensors: Sequence[Any], traced: bool = True) -> Any:
+    if is_compiling():
+        return _unplanned(operation, options, tensors, None)
+    if reason := interference():
+        return _unplanned(operation, options, tensors, reason)
+    key: tuple[Any, ...] = options, is_grad_enabled()
+    addresses, slot = [], 0
+    try:
+        for t in tensors:
+            slot += 1
+            if t is not None:
+                if type(t) not in _PLAIN:
+                    reason = f"an operand is a {type(t).__name__}"
+                    break
+                addresses.append(address := t.data_ptr())
+                key += slot, t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), address & 15
+        plan = _plans.get(key)
+    except (RuntimeError, TypeError):  # no address, or an option that cannot be a key and that the checks will name
+        reason = "an operand is not a plain strided tensor"
+    if reason:
+        return _unplanned(operation, options, tensors, reason)
+
+    if plan is None:
+        plan = _plan(operation, operation.options(*options), operation.operands(*tensors))
+        if plan.lasting:
+            if len(_plans) >= _MOST_PLANS:
+                _plans.clear()  # a plan is cheap to make again: the compiled kernels are kept elsewhere
+            _plans[key] = plan
+    call, step, _, guard = plan
+    if guard is not None and (copied := guard.protect(tensors, addresses)) is not None:
+        return dispatch(operation, options, copied, traced)
+    if listeners.get() and traced:
+        record(call)
+    return step(tensors, addresses)
+
+
+def kernel_step(launch: Launch, operands: Operands, results: dict[str, Memory]) -> Step:
+    """Launch into the given outputs or new ones, and return them in the order of `results`."""
+    x, source, slots = Memory.of(operands.x), operands._fields.index("x"), slots_of(operands)
+    outputs: list[tuple[int, Callable[[Tensor], Tensor] | None]] = []
+    for field, m in results.items():
+        slot, allocate = operands._fields.index(field), None
+        if slot not in slots:
+            allocate = torch.empty_like if m[:3] == x[:3] else partial(_allocate, m)  # the first is quicker
+            slots.append(slot)
+        outputs.append((slot, allocate))
+    launcher = launcher_of(launch, operands.x.device, slots)
+
+    def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
+        written: Any = None
+        for slot, allocate in outputs:
+            if allocate is None:
+                increment_version(result := tensors[slot])
+            else:
+                addresses.append((result := allocate(tensors[source])).data_ptr())
+            written = result if written is None else (written, result)
+        launcher(addresses)
+        return written
+
+    return step
+
+
+def torch_plan(operation: Operation, options: Any, reason: str, lasting: bool = True) -> Plan:
+    def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
+        return operation.reference(options, operation.operands(*tensors))
+
+    return Plan(Call(options.op, "torch", reason), step, lasting)
+
+
+def _allocate(m: Memory, x: Tensor) -> Tensor:
+    return x.new_empty_strided(m.shape, m.strides, dtype=m.dtype)
+
+
+def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
+    checked = operation.check(options, operands)
+    reason = _gradient(options.op, operands) or _obstacle(operands)
+    guard = OutputGuard.of(options.op, operands)
+    try:
+        plan = torch_plan(operation, options, reason) if reason else operation.plan(options, operands, checked)
+    except CompileFailure as failure:
+        warnings.warn(f"fusenorm: {options.op} runs in plain PyTorch. {failure}", stacklevel=4)
+        plan = torch_plan(operation, options, str(failure))
+    return plan._replace(guard=guard)
+
+
+def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[Any], reason: str | None) -> Any:
+    """The reference, for a call that has no signature. Under `torch.compile` there is no reason and no record."""
+    options, operands = operation.options(*given), operation.operands(*tensors)
+    operation.check(options, operands)
+    _gradient(options.op, operands)
+    if reason is not None:
+        OutputGuard.check_once(options.op, operands)
+        record(Call(options.op, "torch", reason))
+    return operation.reference(options, operands)
+
+
+def _gradient(op: str, operands: Operands) -> str | None:
+    """Why the call must be differentiable, if it must. Then it may not write to a given tensor."""
+    needing = [public_name(field) for field, t in present(operands) if t.requires_grad]
+    if not needing or not is_grad_enabled():
+        return None
+    for field in OUTPUTS:
+        if getattr(operands, field, None) is not None:
+            raise ValueError(f"{op}: {field}= cannot be used here, since {needing[0]} needs a gradient")
+    return f"{needing[0]} needs a gradient"
+
+
+def _obstacle(operands: Operands) -> str | None:
+    """Why no kernel can take these operands."""
+    if reason := facts(operands.x.device).no_kernels:
+        return reason
+    floats = [(field, t) for field, t in present(operands) if field != "indices"]
+    for field, t in present(operands):
+        name = public_name(field)
+        if t.numel() == 0:
+            return f"{name} is empty"
+        if field != "indices" and t.dtype not in DTYPES:
+            return f"{name} is {t.dtype}"
+        if t.is_neg():
+            return f"{name} is a lazily negated view"
+        if t.ndim == 0 and any(other.dtype != t.dtype or other.device != t.device for _, other in floats):
+            return f"{name} has no dimensions, and PyTorch promotes such a tensor by other rules"
+    return None

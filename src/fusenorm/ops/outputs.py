@@ -1,0 +1,78 @@
+"""What `out=` and `residual_out=` may share memory with: an input that they are exactly, and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..operands import OUTPUTS, Operands, present, public_name, slots_of
+from ..overlap import Footprint, overlap, overlaps_itself
+
+
+@dataclass(frozen=True, slots=True)
+class _Pair:
+    """An output and another operand."""
+
+    output: int  # positions among the operands that were given
+    other: int
+    footprints: tuple[Footprint, Footprint]
+    alike: bool  # at one address they are the same view, which is allowed
+    streamed: bool  # the kernels read `other` before they write
+    error: str
+
+
+class OutputGuard:
+    """Made once per signature. What is left for each call is to compare addresses."""
+
+    def __init__(self, op: str, operands: Operands) -> None:
+        self._pairs = []
+        given, self._slots = dict(present(operands)), slots_of(operands)
+        slot = list(given).index
+        for field in (field for field in OUTPUTS if field in given):
+            out = given.pop(field)
+            written = Footprint.of(out)
+            if overlaps_itself(written):
+                raise ValueError(
+                    f"{op}: {field} overlaps itself: shape {list(out.shape)}, strides {list(out.stride())}"
+                )
+            for name, t in given.items():
+                footprints = written, Footprint.of(t)
+                alike = footprints[0] == footprints[1] and t.dtype == out.dtype and name not in OUTPUTS
+                alike = alike and t.shape == out.shape[out.ndim - t.ndim :]
+                error = f"{op}: {field} overlaps {public_name(name)}" + " without being it" * (name not in OUTPUTS)
+                self._pairs.append(_Pair(slot(field), slot(name), footprints, alike, name in ("x", "residual"), error))
+
+    @staticmethod
+    def of(op: str, operands: Operands) -> OutputGuard | None:
+        """None if the call writes to no tensor that it was given, or its tensors have no memory."""
+        writes = any(getattr(operands, field, None) is not None for field in OUTPUTS)
+        return OutputGuard(op, operands) if writes and not operands.x.is_meta else None
+
+    @staticmethod
+    def check_once(op: str, operands: Operands) -> None:
+        """For a call with no signature, whose tensors may have no address."""
+        if all(type(t) in (Tensor, nn.Parameter) for _, t in present(operands)):
+            with contextlib.suppress(RuntimeError):
+                addresses = [t.data_ptr() for _, t in present(operands)]
+                if guard := OutputGuard.of(op, operands):
+                    guard.protect(operands, addresses)
+
+    def protect(self, tensors: Sequence[Any], addresses: Sequence[Any]) -> list[Any] | None:
+        """Raise on an overlap. If an output is a table, which kernels read late, return operands with a copy of it."""
+        copied = None
+        for pair in self._pairs:
+            distance = addresses[pair.other] - addresses[pair.output]
+            written, read = pair.footprints
+            if distance >= written.extent or -distance >= read.extent:
+                continue
+            if distance == 0 and pair.alike:
+                if not pair.streamed:
+                    copied = copied or list(tensors)
+                    copied[self._slots[pair.other]] = tensors[self._slots[pair.other]].clone()
+            elif overlap(written, read, distance):
+                raise ValueError(pair.error)
+        return copied

@@ -1,0 +1,100 @@
+"""`norm_rope` and its three paths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import reference
+from ..kernels.spec import Formula, Rotation
+from ..norm import Norm
+from ..operands import NormOptions, RopeOperands, RopeOptions, check_rope
+from ..reference import Arithmetic
+from ..runtime.launch import Launch
+from ..runtime.layout import Memory, rope_launch, too_large
+from ..runtime.orders import NoKernelOrder, formula_of
+from ..runtime.selfcheck import Postponed, arithmetic_holds
+from ..runtime.trace import Call
+from .dispatch import Operation, Plan, dispatch, kernel_step, norm_parts, torch_plan
+from .verdict import require_order
+
+
+def norm_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool, norm: Norm | nn.Module | None = None,
+    across_heads: bool = False, arithmetic: Arithmetic = "separate", out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Normalise, then turn each pair (a, b) into (a * cos - b * sin, b * cos + a * sin).
+
+    Args:
+        x: [B, L, H, Dh], at any strides. The first 2P channels of each head are rotated.
+        cos: One entry per pair. It broadcasts to [B, L, H, P], where 2P <= Dh.
+        sin: Likewise.
+        interleaved: Pair j is channels (2j, 2j + 1). If False, it is (j, j + P).
+        norm: A `Norm`, an `nn.LayerNorm` or `nn.RMSNorm`, or None.
+        across_heads: Normalise over all of a token's H * Dh channels, and not each head alone.
+        arithmetic: Whose bits to give: those of "separate" products, a "complex" multiply, or "addcmul".
+        out: Receives the result. It may be a strided view, or x itself.
+    """
+    form, weight, bias = norm_parts(norm, x)
+    options = ("norm_rope", form, interleaved, across_heads, arithmetic)
+    result: Tensor = dispatch(ROPE, options, (x, cos, sin, weight, bias, out))
+    return result
+
+
+def describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, Memory]]:
+    """The one launch that does the whole operation, and the result that it writes."""
+    norm = _norm(options, o)
+    across, formula = bool(norm and options.across_heads), Formula()
+    heads, size = o.x.shape[2:]
+    if norm is not None:
+        # Where flatten cannot give a view, eager normalises a contiguous copy.
+        copied = across and heads > 1 and size > 1 and o.x.stride(2) != size * o.x.stride(3)
+        seen = o.x.new_empty((*o.x.shape[:2], heads * size), device="meta") if copied else o.x
+        seen = seen.flatten(2) if across else seen
+        formula = formula_of(norm, [seen], seen.shape, once=False, fresh=copied)
+    shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (o.cos, o.sin))
+    rotation = Rotation(heads, size, o.cos.shape[-1], bool(options.interleaved), options.arithmetic, across, shared)
+    result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
+    return rope_launch(o, result, formula, rotation, norm.eps if norm else 0.0), {"out": result}
+
+
+def _plan(options: RopeOptions, operands: RopeOperands, checked: None) -> Plan:
+    x = operands.x
+    if reason := too_large(x.shape):
+        return torch_plan(ROPE, options, reason)
+    try:
+        if not arithmetic_holds(options.arithmetic, x.device):
+            return torch_plan(ROPE, options, f"the self-check of {options.arithmetic} RoPE failed")
+    except Postponed as why:
+        return torch_plan(ROPE, options, str(why), lasting=False)
+    try:
+        launch, results = describe(options, operands)
+        require_order(launch, x.shape[: 2 if options.across_heads else 3].numel(), x.device)
+    except (NoKernelOrder, Postponed) as why:
+        return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
+    return Plan(Call(options.op, "kernel"), kernel_step(launch, operands, results))
+
+
+def _split(options: RopeOptions, tensors: Sequence[Any], addresses: list[int]) -> Any:
+    """PyTorch's norm, and one kernel for the rotation."""
+    o = RopeOperands(*tensors)
+    norm = NormOptions(*options.norm).with_tensors(o)
+    y = norm(o.x.flatten(2) if options.across_heads else o.x).to(o.x.dtype).reshape(o.x.shape)
+    return dispatch(ROPE, options._replace(norm=None), RopeOperands(y, o.cos, o.sin, out=o.out), traced=False)
+
+
+def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
+    return reference.norm_rope(
+        o.x, o.cos, o.sin, interleaved=options.interleaved, norm=_norm(options, o),
+        across_heads=options.across_heads, arithmetic=options.arithmetic, out=o.out,
+    )  # fmt: skip
+
+
+def _norm(options: RopeOptions, operands: RopeOperands) -> Norm | None:
+    return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
+
+
+ROPE = Operation(RopeOptions, RopeOperands, check_rope, _reference, _plan)

@@ -1,0 +1,97 @@
+"""The three paths of a row operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..kernels.spec import Formula
+from ..norm import Norm
+from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, check_row
+from ..runtime.launch import Launch
+from ..runtime.layout import Memory, row_launch, too_large
+from ..runtime.orders import NoKernelOrder, formula_of
+from ..runtime.selfcheck import Postponed
+from ..runtime.trace import Call
+from .dispatch import Operation, Plan, dispatch, kernel_step, torch_plan
+from .verdict import require_order
+
+
+def describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[Launch, dict[str, Memory]]:
+    """The one launch that does the whole operation, and the results that it writes."""
+    norm, once, both = _norm(options, o), options.rounding == "once", options.op == "add_norm_modulate"
+    if shapes.stream != shapes.result and (norm or both):
+        raise NoKernelOrder("the result is larger than the stream, so rows would be computed twice")
+    formula = Formula(once=once)
+    if norm is not None:
+        sources = [t for t in (o.residual, o.x, o.gate, o.gate_term) if t is not None]
+        formula = formula_of(norm, sources, shapes.stream, once, fresh=o.residual is not None)
+
+    # Eager's layouts: later operations, a matrix product for one, can round differently on another.
+    dtype, fused = options.dtype or o.stream.dtype, norm is not None and norm.kind != "rms_unfused"
+    results = {"out": Memory.dense(shapes.result, dtype, None if fused else o.stream)}
+    if both:
+        results["residual_out"] = Memory.dense(shapes.stream, dtype, o.stream)
+    results |= {field: Memory.of(t) for field in results if (t := getattr(o, field)) is not None}
+    return row_launch(o, results, shapes.result, formula, norm.eps if norm else 0.0, options.scale_offset), results
+
+
+def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan:
+    if reason := too_large(shapes.result):
+        return torch_plan(ROW, options, reason)
+    try:
+        launch, results = describe(options, operands, shapes)
+        require_order(launch, math.prod(shapes.stream[:-1]), operands.x.device)
+    except (NoKernelOrder, Postponed) as why:
+        return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
+    return Plan(Call(options.op, "kernel"), kernel_step(launch, operands, results))
+
+
+def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) -> Any:
+    """One kernel for the add, PyTorch's norm, and one kernel for the modulation."""
+    o = RowOperands(*tensors)
+    norm, rounding, dtype = _norm(options, o), options.rounding, o.stream.dtype
+    wide = torch.float32 if rounding == "once" else dtype
+    if o.residual is None:
+        h = o.x.to(wide)
+    else:
+        added = RowOperands(o.residual, o.x, o.gate, o.gate_term, indices=o.indices)
+        h = dispatch(ROW, ("gated_add", None, rounding, 1.0, wide), added, traced=False)
+    y = h if norm is None else norm(h)
+    if norm is None or o.scale is not None or o.shift is not None:
+        rest = RowOperands(None, y, None, None, None, None, *tensors[6:12])
+        y = dispatch(ROW, ("norm_modulate", None, rounding, options.scale_offset, dtype), rest, traced=False)
+    else:
+        y = _into(o.out, y, dtype)
+    return y if o.residual is None else (y, _into(o.residual_out, h, dtype))
+
+
+def _reference(options: RowOptions, o: RowOperands) -> Any:
+    gate, scale, shift = o.modulation("gate"), o.modulation("scale"), o.modulation("shift")
+    norm, dtype = _norm(options, o), options.dtype or o.stream.dtype
+    common: dict[str, Any] = {"index": o.indices, "rounding": options.rounding}
+    if o.residual is None:
+        y = reference.norm_modulate(o.x, norm, scale=scale, shift=shift, scale_offset=options.scale_offset, **common)
+        return _into(o.out, y, dtype)
+    if options.op == "gated_add":
+        return reference.gated_add(o.residual.to(dtype), o.x, gate, out=o.out, **common)
+    return reference.add_norm_modulate(
+        o.residual, o.x, norm, gate=gate, scale=scale, shift=shift, out=o.out, residual_out=o.residual_out, **common
+    )
+
+
+def _norm(options: RowOptions, operands: RowOperands) -> Norm | None:
+    return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
+
+
+def _into(out: Tensor | None, value: Tensor, dtype: torch.dtype) -> Tensor:
+    return value.to(dtype) if out is None else out.copy_(value)
+
+
+ROW = Operation(RowOptions, RowOperands, check_row, _reference, _plan)

@@ -1,0 +1,1 @@
+"""What lies between an operation and its kernel: device facts, orders, launch shapes and the self-check."""

@@ -1,0 +1,179 @@
+"""From shapes and strides to a `Launch`: which rows each program takes, and how it finds each operand.
+
+Nothing that the compiled kernel depends on may follow the batch size or the length. So every grid has at least three
+coordinates, and strides are described by a divisor that they share with the width.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.spec import Formula, Grid, Rotation, Strides, Tiling, View
+from ..operands import MODULATIONS, RopeOperands, RowOperands, Shape, present, table_shape
+from .device import facts
+from .launch import Integer, Launch, Pointer
+from .orders import mean_factor
+from .tiling import head_tiling, row_tiling, token_tiling, transposed_tiling
+
+_MOST = 2**31 - 2**14  # row, column and program numbers are 32-bit, and a tile may reach past the last
+_RANK = 3
+_STREAMS = ("residual", "x", "out", "residual_out")
+
+
+class Memory(NamedTuple):
+    """A tensor without its data, which may not be allocated yet."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    address: int = 0
+
+    @staticmethod
+    def of(t: Tensor) -> Memory:
+        return Memory(tuple(t.shape), t.stride(), t.dtype, t.data_ptr())
+
+    @staticmethod
+    def dense(shape: Shape, dtype: torch.dtype, like: Tensor | None = None) -> Memory:
+        """A new tensor whose dimensions lie in the order of `like`'s, as an elementwise result's do."""
+        order = list(range(len(shape)))
+        if like is not None:
+            strides = Memory.of(like).broadcast(len(shape))
+            moving = [d for d in order if strides[d]]
+            for slot, d in zip(moving, sorted(moving, key=lambda d: -strides[d]), strict=True):
+                order[slot] = d
+        steps = {d: math.prod(shape[e] for e in order[i + 1 :]) for i, d in enumerate(order)}
+        return Memory(shape, tuple(steps[d] for d in range(len(shape))), dtype)
+
+    def broadcast(self, rank: int) -> list[int]:
+        """Strides against a shape of this rank: 0 wherever there is only one entry."""
+        own = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
+        return [0] * (rank - len(own)) + own
+
+
+class _Dimension(NamedTuple):
+    size: int
+    strides: dict[str, int]  # by operand
+
+
+def too_large(shape: Sequence[int]) -> str | None:
+    """Why a result of this shape is beyond the kernels, if it is."""
+    if max(math.prod(shape[:-1]), *shape[-1:], 0) > _MOST:
+        return "the result has 2^31 rows or columns"
+    return None
+
+
+def row_launch(
+    operands: RowOperands, results: dict[str, Memory], shape: Shape, formula: Formula, eps: float, scale_offset: float
+) -> Launch:
+    """`results` describes `out`, and `residual_out` if the kernel is to write it."""
+    memory = {field: Memory.of(t) for field, t in present(operands)} | results
+    shape = shape or (1,)
+    rank, width = len(shape), shape[-1]
+    strides = {field: m.broadcast(rank) for field, m in memory.items() if field != "indices"}
+    entry: dict[str, int] = {}
+    tables = [field for field in strides if field.removesuffix("_term") in MODULATIONS]
+    if operands.indices is not None and tables:
+        strides["indices"] = [*memory["indices"].broadcast(rank - 1), 0]
+        entry["indices"] = min(table_shape("", operands, name)[1] for name in MODULATIONS if name in tables)
+        for field in tables:  # [B, K, D]: the index, and not the token, steps along K
+            entry[field], strides[field][-2] = strides[field][-2], 0
+
+    streams = [field for field in _STREAMS if field in memory]
+    across = [f for f in streams if strides[f][-1] > 1 and 1 in strides[f][:-1]]
+    dimensions = _merge(shape[:-1], strides, (across or streams)[0])
+    if across:
+        widened = formula.once or not facts(operands.x.device).packed_bf16
+        itemsize = 4 if widened else operands.stream.itemsize
+        tiling = transposed_tiling(width, formula.order, itemsize, adds=operands.residual is not None)
+    else:
+        tiling = row_tiling(width, formula.order)
+    if not across and dimensions[0].size < tiling.rows:
+        dimensions.sort(key=lambda d: -min(d.size, tiling.rows))  # a tile is wasted on a short dimension
+    grid, programs = _grid(dimensions, tiling, vectors=bool(across))
+
+    views: dict[str, View] = {}
+    for field, (*_, column) in strides.items():
+        m = memory[field]
+        leading = [d.strides[field] for d in dimensions] if len(m.shape) > 1 or field in streams else []
+        if field in across and leading[0] == 1:
+            views[field] = _transposed_view(m, leading, column)
+        else:
+            views[field] = _view(m, leading, column, 1 if field == "indices" else width, entry.get(field))
+    offset = None if scale_offset == 1 else float(scale_offset)
+    arguments = (grid, float(eps), mean_factor(math.prod(shape[:-1]), width), offset, formula, tiling)
+    programs *= tiling.splits
+    return Launch("row", tuple(map(views.get, operands._fields)), arguments, programs, tiling.warps, formula.order)
+
+
+def rope_launch(operands: RopeOperands, result: Memory, formula: Formula, rotation: Rotation, eps: float) -> Launch:
+    memory = {field: Memory.of(t) for field, t in present(operands)} | {"out": result}
+    strides = {field: m.broadcast(4) for field, m in memory.items()}
+    batch, length, heads, size = result.shape
+    if rotation.across_heads:
+        flat = heads == 1 or strides["x"][2] == size * strides["x"][3]
+        tiling = token_tiling(heads, size, formula.order, flat)
+    else:
+        tiling = head_tiling(heads, size, formula.order, rotation.interleaved)
+    tiled = 1 if rotation.across_heads else heads
+    grid, programs = _grid([_Dimension(n, {}) for n in (tiled, length, batch)], tiling, vectors=False)
+
+    views: dict[str, View] = {}
+    for field, m in memory.items():
+        *leading, column = strides[field]
+        if field in ("weight", "bias"):
+            leading = [size * column] if rotation.across_heads else []
+        views[field] = _view(m, leading[::-1], column, rotation.pairs if field in ("cos", "sin") else size)
+    factor = mean_factor(batch * length * tiled, tiling.width)
+    arguments = (grid, float(eps), factor, formula, rotation, tiling)
+    return Launch("rope", tuple(map(views.get, operands._fields)), arguments, programs, tiling.warps, formula.order)
+
+
+def _merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[_Dimension]:
+    """The leading dimensions, the leader's fastest first, joined wherever every operand steps evenly across two."""
+    merged: list[_Dimension] = []
+    for d in sorted((d for d, n in enumerate(sizes) if n > 1), key=lambda d: (strides[leader][d] or math.inf, -d)):
+        steps = {field: s[d] for field, s in strides.items()}
+        if merged and all(step == merged[-1].size * merged[-1].strides[field] for field, step in steps.items()):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * sizes[d])
+        else:
+            merged.append(_Dimension(sizes[d], steps))
+    return merged + [_Dimension(1, dict.fromkeys(strides, 0))] * (_RANK - len(merged))
+
+
+def _grid(dimensions: Sequence[_Dimension], tiling: Tiling, vectors: bool) -> tuple[Grid, int]:
+    """The grid and its number of tiles. With `vectors`, loads run along the rows, so their mask must be even too."""
+    rows = dimensions[0].size
+    extents = [-(-rows // tiling.rows), *(d.size for d in dimensions[1:])]
+    grid = Grid(Integer(rows, 8 if vectors and rows % 8 == 0 else 1), tuple(map(_divisor, extents[:-1])))
+    return grid, math.prod(extents)
+
+
+def _divisor(extent: int) -> tuple[Integer, Integer, Integer]:
+    """n // extent == (umulhi(n, multiplier) + n) >> shift for n < 2^31 (Granlund and Montgomery, 1994)."""
+    shift = (extent - 1).bit_length()
+    multiplier = (2**32 * (2**shift - extent)) // extent + 1
+    return Integer(extent), Integer(multiplier - 2**32 * (multiplier >= 2**31)), Integer(shift)
+
+
+def _view(m: Memory, leading: list[int], column: int, run: int, entry: int | None = None) -> View:
+    """An operand whose rows are `run` long."""
+    divisor = math.gcd(16 // m.dtype.itemsize, run, *leading, entry or 0)
+    steps = tuple(Integer(stride, divisor) for stride in leading)
+    step = column if column <= 2 else Integer(column)
+    return View(_pointer(m), Strides(steps, step, 0 if entry is None else Integer(entry, divisor)))
+
+
+def _transposed_view(m: Memory, leading: list[int], column: int) -> View:
+    """An operand whose neighbours in memory are neighbouring rows."""
+    divisor = 8 if math.gcd(column, *leading[1:]) % 8 == 0 else 1
+    steps = (1, *(Integer(stride, divisor) for stride in leading[1:]))
+    return View(_pointer(m), Strides(steps, Integer(column, divisor)))
+
+
+def _pointer(m: Memory) -> Pointer:
+    return Pointer(m.dtype, math.gcd(m.address, 16))

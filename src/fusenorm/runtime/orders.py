@@ -1,0 +1,147 @@
+"""Which of PyTorch's summation orders applies to a norm, or why none that is known does."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels.spec import Formula, Merge, Order
+from ..norm import ModuleRMSNorm, Norm, RoundedNorm
+
+MANY_ROWS = 16  # from here on, the written-out order does not depend on the row count
+_WIDEST_MEAN = 130_560  # beyond it, `mean` may spread a row over several blocks
+_WIDEST_FUSED = 2**24  # beyond it, PyTorch's fused norms use another kernel
+
+
+class NoKernelOrder(Exception):
+    """The norm has to run in PyTorch. The message says why."""
+
+
+def fp32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
+
+
+def ceil_power(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def floor_power(n: int) -> int:
+    return 1 << n.bit_length() - 1
+
+
+def mean_factor(rows: int, width: int) -> float:
+    """What `mean` multiplies a row's sum by."""
+    return fp32(fp32(rows) / fp32(rows * width))
+
+
+def order_of(kind: str, width: int, rows: int) -> Order:
+    if kind == "rms_unfused":
+        return _mean_order(width, floor_power(min(rows, MANY_ROWS)))
+    return _fused_order(kind, width)
+
+
+def formula_of(norm: Norm, sources: Sequence[Tensor], shape: Sequence[int], once: bool, fresh: bool) -> Formula:
+    """How the kernel reproduces `norm`.
+
+    Args:
+        norm: The norm.
+        sources: The tensors that its input is computed from. The first gives its dtype and layout.
+        shape: Its input's shape.
+        once: The input is widened to fp32 first.
+        fresh: Eager would give the norm a new tensor, and not `sources[0]` itself.
+    """
+    if type(norm).__call__ not in (Norm.__call__, ModuleRMSNorm.__call__, RoundedNorm.__call__):
+        raise NoKernelOrder(f"{type(norm).__name__} has a formula of its own")
+    x, width = sources[0], shape[-1]
+    parameters = [t for t in (norm.weight, norm.bias) if t is not None]
+    dtype = torch.float32 if once or norm.upcast else x.dtype
+    mixed = any(t.dtype != dtype for t in parameters)
+    kind = norm.kind
+    if mixed and isinstance(norm, ModuleRMSNorm) and not (norm.upcast or norm.unit_offset):
+        kind = "rms_unfused"
+    if any(t.shape != (width,) for t in parameters):
+        raise NoKernelOrder("the norm's weight or bias is not one vector")
+
+    # An operand that is broadcast leaves the layout of a sum to the operands after it.
+    deciding = sources[:1] if x.shape == tuple(shape) and 0 not in x.stride() else sources
+    if kind == "rms_unfused":
+        if not all(map(_last_is_fastest, deciding)):
+            raise NoKernelOrder("PyTorch's mean sums in another order where the last dimension is not the fastest")
+    else:
+        if norm.bias is not None and norm.weight is None:
+            raise NoKernelOrder("PyTorch rounds a bias with no weight irregularly")
+        if kind == "rms" and any(map(_channels_last, deciding)):
+            raise NoKernelOrder("PyTorch's rms_norm runs other code for channels-last strides")
+        given = torch.float32 if mixed else dtype
+        passed_on = [None if fresh else x, None if norm.unit_offset else norm.weight, norm.bias]
+        if any(t is not None and t.dtype == given and _misaligned(t) for t in passed_on):
+            raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
+    order = order_of(kind, width, torch.Size(shape[:-1]).numel())
+    return Formula(
+        order, norm.upcast, norm.unit_offset, norm.kind == "rms_unfused", isinstance(norm, RoundedNorm), once
+    )
+
+
+def _last_is_fastest(t: Tensor) -> bool:
+    if t.ndim == 0 or t.shape[-1] == 1:
+        return True
+    others = [stride for n, stride in zip(t.shape[:-1], t.stride()[:-1], strict=True) if n > 1 and stride]
+    return all(t.stride(-1) < stride for stride in others)
+
+
+def _channels_last(t: Tensor) -> bool:
+    """True for every tensor that PyTorch takes for channels-last, and for a few more."""
+    if t.ndim not in (4, 5) or t.is_contiguous():
+        return False
+    strides = [t.stride(d) for d in (1, *range(t.ndim - 1, 1, -1), 0) if t.shape[d] > 1 or d == 1]
+    return strides[0] > 0 and strides == sorted(strides)
+
+
+def _misaligned(t: Tensor) -> bool:
+    """PyTorch copies what is not contiguous, and the copy is aligned."""
+    return t.is_contiguous() and t.data_ptr() % (4 * t.itemsize) != 0
+
+
+@functools.cache
+def _mean_order(width: int, rows: int) -> Order:
+    vectors = width >= 128
+    if width > _WIDEST_MEAN or (vectors and width % 4):
+        raise NoKernelOrder(f"the order of PyTorch's mean at width {width} is not known")
+    span = min(floor_power(width // 4 if vectors else width), 512)
+    height = min(rows, 512 // min(span, 32))
+    group = min(span, 512 // height)
+    lanes = group * height if -(-width // group) >= min(16 * height, 256) else group
+    return Order("rms_unfused", width, lanes, min(4 * lanes, ceil_power(width)), group, strided=not vectors)
+
+
+@functools.cache
+def _fused_order(kind: str, width: int) -> Order:
+    if width % 4 or width > _WIDEST_FUSED:
+        raise NoKernelOrder(f"the order of PyTorch's {kind}_norm at width {width} is not known")
+    lanes = min(ceil_power(width) // 4, 128)
+    return Order(kind, width, lanes, 4 * lanes, min(lanes, 32), merges=_merges(width, lanes) if kind == "layer" else ())
+
+
+def _merges(width: int, lanes: int) -> tuple[Merge, ...]:
+    """LayerNorm's tree over 128 lanes, of which only the first `lanes` can hold anything."""
+    counts = [4 * len(range(4 * lane, width, 512)) for lane in range(lanes)]
+    merges = []
+    for half in (16, 8, 4, 2, 1, 2, 1):
+        alone = len(counts) <= half
+        if alone:
+            half, pairs = len(counts), [(n, 0) for n in counts]
+        else:
+            pairs = [(counts[i], counts[i + half]) for i in range(len(counts)) if not i & half]
+        weights, first = [], 0
+        for (low, high), run in itertools.groupby(pairs):
+            reciprocal = fp32(1 / (low + high)) if low else 0.0
+            weights.append((first, fp32(low * reciprocal), fp32(high * reciprocal), float(high)))
+            first += len(list(run))
+        merges.append(Merge(len(pairs) // half, half, alone, tuple(weights)))
+        counts = [low + high for low, high in pairs]
+    return tuple(merges)

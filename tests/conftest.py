@@ -1,0 +1,43 @@
+"""With a GPU, the tests run the kernels on it. Without one, they run the same kernels on Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter
+
+    interpreter.mend()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from fusenorm.ops import dispatch
+from fusenorm.runtime import device, selfcheck
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh(monkeypatch):
+    """No plan, verdict or device fact is carried into the test or out of it."""
+    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    device.facts.cache_clear()
+    yield
+    device.facts.cache_clear()
+
+
+@pytest.fixture
+def plain_cpu(fresh, monkeypatch):
+    """CPU tensors take the "torch" path, as they do for users."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)

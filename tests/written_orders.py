@@ -1,0 +1,114 @@
+"""PyTorch's CUDA arithmetic, written down from docs/numerics.md in NumPy. It shares no code with the kernels."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from interpreter import fma
+from torch.overrides import TorchFunctionMode
+
+f32 = np.float32
+
+
+def power_below(n):
+    return 1 << n.bit_length() - 1
+
+
+def halve(v, axis):
+    while v.shape[axis] > 1:
+        v = np.add(*np.split(v, 2, axis))
+    return v
+
+
+def padded(x, multiple):
+    return np.pad(x, ((0, 0), (0, -x.shape[1] % multiple)))
+
+
+def mean(q):
+    """`q.mean(-1)` of [rows, width]."""
+    rows, n = q.shape
+    span = min(power_below(n // 4 if n >= 128 else n), 512)
+    height = min(power_below(rows), 512 // min(span, 32))
+    width = min(span, 512 // height)
+    if -(-n // width) < min(16 * height, 256):
+        height = 1
+    lanes = width * height
+    q = padded(q, 4 * lanes)
+    q = q.reshape(rows, -1, lanes, 4) if n >= 128 else q.reshape(rows, -1, 4, lanes).swapaxes(2, 3)
+    chains = np.add.accumulate(q, 1)[:, -1]
+    totals = np.add.accumulate(chains, 2)[..., -1].reshape(rows, height, width)
+    return halve(halve(totals, 2), 1).reshape(rows) * (f32(rows) / f32(rows * n))
+
+
+def visits(x):
+    """What the 128 lanes of the fused norms see, in order: (values, which lanes have one)."""
+    values, live = (padded(a, 512).reshape(len(x), -1, 128, 4) for a in (x, np.ones(x.shape, bool)))
+    return [(values[:, j, :, k], live[:, j, :, k]) for j in range(values.shape[1]) for k in range(4)]
+
+
+def rms_sum(x):
+    total = np.zeros((len(x), 128), f32)
+    for v, _ in visits(x):
+        total = fma(v, v, total)
+    return halve(halve(total.reshape(-1, 4, 32), 2), 1).reshape(-1)
+
+
+def layer_sums(x):
+    """The mean, and the sum of squares about it."""
+    mu, m2, count = np.zeros((3, len(x), 128), f32)
+    for v, live in visits(x):
+        new = fma(v - mu, 1 / (count + 1), mu)
+        m2, mu, count = np.where(live, fma(v - mu, v - new, m2), m2), np.where(live, new, mu), count + live
+    state = [a.reshape(-1, 4, 32) for a in (mu, m2, count)]
+    for axis in (2, 2, 2, 2, 2, 1, 1):
+        (ma, mb), (sa, sb), (na, nb) = (np.split(a, 2, axis) for a in state)
+        r, d = 1 / np.maximum(na + nb, 1), ma - mb
+        state = [fma(nb * r, mb, na * r * ma), fma(na * r, nb * (d * d), sa + sb), na + nb]
+    return state[0].reshape(-1), state[1].reshape(-1)
+
+
+def array(t):
+    return None if t is None else t.detach().float().numpy()
+
+
+def tensor(a, like):
+    return torch.from_numpy(np.ascontiguousarray(a)).to(like.dtype).reshape(like.shape)
+
+
+def layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
+    rows, w, b = array(x).reshape(-1, shape[0]), array(weight), array(bias)
+    mu, m2 = layer_sums(rows)
+    z = (1 / np.sqrt(m2 / f32(shape[0]) + f32(eps)))[:, None] * (rows - mu[:, None])
+    z = z if w is None and b is None else z + b if w is None else w * z if b is None else fma(w, z, b)
+    return tensor(z, x)
+
+
+def rms_norm(x, shape, weight=None, eps=None):
+    rows, eps = array(x).reshape(-1, shape[0]), torch.finfo(torch.float32).eps if eps is None else eps
+    mixed = weight is not None and weight.dtype != x.dtype
+    variance = mean(rows * rows) if mixed else rms_sum(rows) / f32(shape[0])
+    z = (1 / np.sqrt(variance + f32(eps)))[:, None] * rows
+    return tensor(z if weight is None else array(weight) * z, x)
+
+
+class CudaArithmetic(TorchFunctionMode):
+    """Within it, the operations whose bits differ between CPU and CUDA give CUDA's on a CPU, but for rsqrt."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, torch.Tensor) or not result.is_cpu or not result.numel() or result.requires_grad:
+            return result
+        if result.dtype in (torch.float64, torch.complex128):
+            return result
+        name = func.__name__
+        if func in (F.layer_norm, F.rms_norm):
+            return result.copy_(globals()[name](*args, **kwargs))
+        if name == "mean" and args[0].numel() and args[1:] == (-1,):
+            return tensor(mean(array(args[0]).reshape(-1, args[0].shape[-1])), result)
+        if name == "rsqrt":
+            return tensor(1 / np.sqrt(array(args[0])), result)
+        if name == "addcmul":
+            return tensor(fma(array(args[1]), array(args[2]), array(args[0])), result)
+        if name == "mul" and result.is_complex():
+            a, b, cos, sin = (array(part) for z in args for part in (z.real, z.imag))
+            return torch.complex(torch.from_numpy(fma(a, cos, -(b * sin))), torch.from_numpy(fma(a, sin, b * cos)))
+        return result
