@@ -1,0 +1,19 @@
+"""Fused norms, modulation and RoPE with the same bits as eager PyTorch."""
+
+from .norm import Norm
+from .ops import add_norm_modulate, gated_add, norm_modulate, norm_rope
+from .patching import Report, patch, unpatch
+from .runtime.trace import trace
+
+__version__ = "0.1.0"
+__all__ = [
+    "Norm",
+    "Report",
+    "add_norm_modulate",
+    "gated_add",
+    "norm_modulate",
+    "norm_rope",
+    "patch",
+    "trace",
+    "unpatch",
+]

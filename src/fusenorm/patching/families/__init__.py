@@ -1,0 +1,5 @@
+"""One file per model family."""
+
+from . import wan
+
+REWRITES = (*wan.REWRITES,)

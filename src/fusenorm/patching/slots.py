@@ -1,0 +1,58 @@
+"""Where a module's `forward` lives, and whether anything watches it.
+
+Offloading, caching and context parallelism wrap `forward` and keep the original in a slot of their own. A rewrite
+goes into that slot, so that it runs inside them. The private names of accelerate, diffusers and `nn.Module` that
+this takes are used here alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@dataclass(frozen=True)
+class Slot:
+    module: nn.Module
+    owner: Any  # the module, or one of the references in diffusers' hook registry
+    name: str
+
+    def put(self, forward: Callable[..., Any]) -> None:
+        setattr(self.owner, self.name, forward)
+
+    def restore(self) -> None:
+        if self.owner is self.module and self.name == "forward":
+            del self.module.forward
+        else:
+            self.put(original_of(self.module))
+
+
+def original_of(module: nn.Module) -> MethodType:
+    return MethodType(type(module).forward, module)
+
+
+def is_original(module: nn.Module, forward: Any) -> bool:
+    return isinstance(forward, MethodType) and forward.__self__ is module and forward.__func__ is type(module).forward
+
+
+def holding(module: nn.Module, *tests: Callable[[nn.Module, Any], bool]) -> list[Slot]:
+    """The module's slots whose content passes one of the tests."""
+    references = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    slots = [Slot(module, module, "forward"), Slot(module, module, "_old_forward")]
+    slots += [Slot(module, reference, name) for reference in references for name in ("forward", "original_forward")]
+    return [slot for slot in slots if any(test(module, getattr(slot.owner, slot.name, None)) for test in tests)]
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """Whether calling the module would run its class's `forward` and nothing else."""
+    state = vars(module)
+    if any(state[name] or getattr(torch_module, "_global" + name) for name in _HOOKS):
+        return False
+    return state.get("_compiled_call_impl") is None and is_original(module, module.forward)

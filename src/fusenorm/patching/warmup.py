@@ -1,0 +1,45 @@
+"""Compile a block's kernels side by side. Met one after another, they would make the first call twice as long."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+
+from ..runtime.device import capturing, facts
+from ..runtime.orders import MANY_ROWS
+from ..runtime.private import interference
+from .rewrite import bypass
+
+Rehearsal = Sequence[tuple[nn.Module | None, Callable[[], object]]]  # each call, with the norm that it fuses
+FEW = MANY_ROWS  # tokens enough to need the same kernels as any greater number
+
+_warm: set[Hashable] = set()
+
+
+def warm_up(key: Hashable, x: Tensor, rehearsal: Callable[[], Rehearsal]) -> None:
+    """Once per key, device and dtype, make the rehearsal's calls in a thread each, and drop their results.
+
+    No user's code runs: a call whose norm has hooks is left out. Errors are left for the real calls to raise.
+    """
+    key, device = (key, x.device, x.dtype), x.device
+    if key in _warm or not x.is_cuda or type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
+        return
+    if interference() or facts(device).no_kernels or capturing(device):
+        return
+    _warm.add(key)
+    stream = torch.cuda.current_stream(device)
+
+    def rehearse(norm: nn.Module | None, call: Callable[[], object]) -> None:
+        with torch.no_grad(), torch.cuda.stream(stream):
+            if norm is None or bypass(norm, x) is not None:
+                call()
+
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        calls = rehearsal()
+        with ThreadPoolExecutor(len(calls), "fusenorm-warm-up") as pool:
+            for norm, call in calls:
+                pool.submit(rehearse, norm, call)
