@@ -1,0 +1,92 @@
+"""`python -m fusenorm.bench.demo`: one denoising loop on Wan, stock and then patched."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import UniPCMultistepScheduler, WanTransformer3DModel
+from torch import Tensor
+
+from .. import patch, trace
+from .wan import TINY, WAN_1_3B, Wan
+
+GUIDANCE = 5.0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m fusenorm.bench.demo", description=__doc__)
+    parser.add_argument("checkpoint", nargs="?", help="a diffusers Wan's name or folder; without one, random weights")
+    parser.add_argument("--steps", type=int, default=10, help="denoising steps (default: 10)")
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    wan = WAN_1_3B if device == "cuda" else TINY
+    if args.checkpoint is None:
+        model, name = wan.build(torch.bfloat16, device), f"{wan.name} with random weights"
+    else:
+        try:
+            model, name = _load(args.checkpoint).to(device), args.checkpoint
+        except (OSError, ValueError) as error:
+            parser.error(f"checkpoint: cannot load {args.checkpoint}: {error}")
+        latent = (1, model.config.in_channels, *wan.latent[2:])
+        wan = replace(wan, config=dict(model.config), latent=latent, text_tokens=512)
+    where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    print(f"{name} on {where}: latent {list(wan.latent)}, {args.steps} UniPC steps with guidance, a random prompt")
+
+    stock, stock_s = _timed("stock", model, wan, args.steps)
+    print(patch(model))
+    with trace() as calls:
+        patched, patched_s = _timed("patched", model, wan, args.steps)
+    paths, equal = Counter(call.path for call in calls), torch.equal(stock, patched)
+    print("paths:", ", ".join(f"{count} {path}" for path, count in paths.items()) or "none")
+    print("latents equal:", equal)
+    if paths["kernel"] or paths["split"]:
+        print(f"speed-up: {stock_s / patched_s:.2f}x")
+    else:
+        print(f"No kernel ran, so there is no speed-up: {calls[0].reason if calls else 'nothing was patched'}.")
+    return 0 if equal else 1
+
+
+def _load(checkpoint: str) -> Any:
+    """From a pipeline's repository or folder, or from the transformer's own folder."""
+    subfolder = None if Path(checkpoint, "config.json").is_file() else "transformer"
+    return WanTransformer3DModel.from_pretrained(checkpoint, subfolder=subfolder, torch_dtype=torch.bfloat16)
+
+
+@torch.no_grad()
+def _timed(label: str, model: Any, wan: Wan, steps: int) -> tuple[Tensor, float]:
+    inputs, seconds = wan.inputs(torch.bfloat16, model.device.type), []
+    for count in (1, steps):  # the first step alone pays for compiling and loading kernels
+        started = time.perf_counter()
+        latents = _denoise(model, inputs, count).cpu()
+        seconds.append(time.perf_counter() - started)
+    print(f"{label}: {seconds[1]:.2f} s, after a warm-up step of {seconds[0]:.2f} s", flush=True)
+    return latents, seconds[1]
+
+
+def _denoise(model: Any, inputs: dict[str, Tensor], steps: int) -> Tensor:
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
+    scheduler.set_timesteps(steps, device=model.device)
+    # An image-to-video model takes its conditioning in further channels.
+    latents, condition = inputs["hidden_states"].float().tensor_split([model.config.out_channels], 1)
+    prompt = inputs["encoder_hidden_states"]
+    for t in scheduler.timesteps:
+        step = {"hidden_states": torch.cat([latents, condition], 1).bfloat16(), "timestep": t.expand(len(latents))}
+        prompted, unprompted = (
+            model(**inputs | step | {"encoder_hidden_states": text}).sample
+            for text in (prompt, torch.zeros_like(prompt))
+        )
+        latents = scheduler.step(unprompted + GUIDANCE * (prompted - unprompted), t, latents).prev_sample
+    return latents
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,102 @@
+"""`fusenorm bench models`: stock, `compile_repeated_blocks()` and patched models of real width, in one run."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from ..patching import patch
+from ..runtime.trace import trace
+from .timing import Work, differing, event_ms
+from .wan import WAN_1_3B, WAN_14B, WAN_TI2V_5B, Wan
+
+MODELS = [replace(wan, blocks=4) for wan in (WAN_1_3B, WAN_14B, WAN_TI2V_5B)]
+CONTENDERS = ("eager", "compile", "fusenorm")
+_NOT_GLUE = re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|convol", re.IGNORECASE)
+
+
+def measure(wan: Wan, rounds: int = 9) -> dict[str, Any]:
+    torch.compiler.reset()
+    runs = {name: _prepare(wan, name) for name in CONTENDERS}
+    want = runs["eager"]()
+    differ = {name: differing(run(), want) for name, run in runs.items()}
+    with trace() as calls:
+        runs["fusenorm"]()
+    # A GPU's clock follows its load. So each timed pass follows one of its own kind, and the contenders take turns.
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(rounds):
+        for name in CONTENDERS[turn % 3 :] + CONTENDERS[: turn % 3]:
+            runs[name]()
+            times[name].append(event_ms(runs[name]))
+    return {
+        "case": f"{wan.name}, {wan.blocks} blocks",
+        "path": "+".join(sorted({call.path for call in calls})),
+        "ms": {name: statistics.median(own) for name, own in times.items()},
+        "glue_ms": {name: _glue_ms(run) for name, run in runs.items()},
+        "peak_mb": {name: _peak_mb(run) for name, run in runs.items()},
+        "first_call_s": first_call_s(wan, ("fusenorm", "compile")),
+        "differing": differ,
+    }
+
+
+def first_call_s(wan: Wan, contenders: tuple[str, ...]) -> dict[str, float]:
+    """Each contender's first pass, in a process of its own whose compiler caches are empty."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
+        for started in [worker.submit(_start, wan, f"{folder}/{name}") for name, worker in workers.items()]:
+            started.result()
+        return {name: worker.submit(_first_call_s, wan, name).result() for name, worker in workers.items()}
+
+
+def _start(wan: Wan, caches: str) -> None:
+    os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor")
+    _prepare(wan, "eager")()  # importing, and starting cuBLAS and cuDNN, is no contender's cost
+    torch.cuda.synchronize()
+
+
+def _first_call_s(wan: Wan, contender: str) -> float:
+    run = _prepare(wan, contender)
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def _prepare(wan: Wan, contender: str) -> Work:
+    model = wan.build(torch.bfloat16, "cuda")
+    if contender == "compile":
+        model.compile_repeated_blocks(dynamic=False)
+    elif contender == "fusenorm":
+        patch(model, strict=True)
+    return torch.no_grad()(partial(model.__call__, **wan.inputs(torch.bfloat16, "cuda"), return_dict=False))
+
+
+def _glue_ms(run: Work) -> float:
+    """GPU time outside matrix products, convolutions and attention."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        run()
+        torch.cuda.synchronize()
+    kernels = [e for e in profiler.key_averages() if e.key.startswith("triton_") or not _NOT_GLUE.search(e.key)]
+    return float(sum(kernel.self_device_time_total for kernel in kernels)) / 1e3
+
+
+def _peak_mb(run: Work) -> float:
+    """The most memory that a pass takes beyond weights and inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
