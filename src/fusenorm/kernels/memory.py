@@ -84,7 +84,7 @@ def along_rows(values: tensor) -> tensor:
     """
     nowhere = tl.multiple_of(tl.full((), 0, tl.int64).to(tl.pointer_type(values.dtype)), 16)
     pointers = tl.broadcast_to(nowhere + tl.arange(0, values.shape[1])[None, :], values.shape)
-    return tl.load(pointers, tl.program_id(0) < 0, values)
+    return tl.load(pointers, tl.full(values.shape, tl.program_id(0), tl.int32) < 0, values)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .spec import Merge, Order
+from .spec import Order
 
 State = tuple[tensor, tensor]
 
@@ -131,16 +131,11 @@ def _merge(mean: tensor, total: tensor, order: "Order", level: tl.constexpr) -> 
         low = tl.reshape(tl.sum(tl.where(upper, 0, bits), 2), (rows, results)).to(tl.float32, bitcast=True)
         high = tl.reshape(tl.sum(tl.where(upper, bits, 0), 2), (rows, results)).to(tl.float32, bitcast=True)
         total = tl.reshape(tl.sum(tl.reshape(total, (rows, merge.groups, 2, merge.half)), 2), (rows, results))
-    low_share, high_share, high_count = _weights(low, merge, 1), _weights(low, merge, 2), _weights(low, merge, 3)
+    low_share, high_share, high_count = merge.weights[0][1], merge.weights[0][2], merge.weights[0][3]
+    for run in tl.static_range(1, len(merge.weights)):  # they differ only where the last step is ragged
+        reached = tl.arange(0, results)[None, :] >= merge.weights[run][0]
+        low_share = tl.where(reached, merge.weights[run][1], low_share)
+        high_share = tl.where(reached, merge.weights[run][2], high_share)
+        high_count = tl.where(reached, merge.weights[run][3], high_count)
     delta = low - high
     return tl.fma(high_share, high, low_share * low), tl.fma(low_share, high_count * (delta * delta), total)
-
-
-@triton.jit
-def _weights(like: tensor, merge: "Merge", field: tl.constexpr) -> tensor:
-    """One of a level's weights for each of its results. They differ only where the last step is ragged."""
-    weights = tl.full(like.shape, merge.weights[0][field], tl.float32)
-    for run in tl.static_range(1, len(merge.weights)):
-        reached = tl.arange(0, like.shape[1])[None, :] >= merge.weights[run][0]
-        weights = tl.where(reached, merge.weights[run][field], weights)
-    return weights

@@ -109,8 +109,13 @@ def statistics(
         variance = total * (1.0 / order.width)  # exact, and quicker than dividing
     else:
         variance = tl.div_rn(total, tl.full(total.shape, order.width, tl.float32))
-    # A new axis, unlike a reshape, keeps the sum's layout from spreading to the row: every thread would hold all of it.
-    return mean[:, None], rsqrt(variance + eps)[:, None]
+    return _column(mean), _column(rsqrt(variance + eps))
+
+
+@triton.jit
+def _column(values: tensor) -> tensor:
+    """[rows] as [rows, 1], in a way that drops the sum's layout. In that layout each thread would hold whole rows."""
+    return tl.trans(values[None, :]) if values.shape[0] > 1 else values[:, None]
 
 
 @triton.jit
