@@ -38,6 +38,8 @@ ROW = {
     "weight": (lambda: {"norm": Norm("rms", rand(7))}, ValueError, r"norm.weight has shape \[7\].*\[2, 5, 8\]"),
     "bias": (lambda: {"norm": Norm("rms_unfused", None, rand(7))}, ValueError, r"norm.bias of shape \[7\]"),
     "norm": (lambda: {"norm": "layer"}, TypeError, "norm must be a Norm or an nn.Module, not str"),
+    "subclass": (lambda: {"norm": type("Mine", (Norm,), {})("rms")}, TypeError, "norm is a Mine"),
+    "out inference": (lambda: {"out": torch.inference_mode()(rand)(2, 5, 8)}, ValueError, "out is an inference tensor"),
     "module": (lambda: {"norm": torch.nn.LayerNorm(7, elementwise_affine=False)}, ValueError, r"norm.*7.*\[2, 5, 8\]"),
     "index float": (lambda: {"index": rand(2, 5)}, TypeError, "index must be an integer or bool tensor"),
     "index rank": (lambda: {"index": index(5)}, ValueError, r"index must be \[B or 1, L\]"),

@@ -59,6 +59,12 @@ def test_an_fp32_module_on_bf16_input(name):
     check_module(module, module, BF16)
 
 
+def test_a_width_given_as_an_integer():
+    module = trained(MODULES["Llama"](), BF16)
+    module.normalized_shape = D
+    check_module(module, module, BF16)
+
+
 class SumsInstead(LlamaRMSNorm):
     def forward(self, x):
         return self.weight * (x * torch.rsqrt(x.float().pow(2).sum(-1, keepdim=True) / D + 1e-6)).to(x.dtype)

@@ -4,6 +4,8 @@ import copy
 import functools
 import pickle
 import pickletools
+import pkgutil
+import weakref
 
 import accelerate
 import diffusers
@@ -86,17 +88,25 @@ def test_a_copy_is_patched_and_uses_its_own_weights(model, duplicate):
 
 
 def test_the_pickle_format(model):
-    """Version 1 names one function of fusenorm. Stored models need it for good."""
+    """Version 1 names one class of fusenorm. Stored models need it for good."""
     want, _ = run(model)
     fusenorm.patch(model)
     names = {name for op, name, _ in pickletools.genops(pickle.dumps(model, 2)) if op.name == "GLOBAL"}
-    assert {name for name in names if "fusenorm" in name} == {"fusenorm.patching.installed patched_forward"}
-    assert model.blocks[0].forward.args[:2] == (1, model.blocks[0])
-    fusenorm.unpatch(model)
-    stored = pickle.loads(b"cfusenorm.patching.installed\npatched_forward\n.")
+    assert {name for name in names if "fusenorm" in name} == {"fusenorm.patching.installed Site"}
+    getter, (site, method) = model.blocks[0].forward.__reduce__()
+    assert (getter, site.__reduce__()[1], method) == (getattr, (model.blocks[0], 1), "forward")
     for module in map(model.get_submodule, NAMES):
-        module.forward = functools.partial(stored, 1, module, module.forward)
+        module.forward = pkgutil.resolve_name("fusenorm.patching.installed:Site")(module, 1).forward
     check_same(model, want)
+
+
+def test_del_frees_the_weights_at_once():
+    model = TINY.build(BF16, DEVICE)
+    fusenorm.patch(model)
+    run(model)
+    weight = weakref.ref(model.blocks[0].attn1.to_q.weight)
+    del model
+    assert weight() is None
 
 
 def test_a_pipeline(model):
@@ -326,5 +336,13 @@ def test_fp64_runs_the_stock_block():
 def test_compile_repeated_blocks_compiles_the_stock_block(model):
     want, _ = run(model)
     fusenorm.patch(model)
-    model.compile_repeated_blocks(fullgraph=True, backend="eager")
+    graphs = []
+    model.compile_repeated_blocks(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
     check_same(model, want, operations=0)
+    assert len(graphs) == 1
+
+
+def test_torch_compile_of_the_whole_model(model):
+    want, _ = run(model)
+    fusenorm.patch(model)
+    check_same(torch.compile(model, fullgraph=True, backend="eager"), want, operations=0)

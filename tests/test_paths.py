@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,12 +58,26 @@ def test_other_norms_that_take_the_split_path():
     check("add_norm_modulate", rand(L, 64), rand(L, 64), None, scale=rand(2, 1, 64), path="split")
 
 
-def test_a_subclass_of_norm_keeps_its_own_formula():
-    class Doubled(Norm):
-        def __call__(self, x):
-            return 2 * super().__call__(x)
+def test_layouts_that_change_pytorchs_code_without_looking_it():
+    check("norm_modulate", rand(2, 4, 128, 1).permute(0, 3, 1, 2), Norm("rms"), path="split")
+    check("norm_modulate", rand(16).as_strided((1, 3, 8), (2, 0, 2)), Norm("rms_unfused"), path="split")
+    x = rand(512).as_strided((3, 3, 1, 8), (1, 3, 144, 18))
+    check("add_norm_modulate", rand(3, 1, 1, 8), x, Norm("rms"), path="split")
 
-    check_all(Doubled("rms"), 64, "split")
+
+def test_an_rms_module_under_autocast_is_called(monkeypatch):
+    norm, x = Norm.from_module(torch.nn.RMSNorm(64, device=DEVICE).requires_grad_(False)), rand(L, 64)
+    check("norm_modulate", x, norm, scale=x)
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with torch.autocast("cuda", torch.float16):
+        check("norm_modulate", x, norm, scale=x, path="split")
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float64], ids=["kernel", "torch"])
+def test_results_share_no_memory(dtype):
+    x, path = rand(L, 64, dtype=dtype), "kernel" if dtype == BF16 else "torch"
+    results = check("norm_modulate", x, None, path=path), *check("add_norm_modulate", x, x, None, path=path)
+    assert len({t.data_ptr() for t in (x, *results)}) == 4
 
 
 def test_the_split_path_fuses_the_work_around_the_norm(fresh):
@@ -109,6 +124,8 @@ def test_empty_input(shape):
     for kind in KINDS:
         check("add_norm_modulate", rand(*shape), rand(*shape), Norm(kind), scale=rand(shape[-1]), path="torch")
     check("norm_rope", rand(2, 0, 3, 8), rand(0, 1, 4), rand(0, 1, 4), interleaved=True, path="torch")
+    nobody = torch.zeros(0, 3, dtype=torch.long, device=DEVICE)
+    check("gated_add", rand(0, 3, 8), rand(0, 3, 8), rand(1, 2, 8), index=nobody, path="torch")
     check("gated_add", rand(8), rand(8))
 
 
@@ -196,13 +213,19 @@ def test_the_first_call_from_eight_threads_at_once(fresh):
 
 def test_a_kernel_that_cannot_be_built_leaves_the_torch_path(fresh, monkeypatch):
     def refuse(*args):
-        raise launch.CompileFailure("no C compiler")
+        raise OSError("no C compiler")
 
-    monkeypatch.setattr(dispatch, "launcher_of", refuse)
+    monkeypatch.setattr(launch, "facts", lambda _: device.Facts())
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "_compile_and_load", refuse)
     with pytest.warns(UserWarning, match="no C compiler"):
         check_all(Norm("rms"), 64, "torch")
-    with pytest.warns(UserWarning, match="no C compiler"):
         check_all(Norm("rms", upcast=True), 130, "split", rounding="once")
+        x = rand(5, 8)
+        check("gated_add", x, x, path="torch")
+    operand = weakref.ref(x)
+    del x
+    assert operand() is None
 
 
 def test_without_triton_or_diffusers():

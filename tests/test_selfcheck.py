@@ -1,7 +1,5 @@
 """The self-check. On the interpreter, where it is normally off, it is turned on against the written-down orders."""
 
-from concurrent.futures import Future
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,8 +16,7 @@ def checking(fresh, monkeypatch):
     if not GPU:
         for module in (verdict, selfcheck):
             monkeypatch.setattr(module, "facts", lambda _: device.Facts())
-        (done := Future()).set_result(None)
-        monkeypatch.setattr(verdict, "compile_soon", lambda *args: done)
+        monkeypatch.setattr(verdict, "compiled_for", lambda *args: None)
 
 
 @pytest.mark.parametrize("kind", KINDS)

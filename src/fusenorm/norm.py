@@ -84,8 +84,7 @@ class Norm:
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"norm must be a Norm or an nn.Module, not {type(module).__name__}")
-        if len(getattr(module, "normalized_shape", (0,))) != 1:
-            raise ValueError(f"norm: {module} normalises over more than the last dimension")
+        width = width_of(module)
         forward = type(module).forward
         if isinstance(module, nn.LayerNorm) and forward is _LAYER_NORM:
             return Norm("layer", module.weight, module.bias, module.eps)
@@ -95,7 +94,7 @@ class Norm:
                 known = dtype or (torch.float32 if module.weight is None else module.weight.dtype)
                 eps = torch.finfo(torch.promote_types(known, torch.float32)).eps
             return ModuleRMSNorm("rms", module.weight, None, eps)
-        return _recognise(module, dtype)
+        return _recognise(module, dtype, width or 8)
 
 
 class ModuleRMSNorm(Norm):
@@ -114,14 +113,24 @@ class RoundedNorm(Norm):
         return super().__call__(x).to(x.dtype)
 
 
-def _recognise(module: nn.Module, dtype: torch.dtype | None) -> Norm:
+def width_of(module: nn.Module) -> int | None:
+    """The width that a norm module says it is for."""
+    shape = getattr(module, "normalized_shape", None)
+    if not isinstance(shape, (tuple, list)):
+        return shape if isinstance(shape, int) else None
+    if len(shape) != 1:
+        raise ValueError(f"norm: {module} normalises over more than the last dimension")
+    return int(shape[0])
+
+
+def _recognise(module: nn.Module, dtype: torch.dtype | None, width: int) -> Norm:
     """Find the `Norm` that runs the same operations as the module."""
     found = {name: getattr(module, name, None) for name in ("weight", "bias")}
     weight, bias = (t if isinstance(t, Tensor) else None for t in found.values())
     if dtype is None and weight is not None and weight.itemsize == 2:
         dtype = weight.dtype
     dtypes = [dtype] if dtype else [torch.bfloat16, torch.float16, torch.float32]
-    width = weight.shape[-1] if weight is not None and weight.ndim else getattr(module, "normalized_shape", (8,))[0]
+    width = weight.shape[-1] if weight is not None and weight.ndim else width
     problem = f"norm: {type(module).__name__} runs operations that no Norm reproduces"
 
     def run_module(x: Tensor, w: Tensor | None, b: Tensor | None) -> Tensor:

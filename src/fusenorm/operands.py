@@ -64,6 +64,7 @@ class NormOptions(NamedTuple):
     upcast: bool
     unit_offset: bool
     module_width: int | None  # of the module that it came from, if that says
+    autocast: bool  # it is on, and may change what this norm computes
 
     def with_tensors(self, operands: Operands) -> Norm:
         return self.cls(self.kind, operands.weight, operands.bias, self.eps, self.upcast, self.unit_offset)
@@ -88,6 +89,10 @@ class RopeOptions(NamedTuple):
 class RowShapes(NamedTuple):
     stream: Shape  # of residual + gate * x
     result: Shape
+
+
+def norm_of(options: RowOptions | RopeOptions, operands: Operands) -> Norm | None:
+    return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
 
 
 def public_name(field: str) -> str:

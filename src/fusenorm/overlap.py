@@ -44,7 +44,8 @@ def overlap(a: Footprint, b: Footprint, distance: int) -> bool:
     if not (a.extent and b.extent):
         return False
     # Counting b's bytes back from its last turns offset(a) = distance + offset(b) into a sum.
-    return _reachable([*a.steps, *b.steps, (1, a.itemsize + b.itemsize - 2)], distance + b.extent - 1)
+    slacks = range(a.itemsize + b.itemsize - 1)  # which byte of each element
+    return any(_reachable([*a.steps, *b.steps], distance + b.extent - 1 - slack) for slack in slacks)
 
 
 def _reachable(steps: list[tuple[int, int]], target: int) -> bool:

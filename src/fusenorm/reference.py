@@ -86,7 +86,7 @@ def _rows(m: Modulation, index: Tensor | None) -> Tensor:
     m = m[0] + m[1] if isinstance(m, tuple) else m
     if index is None:
         return m
-    batch = max(len(m), len(index))
+    batch = len(index) if len(m) == 1 else len(m)
     return m.expand(batch, -1, -1).gather(1, index.long()[..., None].expand(batch, -1, m.shape[-1]))
 
 

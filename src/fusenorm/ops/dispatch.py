@@ -17,7 +17,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from ..norm import Norm
+from ..norm import ModuleRMSNorm, Norm, RoundedNorm, width_of
 from ..operands import OUTPUTS, Operands, present, public_name, slots_of
 from ..runtime.device import DTYPES, facts
 from ..runtime.launch import CompileFailure, Launch, launcher_of
@@ -53,17 +53,18 @@ class Operation:
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
-def norm_parts(
-    norm: Norm | nn.Module | None, x: Tensor, once: bool = False
-) -> tuple[Any, Tensor | None, Tensor | None]:
+def norm_parts(norm: Norm | nn.Module | None, x: Tensor) -> tuple[Any, Tensor | None, Tensor | None]:
     """A `norm=` argument as the fields of `NormOptions`, its weight and its bias."""
     if norm is None:
         return None, None, None
-    width = None
-    if not isinstance(norm, Norm):
-        width = getattr(norm, "normalized_shape", [None])[-1]
-        norm = Norm.from_module(norm, torch.float32 if once else getattr(x, "dtype", None))
-    return (type(norm), norm.kind, norm.eps, norm.upcast, norm.unit_offset, width), norm.weight, norm.bias
+    width, autocast = None, False
+    if type(norm) is not Norm:
+        if not isinstance(norm, Norm):
+            width, norm = width_of(norm), Norm.from_module(norm, getattr(x, "dtype", None))
+        if type(norm) not in (Norm, ModuleRMSNorm, RoundedNorm):
+            raise TypeError(f"norm is a {type(norm).__name__}, but subclasses of Norm cannot be fused")
+        autocast = type(norm) is ModuleRMSNorm and torch.is_autocast_enabled("cuda")
+    return (type(norm), norm.kind, norm.eps, norm.upcast, norm.unit_offset, width, autocast), norm.weight, norm.bias
 
 
 def dispatch(operation: Operation, options: tuple[Any, ...], tensors: Sequence[Any], traced: bool = True) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..operands import OUTPUTS, Operands, present, public_name, slots_of
@@ -29,7 +30,8 @@ class OutputGuard:
     """Made once per signature. What is left for each call is to compare addresses."""
 
     def __init__(self, op: str, operands: Operands) -> None:
-        self._pairs = []
+        self._op, self._pairs = op, []
+        self._outputs = [(field, slot) for slot, field in enumerate(operands._fields) if field in OUTPUTS]
         given, self._slots = dict(present(operands)), slots_of(operands)
         slot = list(given).index
         for field in (field for field in OUTPUTS if field in given):
@@ -63,6 +65,9 @@ class OutputGuard:
 
     def protect(self, tensors: Sequence[Any], addresses: Sequence[Any]) -> list[Any] | None:
         """Raise on an overlap. If an output is a table, which kernels read late, return operands with a copy of it."""
+        for field, slot in self._outputs:
+            if tensors[slot] is not None and tensors[slot].is_inference() and not torch.is_inference_mode_enabled():
+                raise ValueError(f"{self._op}: {field} is an inference tensor, and inference mode is off")
         copied = None
         for pair in self._pairs:
             distance = addresses[pair.other] - addresses[pair.output]

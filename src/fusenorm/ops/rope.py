@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from .. import reference
 from ..kernels.spec import Formula, Rotation
 from ..norm import Norm
-from ..operands import NormOptions, RopeOperands, RopeOptions, check_rope
+from ..operands import NormOptions, RopeOperands, RopeOptions, check_rope, norm_of
 from ..reference import Arithmetic
 from ..runtime.launch import Launch
 from ..runtime.layout import Memory, rope_launch, too_large
-from ..runtime.orders import NoKernelOrder, formula_of
+from ..runtime.orders import NoKernelOrder, NormInput, formula_of
 from ..runtime.selfcheck import Postponed, arithmetic_holds
 from ..runtime.trace import Call
 from .dispatch import Operation, Plan, dispatch, kernel_step, norm_parts, torch_plan
@@ -46,7 +46,7 @@ def norm_rope(
 
 def describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, Memory]]:
     """The one launch that does the whole operation, and the result that it writes."""
-    norm = _norm(options, o)
+    norm = norm_of(options, o)
     across, formula = bool(norm and options.across_heads), Formula()
     heads, size = o.x.shape[2:]
     if norm is not None:
@@ -54,7 +54,7 @@ def describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, M
         copied = across and heads > 1 and size > 1 and o.x.stride(2) != size * o.x.stride(3)
         seen = o.x.new_empty((*o.x.shape[:2], heads * size), device="meta") if copied else o.x
         seen = seen.flatten(2) if across else seen
-        formula = formula_of(norm, [seen], seen.shape, once=False, fresh=copied)
+        formula = formula_of(NormOptions(*options.norm), o, NormInput([seen], tuple(seen.shape), fresh=copied))
     shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (o.cos, o.sin))
     rotation = Rotation(heads, size, o.cos.shape[-1], bool(options.interleaved), options.arithmetic, across, shared)
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
@@ -88,13 +88,9 @@ def _split(options: RopeOptions, tensors: Sequence[Any], addresses: list[int]) -
 
 def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
     return reference.norm_rope(
-        o.x, o.cos, o.sin, interleaved=options.interleaved, norm=_norm(options, o),
+        o.x, o.cos, o.sin, interleaved=options.interleaved, norm=norm_of(options, o),
         across_heads=options.across_heads, arithmetic=options.arithmetic, out=o.out,
     )  # fmt: skip
-
-
-def _norm(options: RopeOptions, operands: RopeOperands) -> Norm | None:
-    return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
 
 
 ROPE = Operation(RopeOptions, RopeOperands, check_rope, _reference, _plan)

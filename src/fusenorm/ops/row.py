@@ -48,7 +48,7 @@ def norm_modulate(
         rounding: "eager" rounds after each operation as PyTorch does. "once" computes in fp32 and rounds the result.
         out: Receives the result. It may be a strided view, or an input itself.
     """
-    form, weight, bias = norm_parts(norm, x, rounding == "once")
+    form, weight, bias = norm_parts(norm, x)
     a, a_term = _halves("scale", scale)
     b, b_term = _halves("shift", shift)
     tensors = (None, x, None, None, weight, bias, a, a_term, b, b_term, index, out, None)
@@ -67,7 +67,7 @@ def add_norm_modulate(
     The arguments are those of `gated_add` and `norm_modulate`, and `residual_out` receives h.
     With `rounding="once"` the norm sees h before it is rounded.
     """
-    form, weight, bias = norm_parts(norm, residual, rounding == "once")
+    form, weight, bias = norm_parts(norm, residual)
     g, g_term = _halves("gate", gate)
     a, a_term = _halves("scale", scale)
     b, b_term = _halves("shift", shift)

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from .. import reference
 from ..kernels.spec import Formula
-from ..norm import Norm
-from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, check_row
+from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, check_row, norm_of
 from ..runtime.launch import Launch
 from ..runtime.layout import Memory, row_launch, too_large
-from ..runtime.orders import NoKernelOrder, formula_of
+from ..runtime.orders import NoKernelOrder, NormInput, formula_of
 from ..runtime.selfcheck import Postponed
 from ..runtime.trace import Call
 from .dispatch import Operation, Plan, dispatch, kernel_step, torch_plan
@@ -25,13 +24,15 @@ from .verdict import require_order
 
 def describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[Launch, dict[str, Memory]]:
     """The one launch that does the whole operation, and the results that it writes."""
-    norm, once, both = _norm(options, o), options.rounding == "once", options.op == "add_norm_modulate"
+    norm, once, both = norm_of(options, o), options.rounding == "once", options.op == "add_norm_modulate"
     if shapes.stream != shapes.result and (norm or both):
         raise NoKernelOrder("the result is larger than the stream, so rows would be computed twice")
     formula = Formula(once=once)
     if norm is not None:
         sources = [t for t in (o.residual, o.x, o.gate, o.gate_term) if t is not None]
-        formula = formula_of(norm, sources, shapes.stream, once, fresh=o.residual is not None)
+        formula = formula_of(
+            NormOptions(*options.norm), o, NormInput(sources, shapes.stream, once, o.residual is not None)
+        )
 
     # Eager's layouts: later operations, a matrix product for one, can round differently on another.
     dtype, fused = options.dtype or o.stream.dtype, norm is not None and norm.kind != "rms_unfused"
@@ -56,7 +57,7 @@ def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan
 def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) -> Any:
     """One kernel for the add, PyTorch's norm, and one kernel for the modulation."""
     o = RowOperands(*tensors)
-    norm, rounding, dtype = _norm(options, o), options.rounding, o.stream.dtype
+    norm, rounding, dtype = norm_of(options, o), options.rounding, o.stream.dtype
     wide = torch.float32 if rounding == "once" else dtype
     if o.residual is None:
         h = o.x.to(wide)
@@ -74,20 +75,17 @@ def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) ->
 
 def _reference(options: RowOptions, o: RowOperands) -> Any:
     gate, scale, shift = o.modulation("gate"), o.modulation("scale"), o.modulation("shift")
-    norm, dtype = _norm(options, o), options.dtype or o.stream.dtype
+    norm, dtype = norm_of(options, o), options.dtype or o.stream.dtype
     common: dict[str, Any] = {"index": o.indices, "rounding": options.rounding}
     if o.residual is None:
         y = reference.norm_modulate(o.x, norm, scale=scale, shift=shift, scale_offset=options.scale_offset, **common)
-        return _into(o.out, y, dtype)
+        return _into(o.out, y.clone() if y is o.x else y, dtype)  # as from a kernel, a result is a tensor of its own
     if options.op == "gated_add":
         return reference.gated_add(o.residual.to(dtype), o.x, gate, out=o.out, **common)
-    return reference.add_norm_modulate(
+    y, h = reference.add_norm_modulate(
         o.residual, o.x, norm, gate=gate, scale=scale, shift=shift, out=o.out, residual_out=o.residual_out, **common
     )
-
-
-def _norm(options: RowOptions, operands: RowOperands) -> Norm | None:
-    return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
+    return y.clone() if y is h else y, h
 
 
 def _into(out: Tensor | None, value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from concurrent.futures import wait
+from functools import partial
 
 import torch
 
 from ..runtime import selfcheck
 from ..runtime.device import facts
-from ..runtime.launch import Launch, compile_soon
+from ..runtime.launch import Launch, compiled_for
 from ..runtime.orders import NoKernelOrder
+from ..runtime.threads import alongside
 
 
 def require_order(launch: Launch, rows: int, device: torch.device) -> None:
@@ -19,10 +20,7 @@ def require_order(launch: Launch, rows: int, device: torch.device) -> None:
         return
     if reason := facts(device).unknown_order:
         raise NoKernelOrder(reason)
-    compiling = compile_soon(launch, device)  # side by side with the self-check's own kernel
-    try:
+    with alongside([partial(compiled_for, launch, device)]):  # the self-check has a kernel of its own to compile
         holds = selfcheck.order_holds(order, rows, device)
-    finally:
-        wait([compiling])  # no compile outlives its call: Triton swaps the warning filters while it runs
     if not holds:
         raise NoKernelOrder(f"the self-check of {order.kind} at width {order.width} failed")

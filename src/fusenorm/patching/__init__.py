@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from . import slots
-from .installed import is_patched_forward, patched_forward_of, rewrite_of, why_not
+from .installed import Site, is_patched_forward, rewrite_of, why_not
 from .report import Report
 
 __all__ = ["Report", "patch", "unpatch"]
@@ -43,7 +43,7 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
         raise RuntimeError(f"strict: some parts cannot be fused, so nothing was patched\n{Report([], report.skipped)}")
     for module in chosen:
         for slot in slots.holding(module, slots.is_original):
-            slot.put(patched_forward_of(module))
+            slot.put(Site(module).forward)
     return report
 
 

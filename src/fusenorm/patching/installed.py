@@ -1,14 +1,13 @@
-"""The function that stands in a patched module's `forward`.
+"""What stands in a patched module's `forward`.
 
-Pickles of patched models hold `functools.partial(patched_forward, FORMAT, module, stock)`. So that name, this
-module's path and those three arguments must stay. Everything else is looked up on each call, so a model that is
-loaded beside another diffusers is checked against that one.
+A pickle of a patched model holds `Site(module, FORMAT).forward`. So those names, this module's path and those two
+arguments must stay. Everything else is looked up on each call, so a model that is loaded beside another diffusers is
+checked against that one.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
@@ -17,29 +16,41 @@ from torch import nn
 from .families import REWRITES
 from .fingerprints import is_known
 from .rewrite import Rewrite, run_stock
-from .slots import original_of
 
 FORMAT = 1
 _BY_CLASS = {rewrite.cls: rewrite for rewrite in REWRITES}
 
 
-def patched_forward(version: int, module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return stock(*args, **kwargs)  # Dynamo cannot look `forward` up on a class that diffusers allows in the graph
-    rewrite = rewrite_of(module)
-    if rewrite is None or version > FORMAT:
-        return run_stock(module, "a newer fusenorm patched it", *args, **kwargs)
-    if reason := why_not(rewrite, module):
-        return run_stock(module, reason, *args, **kwargs)
-    return rewrite.forward(module, *args, **kwargs)
+class Site:
+    """A patched module. It is held weakly, so that `del model` frees the weights at once, as it does without a patch.
 
+    What is installed is the bound method `forward`. For any other callable, a `functools.partial` too, Dynamo guards
+    on its identity, and `compile_repeated_blocks` would compile every block anew.
+    """
 
-def patched_forward_of(module: nn.Module) -> Callable[..., Any]:
-    return functools.partial(patched_forward, FORMAT, module, original_of(module))
+    def __init__(self, module: nn.Module, version: int = FORMAT) -> None:
+        self.module, self.version = weakref.ref(module), version
+        self.stock = type(module).forward  # Dynamo cannot look this up on a class that diffusers allows in graphs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Site, (self.module(), self.version)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if module is None:
+            raise ReferenceError("the module of this patched forward no longer exists")
+        if torch.compiler.is_compiling():
+            return self.stock(module, *args, **kwargs)
+        rewrite = rewrite_of(module)
+        if rewrite is None or self.version > FORMAT:
+            return run_stock(module, "a newer fusenorm patched it", *args, **kwargs)
+        if reason := why_not(rewrite, module):
+            return run_stock(module, reason, *args, **kwargs)
+        return rewrite.forward(module, *args, **kwargs)
 
 
 def is_patched_forward(module: nn.Module, forward: Any) -> bool:
-    return isinstance(forward, functools.partial) and forward.func is patched_forward
+    return isinstance(getattr(forward, "__self__", None), Site)
 
 
 def rewrite_of(module: nn.Module) -> Rewrite | None:

@@ -31,11 +31,7 @@ class Slot:
         if self.owner is self.module and self.name == "forward":
             del self.module.forward
         else:
-            self.put(original_of(self.module))
-
-
-def original_of(module: nn.Module) -> MethodType:
-    return MethodType(type(module).forward, module)
+            self.put(MethodType(type(self.module).forward, self.module))
 
 
 def is_original(module: nn.Module, forward: Any) -> bool:

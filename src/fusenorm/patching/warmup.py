@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from ..runtime.device import capturing, facts
 from ..runtime.orders import MANY_ROWS
 from ..runtime.private import interference
+from ..runtime.threads import alongside
 from .rewrite import bypass
 
 Rehearsal = Sequence[tuple[nn.Module | None, Callable[[], object]]]  # each call, with the norm that it fuses
@@ -38,8 +38,9 @@ def warm_up(key: Hashable, x: Tensor, rehearsal: Callable[[], Rehearsal]) -> Non
             if norm is None or bypass(norm, x) is not None:
                 call()
 
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        calls = rehearsal()
-        with ThreadPoolExecutor(len(calls), "fusenorm-warm-up") as pool:
-            for norm, call in calls:
-                pool.submit(rehearse, norm, call)
+    try:
+        calls = [partial(rehearse, norm, call) for norm, call in rehearsal()]
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return
+    with alongside(calls):
+        pass

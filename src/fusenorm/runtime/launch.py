@@ -12,7 +12,6 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,7 +26,9 @@ logger = logging.getLogger("fusenorm")
 
 Launcher = Callable[[list[int]], None]
 
-_lock, _front_end = threading.Lock(), threading.Lock()
+_compiled: dict[tuple[Variant, torch.device], Any] = {}
+_building: dict[tuple[Variant, torch.device], threading.Lock] = {}
+_front_end = threading.RLock()  # for the parts of Triton that keep state in globals
 
 _TYPES = {
     torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "i1",
@@ -101,15 +102,17 @@ def variant_of(launch: Launch) -> Variant:
 
 def compile_variant(variant: Variant, target: Any = None) -> Any:
     """Compile for the current GPU, or for a `GPUTarget`, which needs no GPU."""
-    import triton
-    from triton.compiler import ASTSource
+    with _front_end:  # its modules import each other, which two threads must not do at once
+        import triton
+        from triton.compiler import ASTSource
+
+        function = _function(variant.kernel)
 
     class Source(ASTSource):  # type: ignore[misc]
         def make_ir(self, *args: Any, **kwargs: Any) -> Any:
             with _front_end:  # it swaps the process's warning filters, and holds the GIL anyway
                 return super().make_ir(*args, **kwargs)
 
-    function = _function(variant.kernel)
     source = Source(
         function,
         dict(zip(function.arg_names, variant.types, strict=True)),
@@ -121,19 +124,18 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     return triton.compile(source, target, options)
 
 
-_compiled: dict[tuple[Variant, torch.device], Future[Any]] = {}
-
-
-def compile_soon(launch: Launch, device: torch.device) -> Future[Any]:
-    """Start compiling unless that has begun. Much of a compile releases the GIL, so several overlap."""
+def compiled_for(launch: Launch, device: torch.device) -> Any:
+    """The kernel, compiled and loaded once. Different kernels can be built on different threads at the same time."""
     key = variant_of(launch), device
-    with _lock:
+    with _building.setdefault(key, threading.Lock()):
         if key not in _compiled:
-            _function(launch.kernel)  # imports stay on the caller's thread
-            pool = ThreadPoolExecutor(1, "fusenorm-compile")
-            _compiled[key] = pool.submit(_compile_and_load, *key)
-            pool.shutdown(wait=False)
-        return _compiled[key]
+            try:
+                _compiled[key] = _compile_and_load(*key)
+            except Exception as error:  # only its text is kept: its traceback would keep the caller's tensors alive
+                _compiled[key] = f"Triton could not build the kernel: {type(error).__name__}: {error}"
+    if isinstance(_compiled[key], str):
+        raise CompileFailure(_compiled[key])
+    return _compiled[key]
 
 
 def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> Launcher:
@@ -143,10 +145,7 @@ def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> L
     """
     if facts(device).interpreted:
         return _interpreter(launch, slots)
-    try:
-        compiled = compile_soon(launch, device).result()
-    except Exception as error:
-        raise CompileFailure(f"Triton could not build the kernel: {type(error).__name__}: {error}") from error
+    compiled = compiled_for(launch, device)
 
     # Each call picks the launcher's arguments out of [*addresses, stream, *fixed].
     fixed = [launch.programs, 1, compiled.function, compiled.packed_metadata, None]
@@ -200,7 +199,7 @@ def _interpreter(launch: Launch, slots: Sequence[int]) -> Launcher:
 
     def launcher(addresses: list[int]) -> None:
         arguments = _map_leaves(partial(given, addresses), launch.views + launch.arguments)
-        with _lock:  # the interpreter keeps its state in globals
+        with _front_end:
             _function(launch.kernel)[(launch.programs,)](*arguments)
 
     return launcher

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.spec import Formula, Merge, Order
-from ..norm import ModuleRMSNorm, Norm, RoundedNorm
+from ..norm import ModuleRMSNorm, RoundedNorm
+from ..operands import NormOptions, Operands
 
 MANY_ROWS = 16  # from here on, the written-out order does not depend on the row count
 _WIDEST_MEAN = 130_560  # beyond it, `mean` may spread a row over several blocks
@@ -20,6 +23,38 @@ _WIDEST_FUSED = 2**24  # beyond it, PyTorch's fused norms use another kernel
 
 class NoKernelOrder(Exception):
     """The norm has to run in PyTorch. The message says why."""
+
+
+class NormInput(NamedTuple):
+    """The tensor that eager would give the norm, which a kernel never makes."""
+
+    sources: Sequence[Tensor]  # what it is computed from; the first gives its dtype
+    shape: tuple[int, ...]
+    once: bool = False  # it is widened to fp32
+    fresh: bool = False  # it is a new tensor, and not the first source itself
+
+    def last_is_fastest(self) -> bool:
+        """True only if it is certain."""
+        x = self.sources[0]
+        if self._follows_first():
+            return x.shape[-1] == 1 or all(x.stride(-1) < x.stride(d) for d in range(x.ndim - 1) if x.shape[d] > 1)
+        # Every source has a say, and even the strides of dimensions of size 1 can decide.
+        wide = [t for t in self.sources if t.ndim and t.shape[-1] > 1]
+        return all(t.stride(-1) < stride for t in wide for stride in t.stride()[:-1] if stride)
+
+    def may_be_channels_last(self) -> bool:
+        """False only if it is certain."""
+        x = self.sources[0]
+        if len(self.shape) not in (4, 5):
+            return False
+        if not self._follows_first():
+            return not self.last_is_fastest()
+        strides = [x.stride(d) for d in (1, *range(x.ndim - 1, 1, -1), 0) if x.shape[d] > 1 or d == 1]
+        return strides == sorted(strides)
+
+    def _follows_first(self) -> bool:
+        """An elementwise result is laid out like its first operand, unless that is broadcast."""
+        return self.sources[0].shape == self.shape and 0 not in self.sources[0].stride()
 
 
 def fp32(value: float) -> float:
@@ -45,61 +80,35 @@ def order_of(kind: str, width: int, rows: int) -> Order:
     return _fused_order(kind, width)
 
 
-def formula_of(norm: Norm, sources: Sequence[Tensor], shape: Sequence[int], once: bool, fresh: bool) -> Formula:
-    """How the kernel reproduces `norm`.
-
-    Args:
-        norm: The norm.
-        sources: The tensors that its input is computed from. The first gives its dtype and layout.
-        shape: Its input's shape.
-        once: The input is widened to fp32 first.
-        fresh: Eager would give the norm a new tensor, and not `sources[0]` itself.
-    """
-    if type(norm).__call__ not in (Norm.__call__, ModuleRMSNorm.__call__, RoundedNorm.__call__):
-        raise NoKernelOrder(f"{type(norm).__name__} has a formula of its own")
-    x, width = sources[0], shape[-1]
+def formula_of(options: NormOptions, operands: Operands, seen: NormInput) -> Formula:
+    """How the kernel reproduces a norm. Raises `NoKernelOrder` if it cannot."""
+    norm, x, width = options.with_tensors(operands), seen.sources[0], seen.shape[-1]
+    if options.autocast:
+        raise NoKernelOrder("under autocast, nn.RMSNorm returns fp32 in some releases of PyTorch")
     parameters = [t for t in (norm.weight, norm.bias) if t is not None]
-    dtype = torch.float32 if once or norm.upcast else x.dtype
+    if any(t.shape != (width,) for t in parameters):
+        raise NoKernelOrder("the norm's weight or bias is not one vector")
+    dtype = torch.float32 if seen.once or norm.upcast else x.dtype
     mixed = any(t.dtype != dtype for t in parameters)
     kind = norm.kind
     if mixed and isinstance(norm, ModuleRMSNorm) and not (norm.upcast or norm.unit_offset):
         kind = "rms_unfused"
-    if any(t.shape != (width,) for t in parameters):
-        raise NoKernelOrder("the norm's weight or bias is not one vector")
 
-    # An operand that is broadcast leaves the layout of a sum to the operands after it.
-    deciding = sources[:1] if x.shape == tuple(shape) and 0 not in x.stride() else sources
     if kind == "rms_unfused":
-        if not all(map(_last_is_fastest, deciding)):
+        if not seen.last_is_fastest():
             raise NoKernelOrder("PyTorch's mean sums in another order where the last dimension is not the fastest")
     else:
         if norm.bias is not None and norm.weight is None:
             raise NoKernelOrder("PyTorch rounds a bias with no weight irregularly")
-        if kind == "rms" and any(map(_channels_last, deciding)):
+        if kind == "rms" and seen.may_be_channels_last():
             raise NoKernelOrder("PyTorch's rms_norm runs other code for channels-last strides")
         given = torch.float32 if mixed else dtype
-        passed_on = [None if fresh else x, None if norm.unit_offset else norm.weight, norm.bias]
+        passed_on = [None if seen.fresh else x, None if norm.unit_offset else norm.weight, norm.bias]
         if any(t is not None and t.dtype == given and _misaligned(t) for t in passed_on):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
-    order = order_of(kind, width, torch.Size(shape[:-1]).numel())
-    return Formula(
-        order, norm.upcast, norm.unit_offset, norm.kind == "rms_unfused", isinstance(norm, RoundedNorm), once
-    )
-
-
-def _last_is_fastest(t: Tensor) -> bool:
-    if t.ndim == 0 or t.shape[-1] == 1:
-        return True
-    others = [stride for n, stride in zip(t.shape[:-1], t.stride()[:-1], strict=True) if n > 1 and stride]
-    return all(t.stride(-1) < stride for stride in others)
-
-
-def _channels_last(t: Tensor) -> bool:
-    """True for every tensor that PyTorch takes for channels-last, and for a few more."""
-    if t.ndim not in (4, 5) or t.is_contiguous():
-        return False
-    strides = [t.stride(d) for d in (1, *range(t.ndim - 1, 1, -1), 0) if t.shape[d] > 1 or d == 1]
-    return strides[0] > 0 and strides == sorted(strides)
+    order = order_of(kind, width, math.prod(seen.shape[:-1]))
+    rounded = isinstance(norm, RoundedNorm)
+    return Formula(order, norm.upcast, norm.unit_offset, norm.kind == "rms_unfused", rounded, seen.once)
 
 
 def _misaligned(t: Tensor) -> bool:

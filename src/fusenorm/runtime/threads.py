@@ -1,0 +1,31 @@
+"""Running compiles side by side. Much of a compile releases the GIL."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+
+@contextlib.contextmanager
+def alongside(calls: Sequence[Callable[[], object]]) -> Iterator[None]:
+    """Make each call in a thread of its own while the block runs, and wait for them at its end.
+
+    The calls only get ahead with work that the caller would do anyway, so their errors are dropped, and so is a call
+    that gets no thread. None outlives the block, because Triton swaps the warning filters while it compiles.
+    """
+
+    def attempt(call: Callable[[], object]) -> None:
+        with contextlib.suppress(Exception):
+            call()
+
+    started = []
+    try:
+        for call in calls:
+            with contextlib.suppress(RuntimeError):
+                (thread := threading.Thread(target=attempt, args=(call,), name="fusenorm-compile")).start()
+                started.append(thread)
+        yield
+    finally:
+        for thread in started:
+            thread.join()
