@@ -1,5 +1,6 @@
 """Patched tiny Wan models, on the kernel path."""
 
+import threading
 from collections import Counter
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from support import BF16, DEVICE, DTYPES, FP32, assert_same_bits, cuda_arithmeti
 
 import fusenorm
 from fusenorm.bench.wan import TINY, TINY_I2V, TINY_TI2V, WAN_1_3B, WAN_14B, WAN_TI2V_5B
+from fusenorm.patching import warmup
+from fusenorm.runtime import launch
 
 FAMILIES = {"t2v": TINY, "i2v": TINY_I2V, "ti2v": TINY_TI2V}
 PER_BLOCK = Counter(norm_modulate=3, norm_rope=2, add_norm_modulate=2, gated_add=1)
@@ -82,3 +85,17 @@ def test_a_hooked_norm_is_called_and_the_rest_stays_fused(name):
 def test_real_widths(wan):
     wan = replace(wan, blocks=1, latent=(2, wan.latent[1], 5, 30, 52))
     assert {call.path for call in check_patched(wan.build(BF16, DEVICE), wan.inputs(BF16, DEVICE))} == {"kernel"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_warm_up_compiles_every_kernel_for_every_length(family, fresh, monkeypatch):
+    build, threads = launch._compile_and_load, []
+    monkeypatch.setattr(launch, "_compile_and_load", lambda *a: threads.append(threading.current_thread()) or build(*a))
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(warmup, "_warm", set())
+    for latent in ((1, 4, 3, 6, 10), (3, 4, 1, 10, 14)):
+        wan = replace(FAMILIES[family], latent=latent)
+        assert {call.path for call in check_patched(wan.build(BF16, DEVICE), wan.inputs(BF16, DEVICE))} == {"kernel"}
+    assert len(threads) == 8  # six for the block, and two for the self-check
+    assert threading.current_thread() not in threads

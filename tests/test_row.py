@@ -6,6 +6,7 @@ from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, KINDS, TOKENS, affine
 
 import fusenorm
 from fusenorm import Norm, reference
+from fusenorm.runtime import tiling
 
 L, D = TOKENS, 576
 
@@ -155,10 +156,23 @@ def test_each_operand_has_strides_of_its_own(layout):
     check("gated_add", *strided)
 
 
-@pytest.mark.parametrize("width", [1536, 3072, 16384])
-def test_a_transposed_stream_at_real_widths(width):
-    tokens = 4104 if GPU else 8
-    check_all(rand(1, width, tokens).mT, rand(1, tokens, width), Norm("layer"), *rand(3, 1, 1, width))
+@pytest.mark.parametrize("dtype", [BF16, FP32] if GPU else [BF16], ids=str)
+@pytest.mark.parametrize("width", [64, 128, 1152, 1536, 2240, 3072, 5120, 7168] if GPU else [1536, 3072, 7168])
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+def test_a_transposed_stream_at_real_widths(kind, width, dtype):
+    tokens, norm = 4104 if GPU else 8, Norm(kind, upcast=True)
+    residual, x = rand(1, width, tokens, dtype=dtype).mT, rand(1, tokens, width, dtype=dtype)
+    check_all(residual, x, norm, *rand(3, 1, 1, width, dtype=dtype))
+
+
+@pytest.mark.parametrize(("rows", "warps", "block"), [(16, 8, 1024), (8, 4, 512), (4, 1, 2048), (1, 8, 512)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_launch_shape_never_changes_a_result(transposed, rows, warps, block, fresh, monkeypatch):
+    cut = tiling._cut
+    monkeypatch.setattr(tiling, "_cut", lambda width, order, *_, **__: cut(width, order, rows, warps, block, 1024))
+    x = rand(1, 2240, 24, dtype=FP32).mT if transposed else rand(1, 24, 2240, dtype=FP32)
+    for kind in KINDS[:2] if transposed else KINDS:
+        check("norm_modulate", x, Norm(kind))
 
 
 def test_narrow_heads_in_a_packed_projection():

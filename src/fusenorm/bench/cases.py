@@ -92,8 +92,9 @@ def _select(new: Maker) -> Arguments:
     return _block(new, 8192, 3072, new(1, 2, 6 * 3072).chunk(6, 2)) | {"index": index}
 
 
-def _transposed(new: Maker) -> Arguments:
-    return _block(new, 32760, 3072, new(1, 1, 6 * 3072).chunk(6, 2)) | {"residual": new(1, 3072, 32760).mT}
+def _transposed(tokens: int, new: Maker) -> Arguments:
+    """HunyuanVideo's stream, which has 118,800 tokens at 720p. At 32,760, every other column starts mid-sector."""
+    return _block(new, tokens, 3072, new(1, 1, 6 * 3072).chunk(6, 2)) | {"residual": new(1, 3072, tokens).mT}
 
 
 def _scale_shift(new: Maker) -> Arguments:
@@ -130,7 +131,8 @@ CASES = [
     *_row_cases("Wan TI2V {}, 27280 x 3072", _ti2v),
     *_row_cases("Flux {}, 4096 x 3072", _flux),
     *_row_cases("Select-0/1 {}, 8192 x 3072", _select),
-    *_row_cases("Transposed {}, 32760 x 3072", _transposed),
+    *_row_cases("Transposed {}, 118800 x 3072", partial(_transposed, 118800)),
+    *_row_cases("Transposed {}, 32760 x 3072", partial(_transposed, 32760)),
     Case("Scale and shift, 32760 x 5120", "norm_modulate", _scale_shift),
     Case("Gated add, 32760 x 1536", "gated_add", _gated_add),
     Case("RoPE, norm per head, 4608 x 24 x 128", "norm_rope", partial(_rope, 4608, 24, False)),

@@ -80,10 +80,12 @@ def along_rows(values: tensor) -> tensor:
     """The same values, moved to the threads that a load of contiguous rows would give them to.
 
     Triton cannot be asked for a layout, and left alone it moves a transposed tile again at each of its uses.
-    So the values pass through a load that never happens.
+    So the values pass through a load that never happens. Its addresses must all differ: where they repeat, Triton
+    takes the results to repeat too, and reuses one row's for another.
     """
     nowhere = tl.multiple_of(tl.full((), 0, tl.int64).to(tl.pointer_type(values.dtype)), 16)
-    pointers = tl.broadcast_to(nowhere + tl.arange(0, values.shape[1])[None, :], values.shape)
+    rows, columns = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
+    pointers = nowhere + rows * values.shape[1] + columns
     return tl.load(pointers, tl.full(values.shape, tl.program_id(0), tl.int32) < 0, values)
 
 

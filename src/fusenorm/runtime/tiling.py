@@ -57,9 +57,9 @@ def transposed_tiling(width: int, order: Order | None, itemsize: int, adds: bool
     if order is None:
         return _elementwise(width, min(ceil_power(width), 64), rows=128, warps=8)
     rows, warps = 32 // itemsize, 8 if width <= 1536 else 16  # a column of the tile fills a memory sector
-    tiling = _cut(width, order, rows, warps, block=1024 if adds and warps == 16 else 512, most_held=5120)
-    # The tile takes most of a multiprocessor's registers.
-    return replace(tiling, transposed=True, packed=adds or width > 3072)
+    crowded = adds or width > 3072  # the tile would not fit in registers as fp32
+    tiling = _cut(width, order, rows, warps, block=1024 if crowded and warps == 16 else 512, most_held=5120)
+    return replace(tiling, transposed=True, packed=crowded)
 
 
 def _elementwise(width: int, size: int, rows: int, warps: int) -> Tiling:
