@@ -29,9 +29,17 @@ _NOT_GLUE = re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|att
 
 def measure(wan: Wan, rounds: int = 9) -> dict[str, Any]:
     torch.compiler.reset()
-    runs = {name: _prepare(wan, name) for name in CONTENDERS}
-    want = runs["eager"]()
-    differ = {name: differing(run(), want) for name, run in runs.items()}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
+        # Each contender's first pass is timed in a process of its own, whose compiler caches are empty.
+        spawn = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ("fusenorm", "compile")}
+        starting = [worker.submit(_start, wan, f"{folder}/{name}") for name, worker in workers.items()]
+        runs = {name: _prepare(wan, name) for name in CONTENDERS}
+        want = runs["eager"]()
+        differ = {name: differing(run(), want) for name, run in runs.items()}
+        for started in starting:
+            started.result()
+        first_call = {name: worker.submit(_first_call_s, wan, name).result() for name, worker in workers.items()}
     with trace() as calls:
         runs["fusenorm"]()
     # A GPU's clock follows its load. So each timed pass follows one of its own kind, and the contenders take turns.
@@ -46,19 +54,9 @@ def measure(wan: Wan, rounds: int = 9) -> dict[str, Any]:
         "ms": {name: statistics.median(own) for name, own in times.items()},
         "glue_ms": {name: _glue_ms(run) for name, run in runs.items()},
         "peak_mb": {name: _peak_mb(run) for name, run in runs.items()},
-        "first_call_s": first_call_s(wan, ("fusenorm", "compile")),
+        "first_call_s": first_call,
         "differing": differ,
     }
-
-
-def first_call_s(wan: Wan, contenders: tuple[str, ...]) -> dict[str, float]:
-    """Each contender's first pass, in a process of its own whose compiler caches are empty."""
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
-        for started in [worker.submit(_start, wan, f"{folder}/{name}") for name, worker in workers.items()]:
-            started.result()
-        return {name: worker.submit(_first_call_s, wan, name).result() for name, worker in workers.items()}
 
 
 def _start(wan: Wan, caches: str) -> None:
