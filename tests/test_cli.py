@@ -2,16 +2,18 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from support import BF16, GPU
 
-from fusenorm.bench import demo
+from fusenorm.bench import demo, tables
 from fusenorm.bench.cases import CASES, least_bytes
 from fusenorm.bench.wan import TINY, TINY_I2V
 from fusenorm.cli import main
 
+RESULTS = Path(__file__).parent.parent / "docs" / "results"
 no_gpu = pytest.mark.skipif(GPU, reason="tests what happens with no GPU")
 
 
@@ -77,3 +79,12 @@ def test_the_demo_names_a_folder_that_holds_no_checkpoint(tmp_path, capsys):
     with pytest.raises(SystemExit):
         demo.main([str(tmp_path)])
     assert f"checkpoint: cannot load {tmp_path}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.name)
+def test_stored_results_of_format_1_show_as_a_table(path, capsys):
+    results = json.loads(path.read_text())
+    tables.show(results)
+    shown = capsys.readouterr().out
+    assert results["format"] == 1
+    assert all(case["case"] in shown for case in results["cases"])
