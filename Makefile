@@ -30,7 +30,9 @@ demo: $(call ready,bench)
 	touch $@
 
 # A CPU build of PyTorch has no Triton, so the tests get the release that ran on the GPU.
+# flashinfer-bench needs few of its dependencies to validate a Solution, and the test extra has those.
 .venv/test: .venv/torch pyproject.toml constraints.txt
 	.venv/bin/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.6.0
 	$(INSTALL) --editable '.[test]'
+	$(INSTALL) --no-deps flashinfer-bench
 	touch $@

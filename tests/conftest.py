@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_tuning_file(tmp_path_factory):
+    """The tests neither read nor write the user's."""
+    os.environ["FUSENORM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -55,6 +55,15 @@ def mend():
     builder.get_bf16 = lambda self, value: _encode([value], tl.bfloat16)
     builder.create_fma = lambda self, a, b, c: _encode(fma(a.data, b.data, c.data), tl.float32)
 
+    # A loop bound that is known only at run time: NumPy 2.4 no longer turns an array of one element into an int.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_index
+
     # The interpreter patches triton.language again on every call of a helper, which is most of its time.
     # The kernel's launch has patched it already; Triton's own helpers also need triton.language.core.
     call = interpreter.InterpretedFunction.__call__

@@ -1,5 +1,6 @@
 """Compile what a call would launch, for any GPU, with no GPU."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -11,26 +12,29 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusenorm
-from fusenorm.ops import rope, row, row_plan
-from fusenorm.runtime import layout
-from fusenorm.runtime.device import Facts
+from fusenorm.ops import dispatch
+from fusenorm.runtime import device, launch, layout
 from fusenorm.runtime.launch import compile_variant
 
 
-def launch_of(op, arch=90, /, **arguments):
-    """The `Launch` behind a call of a public operation on the kernel path."""
-
-    def describe(operation, options, tensors):
-        options, operands = operation.options(*options), operation.operands(*tensors)
-        checked = operation.check(options, operands)
-        return rope.describe(options, operands) if op == "norm_rope" else row_plan.describe(options, operands, checked)
-
+def launches_of(function, arch=90, /, **arguments):
+    """Each `Launch` behind a call on CPU tensors. Nothing is launched."""
+    found, interpreted = [], device.Facts(interpreted=True, packed_bf16=arch != 75)
+    device.facts.cache_clear()
     with (
-        mock.patch.object(row, "dispatch", describe),
-        mock.patch.object(rope, "dispatch", describe),
-        mock.patch.object(layout, "facts", lambda _: Facts(packed_bf16=arch >= 80)),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+        mock.patch.object(dispatch, "_plans", {}),
+        mock.patch.object(launch, "_interpreter", lambda each, slots: lambda addresses: found.append(each)),
+        mock.patch.object(layout, "facts", lambda _: interpreted),
+        mock.patch("torch.cuda.is_available", lambda: False),
+        fusenorm.trace() as calls,
     ):
-        return getattr(fusenorm, op)(**arguments)[0]
+        try:
+            function(**arguments)
+        finally:
+            device.facts.cache_clear()
+    assert {call.path for call in calls} == {"kernel"}
+    return found
 
 
 class Code(NamedTuple):
@@ -39,6 +43,7 @@ class Code(NamedTuple):
     stores: Counter
     uses_fp64: bool
     flushes_subnormals: bool
+    shared_bytes: int
 
 
 def examine(arch, variant):
@@ -55,4 +60,11 @@ def examine(arch, variant):
         return Counter(int(bits[1]) // 8 if bits else 4 for bits in found)
 
     flushes = re.search(r"(?<!rsqrt\.approx)\.ftz", ptx) is not None  # rsqrt's argument is scaled first
-    return Code(int(usage["STACK"]) + int(usage["LOCAL"]), accesses("LDG"), accesses("STG"), ".f64" in ptx, flushes)
+    spilled, loads = int(usage["STACK"]) + int(usage["LOCAL"]), accesses("LDG(?:STS)?")
+    return Code(spilled, loads, accesses("STG"), ".f64" in ptx, flushes, compiled.metadata.shared)
+
+
+def amd_code(arch, variant):
+    """Triton's IR and the bytes of the binary."""
+    compiled = compile_variant(variant, GPUTarget("hip", arch, 64))
+    return compiled.asm["ttir"], len(compiled.asm["hsaco"])

@@ -6,6 +6,7 @@ import torch
 
 import fusenorm
 from fusenorm import Norm, reference
+from fusenorm.bench import contracts
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -59,4 +60,19 @@ def check(op, *args, path="kernel", **kwargs):
     for result, expected, out in zip(got if isinstance(got, tuple) else [got], want, outputs, strict=False):
         assert_same_bits(result, expected)
         assert out is None or result is out
+    return got
+
+
+def check_contract(function, *args, path="kernel", launches=1, **kwargs):
+    """Run a function of `fusenorm.compat`, and assert its path and that its results are its contract's."""
+    names = function.__code__.co_varnames[: len(args)]
+    arguments = dict(zip(names, args, strict=True)) | kwargs
+    scratch = {"x": arguments["x"].clone()} if "x" in arguments else {}  # some write to it
+    with cuda_arithmetic():
+        want = getattr(contracts, function.__name__)(**arguments | scratch)
+        with fusenorm.trace() as calls:
+            got = function(*args, **kwargs)
+    assert [call.path for call in calls] == [path] * launches, calls
+    for result, expected in zip(*(t if isinstance(t, tuple) else (t,) for t in (got, want)), strict=True):
+        assert_same_bits(result, expected)
     return got

@@ -9,7 +9,8 @@ import torch
 from support import BF16, GPU
 
 from fusenorm.bench import demo, tables
-from fusenorm.bench.cases import CASES, least_bytes
+from fusenorm.bench.case import least_bytes
+from fusenorm.bench.cases import CASES
 from fusenorm.bench.wan import TINY, TINY_I2V
 from fusenorm.cli import main
 
@@ -22,7 +23,7 @@ def test_check(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert f"torch      {torch.__version__}" in lines
     if GPU:
-        assert sum("kernel  equal to PyTorch" in line for line in lines) == 13
+        assert sum("kernel  equal to PyTorch" in line for line in lines) == 15
     else:
         assert "device     no CUDA GPU" in lines
 

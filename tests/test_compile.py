@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -9,11 +10,21 @@ import offline
 import pytest
 import torch
 
+import fusenorm
 from fusenorm import Norm
-from fusenorm.bench.cases import CASES, Maker
+from fusenorm.bench.case import FP32, Maker
+from fusenorm.bench.cases import CASES
+from fusenorm.bench.compat_cases import weight_cases
 from fusenorm.runtime.launch import variant_of
 
 new = Maker("cpu", fill=False)
+# Where one program takes a long row, and where many share it.
+LONG_ROWS = [*weight_cases((256, 2**14), 0), *weight_cases((2, 2**20), 0), *weight_cases((512, 512), 1, torch.float16)]
+
+
+def launch_of(op, **arguments):
+    (launch,) = offline.launches_of(getattr(fusenorm, op), **arguments)
+    return launch
 
 
 @pytest.fixture(scope="module")
@@ -22,32 +33,51 @@ def compiler():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             pool.submit(int).result()
-        yield lambda arch, launch: pool.submit(offline.examine, arch, variant_of(launch)).result()
+
+        def compile_for(arch, launch):
+            examine = offline.amd_code if isinstance(arch, str) else offline.examine
+            return pool.submit(examine, arch, variant_of(launch)).result()
+
+        yield compile_for
 
 
 @pytest.mark.parametrize("arch", [75, 80, 90, 120])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES + LONG_ROWS, ids=lambda case: case.name)
 def test_the_benchmarks_kernels(compiler, case, arch):
     arguments = case.make(new)
-    launch = offline.launch_of(case.op, arch, **arguments)
-    code = compiler(arch, launch)
-    assert code.spilled_bytes == 0
-    assert not code.uses_fp64
-    assert not code.flushes_subnormals
-    assert set(code.stores) == {16}
-    # Only an index or a RoPE table may come in narrower loads, and each is read once per program.
-    narrow = sum(count for size, count in code.loads.items() if size != 16)
-    assert narrow <= (1 if "index" in arguments else 8 if "cos" in arguments else 0)
-    assert code.loads[16] >= code.stores[16]
+    for launch in offline.launches_of(case.fused, arch, **arguments):
+        code = compiler(arch, launch)
+        assert code.spilled_bytes == 0
+        assert not code.uses_fp64
+        assert not code.flushes_subnormals
+        assert code.shared_bytes <= 64 * 1024  # all that Turing has
+        if launch.kernel == "weight_norm":
+            continue  # PyTorch's order gives each thread every 256th or 64th element
+        assert set(code.stores) == ({8, 16} if "rope" in arguments else {16})  # there, 32 channels are not rotated
+        # Only an index or a RoPE table may come in narrower loads.
+        narrow = sum(count for size, count in code.loads.items() if size != 16)
+        indexed = "index" in arguments or "segments" in arguments
+        assert narrow <= (1 if indexed else 64 if {"rope", "layout"} & set(arguments) else 8 * ("cos" in arguments))
+        assert code.loads[16] >= code.stores[16] - ("gate0" in arguments) * code.stores[16] // 2
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("case", CASES + LONG_ROWS, ids=lambda case: case.name)
+def test_the_same_kernels_compile_for_amd(compiler, case, arch):
+    for launch in offline.launches_of(case.fused, **case.make(new)):
+        ir, binary_bytes = compiler(arch, launch)
+        assert binary_bytes > 0
+        assert "inline_asm" not in ir and "extern_elementwise" not in ir
+        assert not re.search(r"arith\.select .*!tt\.ptr", ir)  # it breaks gfx950
 
 
 @pytest.mark.parametrize("width", [72, 1152, 65536])
 @pytest.mark.parametrize("kind", ["layer", "rms", "rms_unfused"])
 def test_ragged_and_streamed_rows_compile(compiler, kind, width):
     x, norm = new(1, 32, width), Norm(kind, new(width))
-    row = offline.launch_of("add_norm_modulate", residual=x, x=x, norm=norm, gate=(new(width), x), shift=x)
+    row = launch_of("add_norm_modulate", residual=x, x=x, norm=norm, gate=(new(width), x), shift=x)
     options = {"cos": new(4), "sin": new(4), "interleaved": False, "norm": norm, "across_heads": True}
-    for launch in (row, offline.launch_of("norm_rope", x=x.unflatten(2, (-1, 8)), **options)):
+    for launch in (row, launch_of("norm_rope", x=x.unflatten(2, (-1, 8)), **options)):
         code = compiler(90, launch)
         assert code.spilled_bytes == 0
         assert not code.uses_fp64
@@ -64,11 +94,22 @@ def test_a_new_batch_size_or_length_needs_no_new_kernel(kind, width):
         x, norm, index = new(batch, length, width), Norm(kind), torch.empty(batch, length, dtype=torch.long)
         gate, scale = new(batch, 1, 2 * width).chunk(2, 2)
         angles = {"cos": new(length, 1, 2), "sin": new(batch, length, 1, 2), "interleaved": True, "norm": norm}
-        yield offline.launch_of("add_norm_modulate", residual=x, x=x, norm=norm, gate=gate, scale=(scale, x))
-        yield offline.launch_of("norm_modulate", x=x, norm=norm, scale=new(batch, 2, width), index=index)
-        yield offline.launch_of("gated_add", residual=x, x=x, gate=gate)
-        yield offline.launch_of("norm_rope", x=x[:, :, None], **angles)
-        yield offline.launch_of("norm_rope", x=x.unflatten(2, (2, -1)), across_heads=True, **angles)
+        yield launch_of("add_norm_modulate", residual=x, x=x, norm=norm, gate=gate, scale=(scale, x))
+        yield launch_of("norm_modulate", x=x, norm=norm, scale=new(batch, 2, width), index=index)
+        yield launch_of("gated_add", residual=x, x=x, gate=gate)
+        yield launch_of("norm_rope", x=x[:, :, None], **angles)
+        yield launch_of("norm_rope", x=x.unflatten(2, (2, -1)), across_heads=True, **angles)
 
     sizes = SIZES if kind == "rms_unfused" else SIZES + FEW
     assert len({tuple(map(variant_of, launches(*size))) for size in sizes}) == 1
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_weights_of_about_one_size_share_their_kernels(dim):
+    def variants(shape):
+        v = new(*shape, dtype=FP32)
+        return tuple(
+            map(variant_of, offline.launches_of(fusenorm.weight_norm, v=v, g=v.select(1 - dim, 0).clone(), dim=dim))
+        )
+
+    assert len(set(map(variants, [(2048, 2048), (1536, 2048), (2048, 1280)]))) == 1

@@ -10,13 +10,14 @@ import fusenorm
 
 ROOT = Path(fusenorm.__file__).parent
 LAYERS = [
-    {"norm", "expressions", "reference", "operands", "overlap"},
+    {"norm", "expressions", "reference", "aten", "operands", "checks", "overlap"},
     {"kernels"},
     {"runtime"},
     {"ops"},
-    {"patching"},
+    {"nn", "patching"},
+    {"compat"},
     {"__init__", "__version__", "patch", "trace"},
-    {"bench", "cli", "__main__"},
+    {"bench", "solution", "cli", "__main__"},
 ]
 
 
@@ -46,5 +47,5 @@ def test_a_layer_imports_only_from_those_above_it(path):
 
 
 def test_the_public_names():
-    operations = {"gated_add", "norm_modulate", "add_norm_modulate", "norm_rope"}
-    assert set(fusenorm.__all__) == operations | {"Norm", "Report", "patch", "unpatch", "trace"}
+    operations = {"gated_add", "norm_modulate", "add_norm_modulate", "norm_rope", "weight_norm"}
+    assert set(fusenorm.__all__) == operations | {"Norm", "Report", "configure", "nn", "patch", "unpatch", "trace"}

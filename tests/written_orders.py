@@ -90,10 +90,41 @@ def rms_norm(x, shape, weight=None, eps=None):
     return tensor(z if weight is None else array(weight) * z, x)
 
 
+def weight_sums(a, b, dim):
+    """For each norm, the sum of a * b. Both are [norms, length]."""
+    lanes = 64 if dim else 256
+    total = np.zeros((len(a), lanes), f32)
+    for left, right in zip(*(np.split(padded(t, lanes), -(-a.shape[1] // lanes), 1) for t in (a, b)), strict=True):
+        total = fma(left, right, total)
+    return halve(total, 1)
+
+
+def by_norm(t, dim):
+    return array(t).reshape(-1, t.shape[-1]).T if dim else array(t).reshape(len(t), -1)
+
+
+def weight_norm(v, g, dim):
+    rows = by_norm(v, dim)
+    norms = np.sqrt(weight_sums(rows, rows, dim))
+    w = array(g).reshape(-1, 1) * rows * (1 / norms)
+    return tensor(w.T if dim else w, v), tensor(norms, g.float())
+
+
+def weight_norm_backward(w_grad, v, g, norms, dim):
+    dw, rows, r = by_norm(w_grad, dim), by_norm(v, dim), 1 / array(norms).reshape(-1, 1)
+    p = weight_sums(dw, rows, dim)
+    dv = array(g).reshape(-1, 1) * fma(dw, r, -(r * r * r * rows * p))
+    return tensor(dv.T if dim else dv, v), tensor(p * r, g)
+
+
 class CudaArithmetic(TorchFunctionMode):
     """Within it, the operations whose bits differ between CPU and CUDA give CUDA's on a CPU, but for rsqrt."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch._weight_norm_interface and args[0].dtype != torch.float64:
+            return weight_norm(*args)
+        if func is torch.ops.aten._weight_norm_interface_backward and args[0].dtype != torch.float64:
+            return weight_norm_backward(*args)
         result = func(*args, **(kwargs or {}))
         if not isinstance(result, torch.Tensor) or not result.is_cpu or not result.numel() or result.requires_grad:
             return result
@@ -104,6 +135,8 @@ class CudaArithmetic(TorchFunctionMode):
             return result.copy_(globals()[name](*args, **kwargs))
         if name == "mean" and args[0].numel() and args[1:] == (-1,):
             return tensor(mean(array(args[0]).reshape(-1, args[0].shape[-1])), result)
+        if name == "_weight_norm" and args[2] in (0, args[0].ndim - 1):
+            return weight_norm(*args)[0]
         if name == "rsqrt":
             return tensor(1 / np.sqrt(array(args[0])), result)
         if name == "addcmul":

@@ -1,7 +1,8 @@
 """Fused norms, modulation and RoPE with the same bits as eager PyTorch."""
 
+from . import nn
 from .norm import Norm
-from .ops import add_norm_modulate, gated_add, norm_modulate, norm_rope
+from .ops import add_norm_modulate, configure, gated_add, norm_modulate, norm_rope, weight_norm
 from .patching import Report, patch, unpatch
 from .runtime.trace import trace
 
@@ -10,10 +11,13 @@ __all__ = [
     "Norm",
     "Report",
     "add_norm_modulate",
+    "configure",
     "gated_add",
+    "nn",
     "norm_modulate",
     "norm_rope",
     "patch",
     "trace",
     "unpatch",
+    "weight_norm",
 ]

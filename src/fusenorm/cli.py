@@ -1,18 +1,24 @@
-"""The command line: `fusenorm check` and `fusenorm bench`."""
+"""The command line: `fusenorm check`, `bench`, `tune` and `export-solution`."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from . import __version__
 from .bench.check import check
+from .runtime import tuning
+from .runtime.device import facts
+from .runtime.private import interference
+from .solution import solution
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,8 +32,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_argument(
         "--json", metavar="FILE", nargs="?", const="-", help="write the results to FILE, or print them and no table"
     )
+    tune = commands.add_parser("tune", help="time launch shapes on this GPU, and save those that beat the rules")
+    tune.add_argument("--only", metavar="TEXT", help="tune for the benchmark's cases whose name contains TEXT")
+    tune.add_argument("--width", metavar="N", type=int, nargs="+", default=[], help="tune the norms at these widths")
+    export = commands.add_parser("export-solution", help="write add + RMSNorm as a FlashInfer-Bench Solution")
+    export.add_argument("file", nargs="?", default="-", help="the JSON file to write; without one, it is printed")
+    export.add_argument("--name", default="fusenorm_add_rmsnorm", help="the Solution's name (default: %(default)s)")
+    export.add_argument("--author", default="fusenorm", help="its author (default: %(default)s)")
+    export.add_argument("--hardware", nargs="+", default=["NVIDIA_H100"], help="its targets (default: NVIDIA_H100)")
     args = parser.parse_args(argv)
-    return check() if args.command == "check" else _bench(bench, args.suite, args.only, args.json)
+    if args.command == "bench":
+        return _bench(bench, args.suite, args.only, args.json)
+    if args.command == "tune":
+        return _tune(tune, args.only, args.width)
+    if args.command == "export-solution":
+        return _export(export, args.file, args.name, args.author, args.hardware)
+    return check()
 
 
 def _bench(parser: argparse.ArgumentParser, suite: str, only: str, destination: str | None) -> int:
@@ -36,25 +56,80 @@ def _bench(parser: argparse.ArgumentParser, suite: str, only: str, destination: 
         parser.error(f"it needs {' and '.join(missing)}, which the bench extra installs")
     from .bench import results
 
-    cases = results.cases_of(suite, only)
-    if not cases:
-        parser.error(
-            f"--only: no case contains {only!r}. They are:\n" + "\n".join(c.name for c in results.cases_of(suite))
-        )
-    if destination not in (None, "-") and (
-        Path(destination or "").is_dir() or not Path(destination or "").parent.is_dir()
-    ):
-        parser.error(f"--json: {destination} is not a file in a folder that exists")
-    if not torch.cuda.is_available():
-        print("fusenorm bench: it needs a CUDA GPU, and PyTorch sees none", file=sys.stderr)
+    cases = _cases(parser, suite, only)
+    if destination is not None:
+        _check_destination(parser, "--json", destination)
+    if not _has_gpu(parser):
         return 1
     measured = results.measure(suite, cases)
-    if destination == "-":
-        print(json.dumps(measured, indent=1))
-        return 0
     if destination is not None:
-        Path(destination).write_text(json.dumps(measured, indent=1) + "\n")
+        _write(measured, destination)
+    if destination == "-":
+        return 0
     from .bench.tables import show
 
     show(measured)
     return 0
+
+
+def _tune(parser: argparse.ArgumentParser, only: str | None, widths: list[int]) -> int:
+    from .bench.tune import tune, width_cases
+
+    if any(width < 1 for width in widths):
+        parser.error("--width: a width must be at least 1")
+    cases = [case for width in widths for case in width_cases(width)]
+    if only is not None or not widths:
+        cases += _cases(parser, "ops", only or "")
+    if not _has_gpu(parser):
+        return 1
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := facts(device).no_kernels or interference():
+        print(f"{parser.prog}: no kernel can run, because {reason}", file=sys.stderr)
+        return 1
+    try:
+        tune(cases, device)
+    except (OSError, tuning.NewerFormat) as error:
+        print(
+            f"{parser.prog}: cannot write {tuning.path()}: {error}. FUSENORM_CACHE names another folder",
+            file=sys.stderr,
+        )
+        return 1
+    return 0
+
+
+def _export(parser: argparse.ArgumentParser, destination: str, name: str, author: str, hardware: list[str]) -> int:
+    for flag, values in (("--name", [name]), ("--author", [author]), ("--hardware", hardware)):
+        if not all(map(str.strip, values)):
+            parser.error(f"{flag} must not be empty")
+    _check_destination(parser, "file", destination)
+    _write(solution(name, author, hardware), destination)
+    return 0
+
+
+def _cases(parser: argparse.ArgumentParser, suite: str, only: str) -> list[Any]:
+    from .bench.results import cases_of
+
+    if not (cases := cases_of(suite, only)):
+        parser.error(f"--only: no case contains {only!r}. They are:\n" + "\n".join(c.name for c in cases_of(suite)))
+    return cases
+
+
+def _has_gpu(parser: argparse.ArgumentParser) -> bool:
+    if not torch.cuda.is_available():
+        print(f"{parser.prog}: it needs a CUDA GPU, and PyTorch sees none", file=sys.stderr)
+    return torch.cuda.is_available()
+
+
+def _check_destination(parser: argparse.ArgumentParser, flag: str, destination: str) -> None:
+    file = Path(destination)
+    if destination != "-" and (file.is_dir() or not file.parent.is_dir()):
+        parser.error(f"{flag}: {destination} is not a file in a folder that exists")
+    if destination != "-" and not os.access(file if file.exists() else file.parent, os.W_OK):
+        parser.error(f"{flag}: {destination} cannot be written")
+
+
+def _write(content: Any, destination: str) -> None:
+    if destination == "-":
+        print(json.dumps(content, indent=1))
+    else:
+        Path(destination).write_text(json.dumps(content, indent=1) + "\n")

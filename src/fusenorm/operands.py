@@ -1,8 +1,7 @@
-"""The operands of a call, and the checks that name the one at fault. Nothing here reads or writes data."""
+"""The operands and options of a call, by name."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +31,8 @@ class RowOperands(NamedTuple):
     indices: Tensor | None = None
     out: Tensor | None = None
     residual_out: Tensor | None = None
+    passed: Tensor | None = None  # a table whose chosen rows are one more result
+    passed_out: Tensor | None = None
 
     @property
     def stream(self) -> Tensor:
@@ -50,9 +51,25 @@ class RopeOperands(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     out: Tensor | None = None
+    cos1: Tensor | None = None  # with compact tables, those of the second and third axis
+    sin1: Tensor | None = None
+    cos2: Tensor | None = None
+    sin2: Tensor | None = None
 
 
-Operands = RowOperands | RopeOperands
+class WeightOperands(NamedTuple):
+    v: Tensor
+    g: Tensor
+    w_grad: Tensor | None = None  # these two make it the backward
+    norms: Tensor | None = None
+
+    @property
+    def x(self) -> Tensor:
+        """The operand whose device the others must have."""
+        return self.v
+
+
+Operands = RowOperands | RopeOperands | WeightOperands
 
 
 class NormOptions(NamedTuple):
@@ -66,7 +83,7 @@ class NormOptions(NamedTuple):
     module_width: int | None  # of the module that it came from, if that says
     autocast: bool  # it is on, and may change what this norm computes
 
-    def with_tensors(self, operands: Operands) -> Norm:
+    def with_tensors(self, operands: RowOperands | RopeOperands) -> Norm:
         return self.cls(self.kind, operands.weight, operands.bias, self.eps, self.upcast, self.unit_offset)
 
 
@@ -76,6 +93,7 @@ class RowOptions(NamedTuple):
     rounding: Rounding
     scale_offset: float = 1.0
     dtype: torch.dtype | None = None  # of the results, where it is not the stream's
+    plain_gate: bool = False  # the index does not apply to the gate
 
 
 class RopeOptions(NamedTuple):
@@ -84,6 +102,12 @@ class RopeOptions(NamedTuple):
     interleaved: bool
     across_heads: bool
     arithmetic: Arithmetic
+    widened: bool = False  # rotate in fp32, whatever the dtypes
+
+
+class WeightOptions(NamedTuple):
+    op: str
+    dim: int
 
 
 class RowShapes(NamedTuple):
@@ -91,7 +115,7 @@ class RowShapes(NamedTuple):
     result: Shape
 
 
-def norm_of(options: RowOptions | RopeOptions, operands: Operands) -> Norm | None:
+def norm_of(options: RowOptions | RopeOptions, operands: RowOperands | RopeOperands) -> Norm | None:
     return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
 
 
@@ -110,144 +134,3 @@ def present(operands: Operands) -> list[tuple[str, Tensor]]:
 def slots_of(operands: Operands) -> list[int]:
     """The positions of the operands that were given."""
     return [slot for slot, t in enumerate(operands) if t is not None]
-
-
-def check_row(options: RowOptions, operands: RowOperands) -> RowShapes:
-    op, o = options.op, operands
-    if options.rounding not in ("eager", "once"):
-        raise ValueError(f"{op}: rounding must be 'eager' or 'once', not {options.rounding!r}")
-    if not isinstance(options.scale_offset, (int, float)):
-        raise TypeError(f"{op}: scale_offset must be a number, not {type(options.scale_offset).__name__}")
-    _check_tensors(op, o, ("x",) if op == "norm_modulate" else ("residual", "x"))
-    if o.indices is not None and o.indices.ndim != 2:
-        raise ValueError(f"{op}: index must be [B or 1, L], but its shape is {list(o.indices.shape)}")
-
-    shape = tuple(o.x.shape)
-    if o.residual is not None:
-        shape = _broadcast(op, "residual", o.residual.shape, "x", shape)
-    stream = shape = _with_modulation(op, o, "gate", shape)
-    if options.norm is not None:
-        _check_norm(op, NormOptions(*options.norm), o, stream)
-    for field in ("weight", "bias"):
-        if getattr(o, field) is not None:
-            shape = _broadcast(op, public_name(field), getattr(o, field).shape, "x", shape)
-    shape = _with_modulation(op, o, "shift", _with_modulation(op, o, "scale", shape))
-    dtype = options.dtype or o.stream.dtype
-    _check_output(op, "out", o.out, shape, dtype)
-    _check_output(op, "residual_out", o.residual_out, stream, dtype)
-    return RowShapes(stream, shape)
-
-
-def check_rope(options: RopeOptions, operands: RopeOperands) -> None:
-    op, o = options.op, operands
-    if options.arithmetic not in ("separate", "complex", "addcmul"):
-        raise ValueError(f"{op}: arithmetic must be 'separate', 'complex' or 'addcmul', not {options.arithmetic!r}")
-    _check_tensors(op, o, ("x", "cos", "sin"))
-    if o.x.ndim != 4:
-        raise ValueError(f"{op}: x must be [B, L, H, Dh], but its shape is {list(o.x.shape)}")
-    batch, length, heads, size = o.x.shape
-    if o.cos.ndim == 0 or 2 * o.cos.shape[-1] > size:
-        raise ValueError(
-            f"{op}: cos of shape {list(o.cos.shape)} must end in one entry per pair, "
-            f"and x of shape {list(o.x.shape)} has at most {size // 2} pairs"
-        )
-    for name, table in (("cos", o.cos), ("sin", o.sin)):
-        _check_fits(op, name, table.shape, "x's pairs", (batch, length, heads, o.cos.shape[-1]))
-    if options.arithmetic == "complex" and (o.cos.dtype != o.sin.dtype or o.cos.dtype == torch.bfloat16):
-        raise TypeError(
-            f"{op}: complex arithmetic needs cos and sin of one dtype other than bfloat16, "
-            f"but they are {o.cos.dtype} and {o.sin.dtype}"
-        )
-    if options.norm is not None:
-        shape = (batch, length, heads * size) if options.across_heads else tuple(o.x.shape)
-        _check_norm(op, NormOptions(*options.norm), o, shape)
-        for field in ("weight", "bias"):
-            if getattr(o, field) is not None:
-                _check_fits(op, public_name(field), getattr(o, field).shape, "x", shape)
-    _check_output(op, "out", o.out, tuple(o.x.shape), o.x.dtype)
-
-
-def _check_tensors(op: str, operands: Operands, required: Sequence[str]) -> None:
-    given = present(operands)
-    for field, t in [(field, getattr(operands, field)) for field in required] + given:
-        if not isinstance(t, Tensor):
-            raise TypeError(f"{op}: {public_name(field)} must be a tensor, not {type(t).__name__}")
-    device = operands.x.device
-    for field, t in given:
-        name = public_name(field)
-        if field == "indices":
-            if t.is_floating_point() or t.is_complex():
-                raise TypeError(f"{op}: index must be an integer or bool tensor, not {t.dtype}")
-        elif not t.is_floating_point():
-            raise TypeError(f"{op}: {name} must be a floating-point tensor, not {t.dtype}")
-        host_scalar = t.ndim == 0 and t.device.type == "cpu" and field not in OUTPUTS  # PyTorch takes these anywhere
-        if t.device != device and not host_scalar:
-            raise ValueError(f"{op}: {name} is on {t.device}, but x is on {device}")
-
-
-def _check_norm(op: str, norm: NormOptions, operands: Operands, shape: Shape) -> None:
-    if not shape:
-        raise ValueError(f"{op}: x has no dimension to normalise")
-    if norm.module_width is not None and norm.module_width != shape[-1]:
-        raise ValueError(f"{op}: norm is a module of width {norm.module_width}, but x has shape {list(shape)}")
-    if norm.kind == "rms_unfused":
-        return  # its weight and bias broadcast like any other operand
-    for field in ("weight", "bias"):
-        t = getattr(operands, field)
-        if t is not None and tuple(t.shape) != shape[-1:]:
-            raise ValueError(
-                f"{op}: norm.{field} has shape {list(t.shape)}, but x of shape {list(shape)} needs [{shape[-1]}]"
-            )
-
-
-def table_shape(op: str, operands: RowOperands, name: str) -> Shape:
-    """The shape of a gate, scale or shift that is present: of its sum, if it is a pair."""
-    table, term = getattr(operands, name), getattr(operands, name + "_term")
-    if term is None:
-        return tuple(table.shape)
-    return _broadcast(op, f"{name}[1]", term.shape, f"{name}[0]", table.shape)
-
-
-def _with_modulation(op: str, operands: RowOperands, name: str, shape: Shape) -> Shape:
-    """`shape` broadcast against a gate, scale or shift."""
-    if getattr(operands, name) is None:
-        return shape
-    own, index = table_shape(op, operands, name), operands.indices
-    if index is None:
-        return _broadcast(op, name, own, "x", shape)
-    if len(own) != 3:
-        raise ValueError(f"{op}: with an index, {name} must be [B or 1, K, D], but its shape is {list(own)}")
-    if own[0] != index.shape[0] and own[0] != 1 and index.shape[0] != 1:
-        raise ValueError(
-            f"{op}: {name} of shape {list(own)} and index of shape {list(index.shape)} differ in their batch size"
-        )
-    rows = (index.shape[0] if own[0] == 1 else own[0], index.shape[1], own[2])
-    return _broadcast(
-        op, f"{name} of shape {list(own)} at index of shape {list(index.shape)}, which is", rows, "x", shape
-    )
-
-
-def _broadcast(op: str, name: str, shape: Sequence[int], other_name: str, other: Sequence[int]) -> Shape:
-    rank = max(len(shape), len(other))
-    result = []
-    for a, b in zip(*((1,) * (rank - len(s)) + tuple(s) for s in (shape, other))):  # noqa: B905
-        if a != b and a != 1 and b != 1:
-            raise ValueError(
-                f"{op}: {name} of shape {list(shape)} does not broadcast with {other_name} of shape {list(other)}"
-            )
-        result.append(b if a == 1 else a)
-    return tuple(result)
-
-
-def _check_fits(op: str, name: str, shape: Sequence[int], target_name: str, target: Shape) -> None:
-    if _broadcast(op, name, shape, target_name, target) != target:
-        raise ValueError(f"{op}: {name} of shape {list(shape)} does not fit {target_name} of shape {list(target)}")
-
-
-def _check_output(op: str, name: str, out: Tensor | None, shape: Shape, dtype: torch.dtype) -> None:
-    if out is None:
-        return
-    if tuple(out.shape) != shape:
-        raise ValueError(f"{op}: {name} has shape {list(out.shape)}, but the result has shape {list(shape)}")
-    if out.dtype != dtype:
-        raise TypeError(f"{op}: {name} is {out.dtype}, but the result is {dtype}")

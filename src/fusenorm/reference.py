@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from . import aten
 from .norm import Norm
 
 Rounding = Literal["eager", "once"]
@@ -26,7 +27,7 @@ def gated_add(
     """residual + gate * x"""
     if rounding == "once":
         return _into(out, gated_add(residual.float(), x.float(), _fp32(gate), index=index).to(residual.dtype))
-    return _into(out, (residual + (x if gate is None else x * _rows(gate, index))).to(residual.dtype))
+    return _into(out, (residual + (x if gate is None else x * rows_of(gate, index))).to(residual.dtype))
 
 
 def norm_modulate(
@@ -38,8 +39,8 @@ def norm_modulate(
     if rounding == "once":
         x, scale, shift = _fp32(x), _fp32(scale), _fp32(shift)
     y = x if norm is None else norm(x)
-    y = y if scale is None else y * (scale_offset + _rows(scale, index))
-    y = y if shift is None else y + _rows(shift, index)
+    y = y if scale is None else y * (scale_offset + rows_of(scale, index))
+    y = y if shift is None else y + rows_of(shift, index)
     return _into(out, y.to(dtype))
 
 
@@ -81,7 +82,12 @@ def norm_rope(
     return _into(out, y)
 
 
-def _rows(m: Modulation, index: Tensor | None) -> Tensor:
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """g * v / |v|, the norm taken over every dimension but `dim`. As in PyTorch, dim=-1 means all of them."""
+    return aten.weight_norm(v, g, dim)
+
+
+def rows_of(m: Modulation, index: Tensor | None) -> Tensor:
     """Without an index, m broadcasts. With one, m is [B or 1, K, D] and token l takes row index[b, l]."""
     m = m[0] + m[1] if isinstance(m, tuple) else m
     if index is None:

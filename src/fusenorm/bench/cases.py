@@ -2,52 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..norm import Norm
-
-Arguments = dict[str, Any]
-FP32 = torch.float32
-
-
-class Maker:
-    """Makes a case's tensors: bf16 unless told otherwise."""
-
-    def __init__(self, device: str, fill: bool = True) -> None:
-        self.device, self._new = device, torch.randn if fill else torch.empty
-
-    def __call__(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return self._new(shape, dtype=dtype, device=self.device)
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    op: str  # a function of both fusenorm and fusenorm.reference
-    make: Callable[[Maker], Arguments]
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Norm):
-        yield from tensors_in((value.weight, value.bias))
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
-def least_bytes(case: Case) -> int:
-    """Each input read once and each result written once."""
-    arguments = case.make(Maker("meta", fill=False))
-    results = 2 if case.op == "add_norm_modulate" else 1
-    return sum(t.nbytes for t in tensors_in([arguments, [arguments["x"]] * results]))
+from .case import FP32, Arguments, Case, Maker
+from .compat_cases import COMPAT_CASES
 
 
 def _row_cases(name: str, make: Callable[[Maker], Arguments]) -> list[Case]:
@@ -61,7 +24,7 @@ def _row_cases(name: str, make: Callable[[Maker], Arguments]) -> list[Case]:
 
     return [
         Case(name.format("norm + modulate"), "norm_modulate", without_add),
-        Case(name.format("add + norm + modulate"), "add_norm_modulate", make),
+        Case(name.format("add + norm + modulate"), "add_norm_modulate", make, results=2),
     ]
 
 
@@ -140,7 +103,8 @@ CASES = [
     Case("RoPE, norm across heads, 32760 x 1536", "norm_rope", partial(_rope, 32760, 12, True)),
     Case("RoPE, split halves, 8192 x 32 x 128", "norm_rope", _llm_rope),
     *(
-        Case(f"{ADD_RMS}, {rows} x 7168", "add_norm_modulate", partial(_add_rms, rows))
+        Case(f"{ADD_RMS}, {rows} x 7168", "add_norm_modulate", partial(_add_rms, rows), results=2)
         for rows in (1, 7, 18, 32, 64, 539, 11949, 14521)
     ),
+    *COMPAT_CASES,
 ]

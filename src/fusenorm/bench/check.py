@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from .. import __version__, ops, reference
 from ..norm import KINDS, Norm
 from ..runtime.trace import trace
-from .cases import FP32, Maker
+from .case import FP32, Maker
 
 
 def environment() -> dict[str, str]:
@@ -45,9 +46,7 @@ def check() -> int:
 
 
 def _trials() -> dict[str, tuple[str, dict[str, Any]]]:
-    def new(*shape: int) -> torch.Tensor:
-        return Maker("cuda")(*shape, dtype=FP32)
-
+    new = partial(Maker("cuda"), dtype=FP32)
     trials: dict[str, tuple[str, dict[str, Any]]] = {}
     shapes = [(kind, 256, width) for kind in KINDS for width in (128, 1536, 5120)] + [(KINDS[2], 1, 5120)]
     for kind, rows, width in shapes:
@@ -56,6 +55,8 @@ def _trials() -> dict[str, tuple[str, dict[str, Any]]]:
     for arithmetic in ("separate", "complex", "addcmul"):
         tensors = {"x": new(1, 64, 8, 128), "cos": new(1, 64, 1, 64), "sin": new(1, 64, 1, 64)}
         trials[f"RoPE, {arithmetic}"] = "norm_rope", {"interleaved": True, "arithmetic": arithmetic, **tensors}
+    for dim in (0, 1):
+        trials[f"weight norm, dim {dim}"] = "weight_norm", {"v": new(512, 512), "g": new(512), "dim": dim}
     return trials
 
 

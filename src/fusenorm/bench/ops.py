@@ -9,24 +9,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .. import ops, reference
+from .. import ops
 from ..norm import Norm
 from ..runtime.trace import trace
-from .cases import Case, Maker, least_bytes
+from .case import Case, Maker, least_bytes
 from .timing import copy_us, differing, gpu_us, host_us, rotation
 
 
 def measure(case: Case) -> dict[str, Any]:
-    moved, eager = least_bytes(case), getattr(reference, case.op)
-    sets = [case.make(Maker("cuda")) for _ in range(rotation(moved))]
+    def first_results(function: Callable[..., Any]) -> Any:
+        return function(**case.make(Maker("cuda")))  # some write to their input, so each gets its own
+
     torch.compiler.reset()
-    contenders: dict[str, Callable[..., Any]] = {
-        "eager": eager,
-        "compile": torch.compile(eager, dynamic=False, fullgraph=True),
-        "fusenorm": getattr(ops, case.op),
-    }
+    compiled = torch.compile(case.eager, dynamic=False, fullgraph=True)
+    contenders = {"eager": case.eager, "compile": compiled, "fusenorm": case.fused}
+    moved, want = least_bytes(case), first_results(case.eager)
     with trace() as calls:
-        differ = {name: differing(f(**sets[0]), eager(**sets[0])) for name, f in contenders.items()}
+        differ = {name: differing(first_results(f), want) for name, f in contenders.items()}
+    sets = [case.make(Maker("cuda")) for _ in range(rotation(moved))]
     times = {name: gpu_us([partial(f, **arguments) for arguments in sets]) for name, f in contenders.items()}
     return {
         "case": case.name,

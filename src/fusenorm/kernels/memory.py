@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .spec import Grid, Tiling, View
+from .spec import Grid, Sweep, Tiling, View
 
 Place = tuple[tuple[tensor, ...], tensor]
 Block = tuple[tuple[tensor, ...], tensor, tensor]
@@ -16,7 +16,7 @@ Choice = tuple[tensor, tensor]  # for each row: its row of the tables, and a fac
 
 
 @triton.jit
-def locate(program: tensor, grid: "Grid", tiling: "Tiling") -> "Place":
+def locate(program: tensor, grid: "Grid", tiling: "Tiling | Sweep") -> "Place":
     """The rows of one program. Division is by multiplication: it sits ahead of every load."""
     coordinates = ()  # type: tuple[tensor, ...]
     rest = program.to(tl.uint32)

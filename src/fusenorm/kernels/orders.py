@@ -1,7 +1,7 @@
-"""PyTorch's three summation orders, each written once. docs/numerics.md spells them out.
+"""PyTorch's summation orders, each written once. docs/numerics.md spells them out.
 
-`begin`, `absorb` for each piece of the row from left to right, then `conclude`. The state is (mean, total)
-per serial chain; only LayerNorm uses the mean.
+For a norm: `begin`, `absorb` for each piece of the row from left to right, then `conclude`. The state is (mean, total)
+per serial chain; only LayerNorm uses the mean. For weight norm: `absorb_products` for each piece, then `halve`.
 """
 
 import triton
@@ -28,10 +28,7 @@ def absorb(state: "State", values: tensor, start: tensor, ragged: tl.constexpr, 
     step: tl.constexpr = order.step
     if ragged:
         values = tl.where(start + tl.arange(0, size)[None, :] < order.width, values, tl.zeros_like(values))
-    if size == step:
-        steps = (values,)
-    else:
-        steps = _unstack(tl.permute(tl.reshape(values, (rows, size // step, step)), (0, 2, 1)))
+    steps = _steps(values, step)
     for j in tl.static_range(size // step):
         x = steps[j].to(tl.float32)
         if order.kind == "rms_unfused":
@@ -64,9 +61,30 @@ def conclude(state: "State", order: "Order") -> "State":
             total = sums[0]
             for k in tl.static_range(1, len(sums)):
                 total += sums[k]
-        total = _halve(_halve(total, order.lanes // order.group), 1)
+        total = halve(halve(total, order.lanes // order.group), 1)
         mean = tl.zeros_like(total)
     return tl.reshape(mean, (rows,)), tl.reshape(total, (rows,))
+
+
+@triton.jit
+def absorb_products(total: tensor, a: tensor, b: "tensor | None") -> tensor:
+    """Each lane adds a * b, or a * a, for its columns in turn. Columns past the end must be zero."""
+    left = _steps(a, total.shape[1])
+    right = left if b is None else _steps(b, total.shape[1])
+    for j in tl.static_range(len(left)):
+        total = tl.fma(left[j].to(tl.float32), right[j].to(tl.float32), total)
+    return total
+
+
+@triton.jit
+def _steps(values: tensor, step: tl.constexpr) -> "tuple[tensor, ...]":
+    """[rows, n * step] as n tensors of [rows, step]."""
+    count: tl.constexpr = values.shape[1] // step
+    if count == 1:
+        steps = (values,)  # type: tuple[tensor, ...]
+    else:
+        steps = _unstack(tl.permute(tl.reshape(values, (values.shape[0], count, step)), (0, 2, 1)))
+    return steps
 
 
 @triton.jit
@@ -89,13 +107,13 @@ def _unstack(values: tensor) -> "tuple[tensor, ...]":
 
 
 @triton.jit
-def _halve(values: tensor, groups: tl.constexpr) -> tensor:
+def halve(values: tensor, groups: tl.constexpr) -> tensor:
     """Fold each of `groups` runs to one sum. A sum over two entries has only one order, whatever the layout."""
     rows: tl.constexpr = values.shape[0]
     half: tl.constexpr = values.shape[1] // groups // 2
     if half > 0:
         folded = tl.sum(tl.reshape(values, (rows, groups, 2, half)), 2)
-        values = _halve(tl.reshape(folded, (rows, groups * half)), groups)
+        values = halve(tl.reshape(folded, (rows, groups * half)), groups)
     return values
 
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from .axes import gather
 from .memory import Block, Place, block_at, fence, load, locate, store
 from .rounding import add, fma, mul, negate, sub
 from .spec import Formula, Grid, Rotation, Tiling, View
@@ -34,7 +35,9 @@ def _rotates_held(rotation: Rotation, tiling: Tiling) -> bool:
 @triton.jit
 def rope_kernel(
     x: "View", cos: "View", sin: "View", weight: "View | None", bias: "View | None", out: "View",
-    grid: "Grid", eps: tensor, factor: tensor, formula: "Formula", rotation: "Rotation", tiling: "Tiling",
+    cos1: "View | None", sin1: "View | None", cos2: "View | None", sin2: "View | None",
+    grid: "Grid", eps: tensor, factor: tensor, first_head: "tensor | None",
+    formula: "Formula", rotation: "Rotation", tiling: "Tiling",
 ) -> None:  # fmt: skip
     place = locate(tl.program_id(0), grid, tiling)
     size: tl.constexpr = _padded(rotation.head_size)
@@ -43,7 +46,9 @@ def rope_kernel(
     fence()
     stats = None if formula.order is None else statistics(held, state, eps, factor, formula, tiling)
 
-    if not rotation.across_heads:
+    if rotation.axes is not None:
+        _rotate_by_axes(x, cos, sin, cos1, sin1, cos2, sin2, out, place, first_head, rotation)
+    elif not rotation.across_heads:
         loaded = held[0] if _rotates_held(rotation, tiling) else None
         _rotate_heads(x, cos, sin, weight, bias, out, place, loaded, stats, shared, formula, rotation)
     elif _rotates_held(rotation, tiling):
@@ -117,6 +122,28 @@ def _rotate_heads(
 
 
 @triton.jit
+def _rotate_by_axes(
+    x: "View", cos0: "View", sin0: "View", cos1: "View | None", sin1: "View | None",
+    cos2: "View | None", sin2: "View | None", out: "View", place: "Place", first_head: tensor, rotation: "Rotation",
+) -> None:  # fmt: skip
+    """Rotate split halves from compact tables."""
+    axes: tl.constexpr = rotation.axes
+    low, high = _channels(place, 0, rotation.pairs), _channels(place, rotation.pairs, rotation.pairs)
+    a, b = load(x, low), load(x, high)
+    heads, slots = place[0][0] + first_head, low[1]
+    first = heads * rotation.pairs - axes.pad
+    cos = gather(cos0, cos1, cos2, place, first, a.shape[1], rotation)
+    sin = gather(sin0, sin1, sin2, place, first, a.shape[1], rotation)
+    u, v = _rotate(a, b, (cos, sin), rotation)
+    if axes.pad:
+        kept = tl.where(heads % axes.pad_every == 0, axes.pad, -first) if axes.pad_every else -first
+        u, v = tl.where(slots < kept, a, u), tl.where(slots < kept, b, v)
+    fence()
+    store(out, low, u)
+    store(out, high, v)
+
+
+@triton.jit
 def _normalised(
     x: tensor,
     weight: "View | None",
@@ -134,6 +161,8 @@ def _normalised(
 @triton.jit
 def _rotate(a: tensor, b: tensor, angles: "Angles", rotation: "Rotation") -> "tuple[tensor, tensor]":
     cos, sin = tl.broadcast_to(angles[0], a.shape), tl.broadcast_to(angles[1], a.shape)
+    if rotation.widened:
+        cos, sin = cos.to(tl.float32), sin.to(tl.float32)
     if rotation.arithmetic == "complex":
         wide = b.to(tl.float32)
         u, v = fma(a, cos, negate(mul(wide, sin))), fma(a, sin, mul(wide, cos))

@@ -1,10 +1,13 @@
-"""The row kernel: h = residual + gate * x; out = norm(h) * (offset + scale) + shift. Every part is optional."""
+"""The row kernel: h = residual + gate * x; out = norm(h) * (offset + scale) + shift. Every part is optional.
+
+`passed` is one more table, whose chosen rows are written out at full size.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .memory import Block, Choice, choose, fence, load, locate, store
+from .memory import Block, Choice, choose, fence, load, load_chosen, locate, store
 from .rounding import add, mul, offset
 from .spec import Formula, Grid, Tiling, View
 from .stream import (
@@ -27,6 +30,7 @@ def row_kernel(
     weight: "View | None", bias: "View | None",
     scale: "View | None", scale_term: "View | None", shift: "View | None", shift_term: "View | None",
     index: "View | None", out: "View", residual_out: "View | None",
+    passed: "View | None", passed_out: "View | None",
     grid: "Grid", eps: tensor, factor: tensor, scale_offset: "tensor | None", formula: "Formula", tiling: "Tiling",
 ) -> None:  # fmt: skip
     place = locate(tl.program_id(0) // tiling.splits, grid, tiling)
@@ -51,6 +55,8 @@ def row_kernel(
         w = None if weight is None else early[i] if tiling.early_weight else load(weight, block)
         y = _finish(held[i], stats, w, bias, scale, scale_term, shift, shift_term, scale_offset, block, choice, formula)
         store(out, block, y)
+        if passed is not None:
+            store(passed_out, block, load_chosen(passed, block, choice))
     if tiling.streamed:
         for n in range(tiling.streamed):
             again = streamed_block(place, tiling.streamed - 1 - n, tiling)  # the newest is likeliest to be cached
@@ -63,6 +69,8 @@ def row_kernel(
             v = None if weight is None else load(weight, again)
             z = _finish(h, stats, v, bias, scale, scale_term, shift, shift_term, scale_offset, again, choice, formula)
             store(out, again, z)
+            if passed is not None:
+                store(passed_out, again, load_chosen(passed, again, choice))
 
 
 @triton.jit

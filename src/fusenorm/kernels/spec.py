@@ -61,6 +61,16 @@ class Formula:
     round_before_weight: bool = False
     round_after: bool = False  # to the input's dtype, whatever the norm was computed in
     once: bool = False
+    plain_gate: bool = False  # the index does not apply to the gate
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Compact RoPE tables, one per axis of a grid. A token's pairs, counted across its heads, take them in turn."""
+
+    count: int
+    pad: int  # this many pairs come first, and are not rotated
+    pad_every: int = 0  # if set, nor are the first `pad` pairs of each head whose number is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,8 @@ class Rotation:
     arithmetic: str
     across_heads: bool
     shared_tables: bool  # all heads read the same cos and sin
+    widened: bool = False  # compute in fp32, whatever the dtypes
+    axes: Axes | None = None
 
 
 @dataclass(frozen=True)
@@ -98,3 +110,21 @@ class Tiling:
     early_weight: bool = False  # load the norm's weight with the row, and not after the sum
     transposed: bool = False  # the stream's rows lie side by side in memory
     packed: bool = False  # hold 16-bit pieces as they are, at the cost of widening them twice
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How programs share a weight norm. It never changes a result. A row is all that one norm is taken over.
+
+    A block is `loads` loads, each of `depth` steps of `taken` lanes.
+    """
+
+    stage: str  # "whole"; or "sum", which writes each lane's sum, and then "scale"
+    lanes: int  # PyTorch's threads per row, or fewer where the row does not reach them
+    taken: int  # lanes per program
+    rows: int  # per program
+    warps: int
+    depth: int
+    loads: int
+    looped: bool = False  # a program takes more than one block
+    prefetch: int = 1  # blocks in flight in that loop

@@ -57,7 +57,7 @@ def add_branch(
     if residual is not None:
         branch = load(x, block).to(tl.float32) if formula.once else load(x, block)
         if gate is not None:
-            branch = mul(branch, modulation(gate, gate_term, block, choice, formula))
+            branch = mul(branch, modulation(gate, gate_term, block, None if formula.plain_gate else choice, formula))
         h = add(h, branch).to(h.dtype)
     if choice is not None and (residual is not None or formula.order is None):
         h *= choice[1].to(h.dtype)
@@ -109,11 +109,11 @@ def statistics(
         variance = total * (1.0 / order.width)  # exact, and quicker than dividing
     else:
         variance = tl.div_rn(total, tl.full(total.shape, order.width, tl.float32))
-    return _column(mean), _column(rsqrt(variance + eps))
+    return as_column(mean), as_column(rsqrt(variance + eps))
 
 
 @triton.jit
-def _column(values: tensor) -> tensor:
+def as_column(values: tensor) -> tensor:
     """[rows] as [rows, 1], in a way that drops the sum's layout. In that layout each thread would hold whole rows."""
     return tl.trans(values[None, :]) if values.shape[0] > 1 else values[:, None]
 

@@ -2,5 +2,7 @@
 
 from .rope import norm_rope
 from .row import add_norm_modulate, gated_add, norm_modulate
+from .verdict import configure
+from .weight import weight_norm
 
-__all__ = ["add_norm_modulate", "gated_add", "norm_modulate", "norm_rope"]
+__all__ = ["add_norm_modulate", "configure", "gated_add", "norm_modulate", "norm_rope", "weight_norm"]

@@ -19,6 +19,7 @@ from torch.compiler import is_compiling
 
 from ..norm import ModuleRMSNorm, Norm, RoundedNorm, width_of
 from ..operands import OUTPUTS, Operands, present, public_name, slots_of
+from ..runtime import selfcheck
 from ..runtime.device import DTYPES, facts
 from ..runtime.launch import CompileFailure, Launch, launcher_of
 from ..runtime.layout import Memory
@@ -48,9 +49,15 @@ class Operation:
     check: Callable[[Any, Any], Any]
     reference: Callable[[Any, Any], Any]
     plan: Callable[[Any, Any, Any], Plan]  # also takes what `check` returned
+    differentiable: tuple[str, ...] = ()  # the operations whose plans see to gradients themselves
 
 
 _plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def forget_plans() -> None:
+    """After a change to something that plans depend on. Compiled kernels and verdicts stay."""
+    _plans.clear()
 
 
 def norm_parts(norm: Norm | nn.Module | None, x: Tensor) -> tuple[Any, Tensor | None, Tensor | None]:
@@ -113,18 +120,18 @@ def kernel_step(launch: Launch, operands: Operands, results: dict[str, Memory]) 
             allocate = torch.empty_like if m[:3] == x[:3] else partial(_allocate, m)  # the first is quicker
             slots.append(slot)
         outputs.append((slot, allocate))
-    launcher = launcher_of(launch, operands.x.device, slots)
+    launcher, single = launcher_of(launch, operands.x.device, slots), len(outputs) == 1
 
     def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
-        written: Any = None
+        written = []
         for slot, allocate in outputs:
             if allocate is None:
                 increment_version(result := tensors[slot])
             else:
                 addresses.append((result := allocate(tensors[source])).data_ptr())
-            written = result if written is None else (written, result)
+            written.append(result)
         launcher(addresses)
-        return written
+        return result if single else tuple(written)
 
     return step
 
@@ -142,10 +149,15 @@ def _allocate(m: Memory, x: Tensor) -> Tensor:
 
 def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
     checked = operation.check(options, operands)
-    reason = _gradient(options.op, operands) or _obstacle(operands)
+    reason = None if options.op in operation.differentiable else _gradient(options.op, operands)
+    reason = reason or _obstacle(operands)
     guard = OutputGuard.of(options.op, operands)
     try:
+        if not (reason or selfcheck.rounding_holds(operands.x.device)):
+            reason = "the self-check of 16-bit rounding failed"
         plan = torch_plan(operation, options, reason) if reason else operation.plan(options, operands, checked)
+    except selfcheck.Postponed as why:
+        plan = torch_plan(operation, options, str(why), lasting=False)
     except CompileFailure as failure:
         warnings.warn(f"fusenorm: {options.op} runs in plain PyTorch. {failure}", stacklevel=4)
         plan = torch_plan(operation, options, str(failure))

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import reference
+from ..checks import check_rope
 from ..kernels.spec import Formula, Rotation
 from ..norm import Norm
-from ..operands import NormOptions, RopeOperands, RopeOptions, check_rope, norm_of
+from ..operands import NormOptions, RopeOperands, RopeOptions, norm_of
 from ..reference import Arithmetic
 from ..runtime.launch import Launch
 from ..runtime.layout import Memory, rope_launch, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
-from ..runtime.selfcheck import Postponed, arithmetic_holds
+from ..runtime.selfcheck import Postponed
 from ..runtime.trace import Call
 from .dispatch import Operation, Plan, dispatch, kernel_step, norm_parts, torch_plan
-from .verdict import require_order
+from .verdict import require_arithmetic, require_order
 
 
 def norm_rope(
@@ -44,7 +46,7 @@ def norm_rope(
     return result
 
 
-def describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, Memory]]:
+def _describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, Memory]]:
     """The one launch that does the whole operation, and the result that it writes."""
     norm = norm_of(options, o)
     across, formula = bool(norm and options.across_heads), Formula()
@@ -56,7 +58,8 @@ def describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, M
         seen = seen.flatten(2) if across else seen
         formula = formula_of(NormOptions(*options.norm), o, NormInput([seen], tuple(seen.shape), fresh=copied))
     shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (o.cos, o.sin))
-    rotation = Rotation(heads, size, o.cos.shape[-1], bool(options.interleaved), options.arithmetic, across, shared)
+    pairs, interleaved = o.cos.shape[-1], bool(options.interleaved)
+    rotation = Rotation(heads, size, pairs, interleaved, options.arithmetic, across, shared, options.widened)
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
     return rope_launch(o, result, formula, rotation, norm.eps if norm else 0.0), {"out": result}
 
@@ -66,16 +69,15 @@ def _plan(options: RopeOptions, operands: RopeOperands, checked: None) -> Plan:
     if reason := too_large(x.shape):
         return torch_plan(ROPE, options, reason)
     try:
-        if not arithmetic_holds(options.arithmetic, x.device):
-            return torch_plan(ROPE, options, f"the self-check of {options.arithmetic} RoPE failed")
-    except Postponed as why:
-        return torch_plan(ROPE, options, str(why), lasting=False)
+        waived = require_arithmetic(options.arithmetic, x.device)
+    except NoKernelOrder as why:
+        return torch_plan(ROPE, options, str(why))
     try:
-        launch, results = describe(options, operands)
-        require_order(launch, x.shape[: 2 if options.across_heads else 3].numel(), x.device)
+        launch, results = _describe(options, operands)
+        waived = require_order(launch, x.shape[: 2 if options.across_heads else 3].numel(), x.device) or waived
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
-    return Plan(Call(options.op, "kernel"), kernel_step(launch, operands, results))
+    return Plan(Call(options.op, "kernel", waived), kernel_step(launch, operands, results))
 
 
 def _split(options: RopeOptions, tensors: Sequence[Any], addresses: list[int]) -> Any:
@@ -87,8 +89,9 @@ def _split(options: RopeOptions, tensors: Sequence[Any], addresses: list[int]) -
 
 
 def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
+    cos, sin = (t.to(torch.promote_types(t.dtype, torch.float32)) if options.widened else t for t in (o.cos, o.sin))
     return reference.norm_rope(
-        o.x, o.cos, o.sin, interleaved=options.interleaved, norm=norm_of(options, o),
+        o.x, cos, sin, interleaved=options.interleaved, norm=norm_of(options, o),
         across_heads=options.across_heads, arithmetic=options.arithmetic, out=o.out,
     )  # fmt: skip
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..checks import check_row
 from ..kernels.spec import Formula
-from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, check_row, norm_of
+from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, norm_of
 from ..runtime.launch import Launch
 from ..runtime.layout import Memory, row_launch, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
@@ -22,7 +24,7 @@ from .dispatch import Operation, Plan, dispatch, kernel_step, torch_plan
 from .verdict import require_order
 
 
-def describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[Launch, dict[str, Memory]]:
+def _describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[Launch, dict[str, Memory]]:
     """The one launch that does the whole operation, and the results that it writes."""
     norm, once, both = norm_of(options, o), options.rounding == "once", options.op == "add_norm_modulate"
     if shapes.stream != shapes.result and (norm or both):
@@ -33,12 +35,15 @@ def describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[La
         formula = formula_of(
             NormOptions(*options.norm), o, NormInput(sources, shapes.stream, once, o.residual is not None)
         )
+    formula = replace(formula, plain_gate=options.plain_gate)
 
     # Eager's layouts: later operations, a matrix product for one, can round differently on another.
     dtype, fused = options.dtype or o.stream.dtype, norm is not None and norm.kind != "rms_unfused"
     results = {"out": Memory.dense(shapes.result, dtype, None if fused else o.stream)}
     if both:
         results["residual_out"] = Memory.dense(shapes.stream, dtype, o.stream)
+    if o.passed is not None:
+        results["passed_out"] = Memory.dense(shapes.result, dtype)
     results |= {field: Memory.of(t) for field in results if (t := getattr(o, field)) is not None}
     return row_launch(o, results, shapes.result, formula, norm.eps if norm else 0.0, options.scale_offset), results
 
@@ -47,45 +52,55 @@ def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan
     if reason := too_large(shapes.result):
         return torch_plan(ROW, options, reason)
     try:
-        launch, results = describe(options, operands, shapes)
-        require_order(launch, math.prod(shapes.stream[:-1]), operands.x.device)
+        launch, results = _describe(options, operands, shapes)
+        waived = require_order(launch, math.prod(shapes.stream[:-1]), operands.x.device)
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
-    return Plan(Call(options.op, "kernel"), kernel_step(launch, operands, results))
+    return Plan(Call(options.op, "kernel", waived), kernel_step(launch, operands, results))
 
 
 def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) -> Any:
     """One kernel for the add, PyTorch's norm, and one kernel for the modulation."""
     o = RowOperands(*tensors)
-    norm, rounding, dtype = norm_of(options, o), options.rounding, o.stream.dtype
+    norm, rounding, dtype = norm_of(options, o), options.rounding, options.dtype or o.stream.dtype
     wide = torch.float32 if rounding == "once" else dtype
     if o.residual is None:
         h = o.x.to(wide)
     else:
-        added = RowOperands(o.residual, o.x, o.gate, o.gate_term, indices=o.indices)
+        added = RowOperands(o.residual, o.x, o.gate, o.gate_term, indices=None if options.plain_gate else o.indices)
         h = dispatch(ROW, ("gated_add", None, rounding, 1.0, wide), added, traced=False)
-    y = h if norm is None else norm(h)
-    if norm is None or o.scale is not None or o.shift is not None:
-        rest = RowOperands(None, y, None, None, None, None, *tensors[6:12])
+    y, passed = h if norm is None else norm(h), []
+    if norm is None or o.scale is not None or o.shift is not None or o.passed is not None:
+        rest = o._replace(residual=None, x=y, gate=None, gate_term=None, weight=None, bias=None, residual_out=None)
         y = dispatch(ROW, ("norm_modulate", None, rounding, options.scale_offset, dtype), rest, traced=False)
+        y, *passed = [y] if o.passed is None else y
     else:
         y = _into(o.out, y, dtype)
-    return y if o.residual is None else (y, _into(o.residual_out, h, dtype))
+    sums = [_into(o.residual_out, h, dtype)] if options.op == "add_norm_modulate" else []
+    return (y, *sums, *passed) if sums or passed else y
 
 
 def _reference(options: RowOptions, o: RowOperands) -> Any:
     gate, scale, shift = o.modulation("gate"), o.modulation("scale"), o.modulation("shift")
-    norm, dtype = norm_of(options, o), options.dtype or o.stream.dtype
-    common: dict[str, Any] = {"index": o.indices, "rounding": options.rounding}
+    norm, dtype, index = norm_of(options, o), options.dtype or o.stream.dtype, o.indices
+    if options.plain_gate:
+        scale, shift = (None if m is None else reference.rows_of(m, index) for m in (scale, shift))
+        index = None
+    common: dict[str, Any] = {"index": index, "rounding": options.rounding}
     if o.residual is None:
         y = reference.norm_modulate(o.x, norm, scale=scale, shift=shift, scale_offset=options.scale_offset, **common)
-        return _into(o.out, y.clone() if y is o.x else y, dtype)  # as from a kernel, a result is a tensor of its own
-    if options.op == "gated_add":
+        results = [_into(o.out, y.clone() if y is o.x else y, dtype)]  # as from a kernel, it is a tensor of its own
+    elif options.op == "gated_add":
         return reference.gated_add(o.residual.to(dtype), o.x, gate, out=o.out, **common)
-    y, h = reference.add_norm_modulate(
-        o.residual, o.x, norm, gate=gate, scale=scale, shift=shift, out=o.out, residual_out=o.residual_out, **common
-    )
-    return y.clone() if y is h else y, h
+    else:
+        residual = o.residual if dtype == o.residual.dtype else o.residual.float()  # only "once" has another dtype
+        y, h = reference.add_norm_modulate(residual, o.x, norm, gate=gate, scale=scale, shift=shift, **common)
+        results = [_into(o.out, y.clone() if y is h else y, dtype)]
+        if options.op == "add_norm_modulate":
+            results.append(_into(o.residual_out, h, dtype))
+    if o.passed is not None:
+        results.append(reference.rows_of(o.passed, o.indices).to(dtype).expand_as(results[0]).contiguous())
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _into(out: Tensor | None, value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -18,20 +19,40 @@ class Facts:
     unknown_order: str | None = None  # why PyTorch's summation orders are not known here
     interpreted: bool = False
     packed_bf16: bool = True  # it computes on two bf16 values in one register, which Turing cannot
+    doubted_rounding: bool = False  # even Triton's 16-bit adds and multiplies must pass the self-check
 
 
 @functools.cache
 def facts(device: torch.device) -> Facts:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    if device.type != ("cpu" if interpreted else "cuda"):
+    if not (device.type == "cpu" if interpreted else _may_have_triton(device.type)):
         return Facts(no_kernels=f"the tensors are on {device.type}" + (" under TRITON_INTERPRET" * interpreted))
     if importlib.util.find_spec("triton") is None:
         return Facts(no_kernels="Triton is not installed")
     if interpreted:
         return Facts(interpreted=True)
-    if torch.version.hip is not None:
-        return Facts(unknown_order="PyTorch's summation order on AMD GPUs is not known")
-    return Facts(packed_bf16=torch.cuda.get_device_capability(device) >= (8, 0))
+    if device.type != "cuda" or torch.version.hip is not None:
+        where = "AMD GPUs" if device.type == "cuda" else device.type
+        return Facts(unknown_order=f"PyTorch's summation order on {where} is not known", doubted_rounding=True)
+    native = torch.cuda.get_device_capability(device) >= (8, 0)
+    return Facts(packed_bf16=native, doubted_rounding=not native)
+
+
+def _may_have_triton(kind: str) -> bool:
+    """Triton's back ends for other accelerators than CUDA's and ROCm's come with their builds of PyTorch."""
+    accelerator = torch.accelerator.current_accelerator()
+    return kind == "cuda" or (kind != "mps" and accelerator is not None and kind == accelerator.type)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    return torch.accelerator.device_index(device.index)
+
+
+@functools.cache
+def identity(device: torch.device) -> str:
+    """The GPU's name and Triton's version, which launch shapes are tuned for."""
+    name = "interpreter" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    return f"{name}, Triton {importlib.import_module('triton').__version__}"
 
 
 def capturing(device: torch.device) -> bool:

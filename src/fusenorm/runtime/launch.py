@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ..kernels.spec import Order, View
-from .device import facts
+from .device import facts, made_current
 from .private import current_device, current_stream
 
 logger = logging.getLogger("fusenorm")
@@ -67,7 +67,7 @@ class Launch:
     arguments: tuple[Any, ...]
     programs: int
     warps: int
-    order: Order | None  # that its result depends on
+    order: Order | None = None  # that its result depends on
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,10 @@ def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> L
             elif isinstance(leaf, (Integer, float)):
                 fixed.append(leaf.value if isinstance(leaf, Integer) else leaf)
                 picks.append(stream + len(fixed))
+    if device.type != "cuda":
+        return partial(
+            _launch_anywhere, compiled[launch.programs, 1, 1], operator.itemgetter(*picks[9:]), fixed, device
+        )
     run, pick, index = compiled.run, operator.itemgetter(*picks), device.index
 
     def launcher(addresses: list[int]) -> None:
@@ -170,9 +174,15 @@ def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> L
     return launcher
 
 
+def _launch_anywhere(run: Any, pick: Any, fixed: list[Any], device: torch.device, addresses: list[int]) -> None:
+    """Through Triton's public launcher, which finds the stream on any back end."""
+    with made_current(device):
+        run(*pick([*addresses, None, *fixed]))
+
+
 def _compile_and_load(variant: Variant, device: torch.device) -> Any:
     started = time.perf_counter()
-    with torch.cuda.device(device):
+    with made_current(device):
         compiled = flatten_launcher(compile_variant(variant), variant)
         compiled[1, 1, 1]  # loads the binary and builds Triton's launcher; it launches nothing
     logger.info("compiled a %s kernel for %s in %.2f s", variant.kernel, device, time.perf_counter() - started)

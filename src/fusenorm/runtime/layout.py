@@ -13,16 +13,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.spec import Formula, Grid, Rotation, Strides, Tiling, View
-from ..operands import MODULATIONS, RopeOperands, RowOperands, Shape, present, table_shape
+from ..checks import table_shape
+from ..kernels.spec import Formula, Grid, Rotation, Strides, Sweep, Tiling, View
+from ..operands import MODULATIONS, RopeOperands, RowOperands, Shape, present
 from .device import facts
 from .launch import Integer, Launch, Pointer
 from .orders import mean_factor
 from .tiling import head_tiling, row_tiling, token_tiling, transposed_tiling
+from .tuning import Pick, picker
 
 _MOST = 2**31 - 2**14  # row, column and program numbers are 32-bit, and a tile may reach past the last
 _RANK = 3
-_STREAMS = ("residual", "x", "out", "residual_out")
+_STREAMS = ("residual", "x", "out", "residual_out", "passed_out")
 
 
 class Memory(NamedTuple):
@@ -55,7 +57,7 @@ class Memory(NamedTuple):
         return [0] * (rank - len(own)) + own
 
 
-class _Dimension(NamedTuple):
+class Dimension(NamedTuple):
     size: int
     strides: dict[str, int]  # by operand
 
@@ -76,7 +78,8 @@ def row_launch(
     rank, width = len(shape), shape[-1]
     strides = {field: m.broadcast(rank) for field, m in memory.items() if field != "indices"}
     entry: dict[str, int] = {}
-    tables = [field for field in strides if field.removesuffix("_term") in MODULATIONS]
+    indexed = [name for name in (*MODULATIONS, "passed") if name != "gate" or not formula.plain_gate]
+    tables = [field for field in strides if field.removesuffix("_term") in indexed]
     if operands.indices is not None and tables:
         strides["indices"] = [*memory["indices"].broadcast(rank - 1), 0]
         entry["indices"] = min(table_shape("", operands, name)[1] for name in MODULATIONS if name in tables)
@@ -86,66 +89,81 @@ def row_launch(
     streams = [field for field in _STREAMS if field in memory]
     across = [f for f in streams if strides[f][-1] > 1 and 1 in strides[f][:-1]]
     dimensions = _merge(shape[:-1], strides, (across or streams)[0])
+    family = "transposed " * bool(across) + "row" + " with add" * (operands.residual is not None)
+    pick = _picker(family, operands.stream, width, formula)
     if across:
         widened = formula.once or not facts(operands.x.device).packed_bf16
         itemsize = 4 if widened else operands.stream.itemsize
-        tiling = transposed_tiling(width, formula.order, itemsize, adds=operands.residual is not None)
+        tiling = transposed_tiling(width, formula.order, itemsize, operands.residual is not None, pick)
     else:
-        tiling = row_tiling(width, formula.order)
+        tiling = row_tiling(width, formula.order, pick)
     if not across and dimensions[0].size < tiling.rows:
         dimensions.sort(key=lambda d: -min(d.size, tiling.rows))  # a tile is wasted on a short dimension
-    grid, programs = _grid(dimensions, tiling, vectors=bool(across))
+    grid, programs = grid_of(dimensions, tiling, vectors=bool(across))
 
     views: dict[str, View] = {}
     for field, (*_, column) in strides.items():
         m = memory[field]
         leading = [d.strides[field] for d in dimensions] if len(m.shape) > 1 or field in streams else []
         if field in across and leading[0] == 1:
-            views[field] = _transposed_view(m, leading, column)
+            views[field] = transposed_view(m, leading, column)
         else:
-            views[field] = _view(m, leading, column, 1 if field == "indices" else width, entry.get(field))
+            views[field] = view_of(m, leading, column, 1 if field == "indices" else width, entry.get(field))
     offset = None if scale_offset == 1 else float(scale_offset)
     arguments = (grid, float(eps), mean_factor(math.prod(shape[:-1]), width), offset, formula, tiling)
     programs *= tiling.splits
     return Launch("row", tuple(map(views.get, operands._fields)), arguments, programs, tiling.warps, formula.order)
 
 
-def rope_launch(operands: RopeOperands, result: Memory, formula: Formula, rotation: Rotation, eps: float) -> Launch:
+def rope_launch(
+    operands: RopeOperands, result: Memory, formula: Formula, rotation: Rotation, eps: float, first_head: int = 0
+) -> Launch:
+    """x is [B, L, H, Dh]. With compact tables, the three axes of the token grid stand in place of L."""
     memory = {field: Memory.of(t) for field, t in present(operands)} | {"out": result}
-    strides = {field: m.broadcast(4) for field, m in memory.items()}
-    batch, length, heads, size = result.shape
+    *tokens, heads, size = result.shape
+    strides = {field: m.broadcast(len(result.shape)) for field, m in memory.items()}
+    family = "rope " + ("by axes" if rotation.axes else "interleaved" if rotation.interleaved else "halves")
     if rotation.across_heads:
         flat = heads == 1 or strides["x"][2] == size * strides["x"][3]
-        tiling = token_tiling(heads, size, formula.order, flat)
+        pick = _picker(family + " across heads", operands.x, heads * size, formula)
+        tiling = token_tiling(heads, size, formula.order, flat, pick)
     else:
-        tiling = head_tiling(heads, size, formula.order, rotation.interleaved)
+        pick = _picker(family, operands.x, size, formula)
+        tiling = head_tiling(heads, size, formula.order, rotation.interleaved, pick)
     tiled = 1 if rotation.across_heads else heads
-    grid, programs = _grid([_Dimension(n, {}) for n in (tiled, length, batch)], tiling, vectors=False)
+    grid, programs = grid_of([Dimension(n, {}) for n in (tiled, *tokens[::-1])], tiling, vectors=False)
 
     views: dict[str, View] = {}
     for field, m in memory.items():
         *leading, column = strides[field]
         if field in ("weight", "bias"):
             leading = [size * column] if rotation.across_heads else []
-        views[field] = _view(m, leading[::-1], column, rotation.pairs if field in ("cos", "sin") else size)
-    factor = mean_factor(batch * length * tiled, tiling.width)
-    arguments = (grid, float(eps), factor, formula, rotation, tiling)
+        run = size if not field.startswith(("cos", "sin")) else 1 if rotation.axes else rotation.pairs
+        views[field] = view_of(m, leading[::-1], column, run)
+    factor = mean_factor(math.prod(tokens) * tiled, tiling.width)
+    arguments = (grid, float(eps), factor, Integer(first_head) if rotation.axes else None, formula, rotation, tiling)
     return Launch("rope", tuple(map(views.get, operands._fields)), arguments, programs, tiling.warps, formula.order)
 
 
-def _merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[_Dimension]:
+def _picker(family: str, x: Tensor, width: int, formula: Formula) -> Pick:
+    """The tuning file holds these names, so they must stay as they are."""
+    norm = "no norm" if formula.order is None else f"{formula.order.kind} in {formula.order.lanes} lanes"
+    return picker(x.device, f"{family}, width {width}, {8 * x.itemsize} bits, {norm}")
+
+
+def _merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[Dimension]:
     """The leading dimensions, the leader's fastest first, joined wherever every operand steps evenly across two."""
-    merged: list[_Dimension] = []
+    merged: list[Dimension] = []
     for d in sorted((d for d, n in enumerate(sizes) if n > 1), key=lambda d: (strides[leader][d] or math.inf, -d)):
         steps = {field: s[d] for field, s in strides.items()}
         if merged and all(step == merged[-1].size * merged[-1].strides[field] for field, step in steps.items()):
             merged[-1] = merged[-1]._replace(size=merged[-1].size * sizes[d])
         else:
-            merged.append(_Dimension(sizes[d], steps))
-    return merged + [_Dimension(1, dict.fromkeys(strides, 0))] * (_RANK - len(merged))
+            merged.append(Dimension(sizes[d], steps))
+    return merged + [Dimension(1, dict.fromkeys(strides, 0))] * (_RANK - len(merged))
 
 
-def _grid(dimensions: Sequence[_Dimension], tiling: Tiling, vectors: bool) -> tuple[Grid, int]:
+def grid_of(dimensions: Sequence[Dimension], tiling: Tiling | Sweep, vectors: bool) -> tuple[Grid, int]:
     """The grid and its number of tiles. With `vectors`, loads run along the rows, so their mask must be even too."""
     rows = dimensions[0].size
     extents = [-(-rows // tiling.rows), *(d.size for d in dimensions[1:])]
@@ -160,7 +178,7 @@ def _divisor(extent: int) -> tuple[Integer, Integer, Integer]:
     return Integer(extent), Integer(multiplier - 2**32 * (multiplier >= 2**31)), Integer(shift)
 
 
-def _view(m: Memory, leading: list[int], column: int, run: int, entry: int | None = None) -> View:
+def view_of(m: Memory, leading: list[int], column: int, run: int, entry: int | None = None) -> View:
     """An operand whose rows are `run` long."""
     divisor = math.gcd(16 // m.dtype.itemsize, run, *leading, entry or 0)
     steps = tuple(Integer(stride, divisor) for stride in leading)
@@ -168,7 +186,7 @@ def _view(m: Memory, leading: list[int], column: int, run: int, entry: int | Non
     return View(_pointer(m), Strides(steps, step, 0 if entry is None else Integer(entry, divisor)))
 
 
-def _transposed_view(m: Memory, leading: list[int], column: int) -> View:
+def transposed_view(m: Memory, leading: list[int], column: int) -> View:
     """An operand whose neighbours in memory are neighbouring rows."""
     divisor = 8 if math.gcd(column, *leading[1:]) % 8 == 0 else 1
     steps = (1, *(Integer(stride, divisor) for stride in leading[1:]))

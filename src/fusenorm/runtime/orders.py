@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels.spec import Formula, Merge, Order
 from ..norm import ModuleRMSNorm, RoundedNorm
-from ..operands import NormOptions, Operands
+from ..operands import NormOptions, RopeOperands, RowOperands
 
 MANY_ROWS = 16  # from here on, the written-out order does not depend on the row count
 _WIDEST_MEAN = 130_560  # beyond it, `mean` may spread a row over several blocks
@@ -80,7 +80,7 @@ def order_of(kind: str, width: int, rows: int) -> Order:
     return _fused_order(kind, width)
 
 
-def formula_of(options: NormOptions, operands: Operands, seen: NormInput) -> Formula:
+def formula_of(options: NormOptions, operands: RowOperands | RopeOperands, seen: NormInput) -> Formula:
     """How the kernel reproduces a norm. Raises `NoKernelOrder` if it cannot."""
     norm, x, width = options.with_tensors(operands), seen.sources[0], seen.shape[-1]
     if options.autocast:

@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import aten, reference
 from ..kernels.spec import Formula, Order, Rotation
 from ..norm import Norm
-from ..operands import RopeOperands, RowOperands, present, slots_of
+from ..operands import RopeOperands, RowOperands, WeightOperands, present, slots_of
 from .device import capturing, facts
-from .launch import Launch, launcher_of
+from .launch import CompileFailure, Launch, launcher_of
 from .layout import Memory, rope_launch, row_launch
 from .orders import MANY_ROWS, floor_power
+from .weight_layout import weight_launches
 
 _ROWS = 128
 _locks: dict[tuple[torch.device, Hashable], threading.Lock] = {}
@@ -41,9 +42,22 @@ def order_holds(order: Order, rows: int, device: torch.device) -> bool:
 
 def arithmetic_holds(arithmetic: reference.Arithmetic, device: torch.device) -> bool:
     """Whether PyTorch fuses the same products of a rotation as the kernel does."""
-    if arithmetic == "separate":
-        return True
     return _verdict(device, arithmetic, f"{arithmetic} RoPE", partial(_try_arithmetic, arithmetic))
+
+
+def weight_norm_holds(last: bool, backward: bool, device: torch.device) -> bool:
+    """Whether PyTorch's weight norm along the first or last dimension sums and fuses as the kernel does."""
+    name = weight_norm_name(last, backward)
+    return _verdict(device, name, name, partial(_try_weight_norm, last, backward))
+
+
+def weight_norm_name(last: bool, backward: bool) -> str:
+    return f"weight norm{' backward' * backward} of the {'last' if last else 'first'} dimension"
+
+
+def rounding_holds(device: torch.device) -> bool:
+    """Whether a kernel runs here at all, and rounds 16-bit adds and multiplies as PyTorch does."""
+    return not facts(device).doubted_rounding or _verdict(device, "rounding", "16-bit rounding", _try_rounding)
 
 
 def _verdict(device: torch.device, key: Hashable, name: str, attempt: Callable[[_Random], bool]) -> bool:
@@ -91,6 +105,36 @@ def _try_arithmetic(arithmetic: reference.Arithmetic, random: _Random) -> bool:
     rotation = Rotation(8, 128, 64, True, arithmetic, across_heads=False, shared_tables=True)
     _run(rope_launch(operands, Memory.of(out), Formula(), rotation, 0.0), operands)
     return torch.equal(out, reference.norm_rope(x, cos, sin, interleaved=True, arithmetic=arithmetic))
+
+
+def _try_weight_norm(last: bool, backward: bool, random: _Random) -> bool:
+    v, g = random(1000, _ROWS) if last else random(_ROWS, 1000), random(_ROWS)
+    operands, want = WeightOperands(v, g), aten.weight_norm_interface(v, g, int(last))
+    if backward:
+        operands = WeightOperands(v, g, w_grad := random(*v.shape), want[1])
+        want = aten.weight_norm_backward(w_grad, v, g, want[1], int(last))
+    plan, got = weight_launches(operands, last), (torch.empty_like(v), torch.empty_like(g))
+    assert plan is not None and not plan.scratch
+    addresses = [t.data_ptr() for t in (*operands, *got) if t is not None]
+    launcher_of(plan.launches[0], v.device, plan.slots)(addresses)
+    return all(map(torch.equal, got, want))
+
+
+def _try_rounding(random: _Random) -> bool:
+    def holds(dtype: torch.dtype) -> bool:
+        magnitude = torch.finfo(dtype).tiny ** torch.linspace(0, 1.1, _ROWS, device=random.device)[:, None]
+        residual, x = (random(2, _ROWS, 256) * magnitude).to(dtype)  # down into the subnormals
+        gate, scale, shift = random(_ROWS, 256).to(dtype), random(_ROWS, 256).to(dtype), random(_ROWS, 256) * magnitude
+        y, h = torch.empty_like(x), torch.empty_like(x)
+        operands = RowOperands(residual, x, gate, scale=scale, shift=shift, out=y, residual_out=h)
+        _run(row_launch(operands, {}, tuple(x.shape), Formula(), 0.0, 1.0), operands)
+        want = reference.add_norm_modulate(residual, x, None, gate=gate, scale=scale, shift=shift)
+        return all(map(torch.equal, (y, h), want))
+
+    try:
+        return holds(torch.bfloat16) and holds(torch.float16)
+    except (TypeError, ValueError) as error:  # this back end's launcher takes other arguments
+        raise CompileFailure(f"Triton could not launch the kernel: {error}") from error
 
 
 def _run(launch: Launch, operands: RowOperands | RopeOperands) -> None:

@@ -13,7 +13,7 @@ Path = Literal["kernel", "split", "torch"]
 
 @dataclass(frozen=True)
 class Call:
-    """One operation. `reason` says why the path is not "kernel", and is empty if it is."""
+    """One operation. `reason` says why the path is not "kernel", or that `exact=False` allowed the kernel."""
 
     op: str
     path: Path

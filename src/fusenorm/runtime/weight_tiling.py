@@ -1,0 +1,66 @@
+"""Launch shapes of the weight-norm kernel. Sizes are rounded to powers of two, so a model's layers share kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..kernels.spec import Sweep
+from .orders import ceil_power
+from .tuning import picker
+
+_PROGRAMS = 256  # enough to keep a GPU's memory busy
+
+
+@dataclass(frozen=True)
+class Weight:
+    count: int  # of norms
+    length: int  # of the row that each is taken over
+    last: bool  # the norms lie along the last dimension, so neighbours in memory are in neighbouring rows
+    backward: bool
+    itemsize: int
+
+
+def sweeps_of(weight: Weight, device: torch.device) -> list[Sweep]:
+    return [_tuned(sweep, weight, device) for sweep in (_last if weight.last else _first)(weight)]
+
+
+def _first(weight: Weight) -> list[Sweep]:
+    padded = ceil_power(weight.length)
+    lanes = min(padded, 256)
+    if padded <= 8192:
+        warps = min(max(padded // 1024, 1), 8)
+        return [Sweep("whole", lanes, lanes, max(256 // padded, 1), warps, depth=1, loads=padded // lanes)]
+    if weight.count >= _PROGRAMS or padded <= 32768:
+        return [Sweep("whole", lanes, lanes, 1, 8, depth=1, loads=32, looped=True)]
+    taken = min(max(ceil_power(weight.count), 8), 32)
+    return [
+        Sweep("sum", lanes, taken, 1, 1, depth=64, loads=1, looped=True, prefetch=4),
+        Sweep("scale", lanes, lanes, 1, 4, depth=16, loads=1),
+    ]
+
+
+def _last(weight: Weight) -> list[Sweep]:
+    padded, count = ceil_power(weight.length), ceil_power(weight.count)
+    lanes = min(padded, 64)
+    if padded <= 1024:
+        rows = min(max(32 // weight.itemsize, 1024 // padded), count)
+        warps = min(max(rows * padded // 512, 1), 8)
+        return [Sweep("whole", lanes, lanes, rows, warps, depth=1, loads=padded // lanes)]
+    rows = min(count, 32)
+    if count >= 1024:
+        summing = Sweep("sum", lanes, 1, 512, 4, depth=1, loads=16, looped=True)
+    else:
+        summing = Sweep("sum", lanes, 32 // rows, rows, 1, depth=64, loads=1, looped=True, prefetch=4)
+    return [summing, Sweep("scale", lanes, lanes, rows, 8, depth=128 // rows, loads=1)]
+
+
+def _tuned(sweep: Sweep, weight: Weight, device: torch.device) -> Sweep:
+    """The tuning file holds these names, so they must stay as they are."""
+    family = "weight norm" + " backward" * weight.backward + (" last" if weight.last else " first")
+    size = f"{ceil_power(weight.count)} x {ceil_power(weight.length)}"
+    rows, warps = picker(device, f"{family}, {size}, {8 * weight.itemsize} bits, {sweep.stage}")(
+        sweep.rows, sweep.warps
+    )
+    return replace(sweep, rows=rows, warps=warps)
