@@ -30,6 +30,16 @@ def affine(kind, width, dtype=BF16, **options):
     return Norm(kind, rand(width, dtype=dtype), None if kind == "rms" else rand(width, dtype=dtype), **options)
 
 
+class Always(dict):
+    """For `tuning.trying`: one launch shape for every kernel."""
+
+    def __init__(self, rows, warps):
+        self.shape = rows, warps
+
+    def get(self, kernel, default):
+        return self.shape
+
+
 def cuda_arithmetic():
     """On a CPU, give PyTorch the summation orders that it has on a GPU."""
     if GPU:

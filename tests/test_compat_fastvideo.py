@@ -60,6 +60,7 @@ def test_what_the_original_declined():
         want = reference.add_norm_modulate(**given | {"norm": Norm("rms", given["norm"].weight)})
     assert calls[0].path == "kernel"
     assert_same_bits(torch.stack(got), torch.stack(want))
+    assert torch.compile(fused_residual_norm_mod, fullgraph=True, backend="eager")(**given)[1].equal(want[1])
 
 
 def test_gradients_and_torch_compile():

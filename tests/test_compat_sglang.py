@@ -11,7 +11,20 @@ from fusenorm.compat.sglang import fuse_scale_shift_kernel as scale_shift
 
 B, L, C = 2, 1026 if GPU else 6, 192
 TABLES = ("scale0", "shift0", "gate0", "scale1", "shift1", "gate1")
-SHAPES = [(), (1,), (C,), (B, C), (1, C), (B, 1, C), (1, L, C), (B, L, 1), (B, 3, 1, C), (1, 2, 1, C), (B, L, 1, C)]
+SHAPES = [
+    (),
+    (1,),
+    (C,),
+    (B, C),
+    (1, C),
+    (L, C),
+    (B, 1, C),
+    (1, L, C),
+    (B, L, 1),
+    (B, 3, 1, C),
+    (1, 2, 1, C),
+    (B, L, 1, C),
+]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -39,7 +52,7 @@ def test_numbers_and_block_sizes():
 
 @pytest.mark.parametrize(
     ("shape", "message"),
-    [((1, 2, 1, 8), "frames must divide the length"), ((2, 7), r"scale of shape .* x of shape \[2, 5, 8\]")],
+    [((1, 2, 1, 8), "frames must divide the length"), ((2, 7), r"scale of shape \[2, 7\] .* x of shape \[2, 5, 8\]")],
 )
 def test_a_table_that_does_not_fit(shape, message):
     with pytest.raises(ValueError, match=message):

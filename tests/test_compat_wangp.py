@@ -71,7 +71,12 @@ def test_which_norms_are_fused(fresh):
 
 @pytest.mark.parametrize(
     ("segment", "message"),
-    [((0, N + 1, 0), "outside x of shape"), ((0, 2, 3), "have 3 rows"), ((0, 2), "three integers")],
+    [
+        ((0, N + 1, 0), "outside x of shape"),
+        ((2, -1, 0), "outside x"),
+        ((0, 2, 3), "have 3 rows"),
+        ((0, 2), "three integers"),
+    ],
 )
 def test_bad_segments(segment, message):
     with pytest.raises((TypeError, ValueError), match=f"segments .*{message}"):
@@ -123,8 +128,22 @@ def test_scale_shift(frames, in_place):
 
 
 def test_frames_must_divide_the_length():
-    with pytest.raises(ValueError, match=r"scale of shape .* x of shape \[1, 5, 8\]"):
+    with pytest.raises(ValueError, match=r"scale of shape \[1, 2, 8\] .* x of shape \[1, 5, 8\]"):
         scale_shift(rand(1, 5, 8), rand(1, 2, 8), rand(1, 2, 8), True)
+    with pytest.raises(ValueError, match="scale_shift: x overlaps itself"):
+        scale_shift(rand(8).expand(1, 4, 8), rand(1, 2, 8), rand(1, 2, 8), True)
+    assert scale_shift(*rand(3, 2, 0, 8), False).shape == (2, 0, 8)
+
+
+def test_under_torch_compile():
+    modulate, shift = (torch.compile(f, fullgraph=True, backend="eager") for f in (norm_modulate, scale_shift))
+    given = rand(N, D), rms_module(), rand(3, D), rand(3, D), [(1, 4, 2)]
+    with fusenorm.trace() as calls:
+        assert_same_bits(modulate(*given), contracts.norm_modulate(*given))
+        for frames in (2, 3):
+            given = rand(2, 6, D), *rand(2, 2, frames, D), False
+            assert_same_bits(shift(*given), contracts.scale_shift(*given))
+    assert not calls
 
 
 def compact(grid, axes, heads, size, pad, dtype=BF16):
@@ -188,6 +207,7 @@ def test_split_rope_pair_by_pair():
     [
         (lambda cache, layout: setattr(layout, "grid_sizes", (2, 2)), "grid_sizes"),
         (lambda cache, layout: setattr(cache, "rope_axes", (0, 2)), "rope_axes"),
+        (lambda cache, layout: setattr(cache, "rope_axes", None), "rope_axes must be a sequence"),
         (lambda cache, layout: setattr(cache, "num_attention_heads", 5), "dim_head is 6"),
         (lambda cache, layout: layout.axis_sin.pop(), "a table for each"),
         (lambda cache, layout: layout.axis_sin.append(layout.axis_sin.pop()[:, 1:]), r"axis_sin\[1\] has shape"),

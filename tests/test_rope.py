@@ -2,9 +2,26 @@
 
 import pytest
 import torch
-from support import BF16, DEVICE, FP16, FP32, GPU, KINDS, TOKENS, WIDTHS, affine, check, rand, tensor
+from support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    GPU,
+    KINDS,
+    TOKENS,
+    WIDTHS,
+    affine,
+    assert_same_bits,
+    check,
+    cuda_arithmetic,
+    rand,
+    tensor,
+)
 
-from fusenorm import Norm
+import fusenorm
+from fusenorm import Norm, reference
+from fusenorm.ops.forms import general_rope
 
 L = TOKENS if GPU else 2
 both_pairings = pytest.mark.parametrize("interleaved", [True, False], ids=["interleaved", "halves"])
@@ -131,3 +148,23 @@ def test_offsets_beyond_32_bits():
 @pytest.mark.parametrize("shape", [(70000, 2), (2, 70000)], ids=str)
 def test_more_tokens_than_a_grid_axis_holds(shape):
     check("norm_rope", rand(*shape, 2, 64), *tables(*shape, 1, 32), interleaved=True, norm=Norm("rms"))
+
+
+@pytest.mark.parametrize("widened", [False, True])
+@pytest.mark.parametrize("across_heads", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("size", "rotated", "table_heads"), [(128, 128, 1), (72, 40, 3)])
+def test_tables_with_an_entry_per_channel(size, rotated, table_heads, interleaved, across_heads, widened, monkeypatch):
+    x, (cos, sin) = rand(2, TOKENS, 3, size), rand(2, TOKENS, table_heads, rotated)
+    options = {"interleaved": interleaved, "across_heads": across_heads}
+    norm, channel = affine("rms", 3 * size if across_heads else size), torch.arange(size, device=x.device)
+    halves = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(rotated // 2), slice(rotated // 2, None))
+    with cuda_arithmetic():
+        tables = [t.float() if widened else t for t in (cos, sin)]
+        first, second = (reference.norm_rope(x, *(t[..., h] for t in tables), norm=norm, **options) for h in halves)
+        want = torch.where(channel % 2 == 0 if interleaved else channel < rotated // 2, first, second)
+        for path in ("kernel", "torch"):
+            with fusenorm.trace() as calls:
+                assert_same_bits(general_rope(x, cos, sin, norm, widened=widened, per_channel=True, **options), want)
+            assert calls[0].path == path
+            monkeypatch.setenv("FUSENORM_DISABLE", "1")

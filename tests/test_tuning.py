@@ -9,7 +9,7 @@ from pathlib import Path
 import offline
 import pytest
 import torch
-from support import DEVICE, FP32, GPU, affine, check, rand
+from support import DEVICE, FP32, GPU, Always, affine, check, cuda_arithmetic, rand
 
 import fusenorm
 from fusenorm import Norm
@@ -17,7 +17,8 @@ from fusenorm.bench import tune
 from fusenorm.bench.case import Case
 from fusenorm.cli import main
 from fusenorm.ops import dispatch
-from fusenorm.runtime import device, tuning
+from fusenorm.runtime import device, selfcheck, tuning
+from fusenorm.runtime.orders import order_of
 from fusenorm.runtime.tuning import LaunchShape
 
 KERNEL = "row, width 128, 16 bits, layer in 32 lanes"
@@ -80,6 +81,13 @@ def test_a_shape_that_changed_a_bit_is_never_saved(monkeypatch):
     assert shape_in_use() == (8, 2)
 
 
+def test_the_self_checks_kernels_are_not_tuned(monkeypatch):
+    monkeypatch.setattr(selfcheck, "facts", lambda _: device.Facts())
+    with cuda_arithmetic(), tuning.trying({}) as rules:
+        assert selfcheck.order_holds(order_of("rms", 128, 16), 16, HERE)
+    assert not rules
+
+
 def test_nothing_is_tuned_or_written_unasked(file):
     check("norm_modulate", rand(3, 128), Norm("layer"))
     assert not file.parent.exists()
@@ -87,12 +95,8 @@ def test_nothing_is_tuned_or_written_unasked(file):
 
 @pytest.mark.parametrize("shape", [LaunchShape(1, 1), LaunchShape(4, 8)], ids=str)
 def test_a_launch_shape_never_changes_a_bit(shape):
-    class Always(dict):
-        def get(self, kernel, default):
-            return shape
-
     x, table = rand(1, 19, 3, 192, dtype=FP32), rand(48, dtype=FP32)
-    with tuning.trying(Always()) as rules:
+    with tuning.trying(Always(*shape)) as rules:
         check("add_norm_modulate", x, x, affine("layer", 192, FP32), gate=x[0, 0])
         check("norm_modulate", rand(192, 19, dtype=FP32).T, Norm("rms"))
         check("gated_add", x, x)

@@ -6,13 +6,27 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
-from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, check, cuda_arithmetic, rand, tensor
+from support import (
+    BF16,
+    DEVICE,
+    DTYPES,
+    FP16,
+    FP32,
+    GPU,
+    Always,
+    assert_same_bits,
+    check,
+    cuda_arithmetic,
+    rand,
+    tensor,
+)
 from torch import nn
 
 import fusenorm
-from fusenorm import aten
+from fusenorm import aten, reference
+from fusenorm.compat.flaggems import weight_norm_interface
 from fusenorm.ops import dispatch
-from fusenorm.runtime import weight_layout
+from fusenorm.runtime import tuning, weight_layout
 
 
 def gain_for(v, dim):
@@ -153,9 +167,11 @@ def test_empty_weights(shape, dim):
 
 def test_fp64_takes_the_torch_path():
     v = rand(3, 4, dtype=torch.float64).requires_grad_()
+    given = v, gain_for(v, 0), 0, rand(3, 4, dtype=torch.float64)
     with fusenorm.trace() as calls:
-        assert torch.autograd.gradcheck(fusenorm.weight_norm, (v, gain_for(v, 0).requires_grad_()))
-    assert {call.path for call in calls} == {"torch"}
+        got = both_ways(fusenorm.weight_norm, *given)
+    assert [call.path for call in calls] == ["torch"]
+    assert all(map(torch.equal, got, both_ways(torch._weight_norm, *given)))
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -171,6 +187,19 @@ def test_double_backward_is_pytorchs(dim):
     start = rand(4, 6, dtype=FP32)
     got, want = penalty_gradient(fusenorm.weight_norm, ["kernel"]), penalty_gradient(torch._weight_norm, [])
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_flat_g_means_the_same_everywhere(dim):
+    v, g = rand(3, 3, 3, dtype=FP32).requires_grad_(), rand(3, dtype=FP32).requires_grad_()
+    want = (v.movedim(dim, -1) * g / v.movedim(dim, 0).flatten(1).norm(dim=1)).movedim(-1, dim)
+    want = want, *torch.autograd.grad(want.sum(), (v, g))
+    interface = torch.compile(lambda *a: weight_norm_interface(*a)[0], fullgraph=True, backend="aot_eager")
+    with fusenorm.trace() as calls:
+        results = [function(v, g, dim) for function in (fusenorm.weight_norm, reference.weight_norm, interface)]
+    assert [call.path for call in calls] == ["torch" if dim == 1 else "kernel"]
+    for w, create_graph in zip(results, (True, True, False), strict=True):
+        torch.testing.assert_close((w, *torch.autograd.grad(w.sum(), (v, g), create_graph=create_graph)), want)
 
 
 def test_a_weight_that_changed_before_the_backward_is_an_error():
@@ -243,6 +272,8 @@ def test_the_positional_convolution_of_wav2vec2():
         v, g = (file.get_tensor(f"wav2vec2.encoder.pos_conv_embed.conv.weight_{part}").to(DEVICE) for part in "vg")
     assert v.shape == (768, 48, 128)
     w_grad = rand(*v.shape, dtype=FP32)
-    got, want = check_both_ways(v, 2, g, w_grad), both_ways(torch._weight_norm, v, g, 2, w_grad)
+    # The interpreter's time goes by the number of programs, so it gets wider ones.
+    with tuning.trying({} if GPU else Always(128, 4)):
+        got, want = check_both_ways(v, 2, g, w_grad), both_ways(torch._weight_norm, v, g, 2, w_grad)
     for result, expected in zip(got, want, strict=True):  # a CPU sums in another order
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item())

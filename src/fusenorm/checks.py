@@ -60,7 +60,10 @@ def check_rope(options: RopeOptions, operands: RopeOperands) -> None:
     if o.x.ndim != 4:
         raise ValueError(f"{op}: x must be [B, L, H, Dh], but its shape is {list(o.x.shape)}")
     batch, length, heads, size = o.x.shape
-    if o.cos.ndim == 0 or 2 * o.cos.shape[-1] > size:
+    if options.per_channel:
+        if o.cos.ndim == 0 or o.cos.shape[-1] > size or o.cos.shape[-1] % 2:
+            raise ValueError(f"{op}: cos of shape {list(o.cos.shape)} must end in two entries for each pair of x")
+    elif o.cos.ndim == 0 or 2 * o.cos.shape[-1] > size:
         raise ValueError(
             f"{op}: cos of shape {list(o.cos.shape)} must end in one entry per pair, "
             f"and x of shape {list(o.x.shape)} has at most {size // 2} pairs"

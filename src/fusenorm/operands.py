@@ -103,6 +103,7 @@ class RopeOptions(NamedTuple):
     across_heads: bool
     arithmetic: Arithmetic
     widened: bool = False  # rotate in fp32, whatever the dtypes
+    per_channel: bool = False  # the tables are [..., 2P], laid out like the channels. Only with "separate"
 
 
 class WeightOptions(NamedTuple):

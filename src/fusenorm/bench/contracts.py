@@ -31,7 +31,7 @@ def fuse_scale_shift_kernel(x: Tensor, scale: Tensor, shift: Tensor, scale_const
     def per_token(t: Tensor) -> Tensor:
         if t.ndim == 4:
             return t.expand(-1, -1, x.shape[1] // t.shape[1], -1).flatten(1, 2)
-        return t[:, None] if t.ndim == 2 else t
+        return t[:, None] if t.ndim == 2 and len(t) == len(x) else t
 
     return (x * (scale_constant + per_token(scale)) + per_token(shift)).to(x.dtype)
 

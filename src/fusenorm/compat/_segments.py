@@ -24,9 +24,9 @@ def layers_of(op: str, segments: Iterable[Sequence[int]], x: Tensor, rows: int) 
             start, stop, row = map(operator.index, given)
         except (TypeError, ValueError):
             raise TypeError(f"{op}: segments must hold three integers each, not {given!r}") from None
-        if stop <= start:
+        if 0 <= stop <= start:
             continue
-        if start < 0 or stop > len(x):
+        if min(start, stop) < 0 or stop > len(x):
             raise ValueError(f"{op}: segments holds {(start, stop, row)}, which is outside x of shape {list(x.shape)}")
         if not -rows <= row < rows:
             raise ValueError(f"{op}: segments holds {(start, stop, row)}, but shift and scale have {rows} rows")

@@ -50,7 +50,7 @@ def fused_path_supported(
         return False
     try:
         _, tensors = _checked(residual, x, gate, shift, scale, norm)
-    except (TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError):
         return False
     if any(t.dtype not in DTYPES or t.numel() == 0 or t.layout != torch.strided for t in tensors):
         return False
@@ -78,7 +78,8 @@ def _checked(residual: Any, x: Any, gate: Any, shift: Any, scale: Any, module: A
     if isinstance(module, nn.LayerNorm):
         norm: Norm | None = Norm("layer", module.weight, module.bias, module.eps)
     elif isinstance(module, nn.Module):
-        norm = recognised(module, torch.float32 if _is_wide(residual, gate) else residual.dtype)
+        dtype = torch.float32 if _is_wide(residual, gate) else residual.dtype
+        norm = Norm.from_module(module, dtype) if type(module) is nn.RMSNorm else recognised(module, dtype)
     else:
         raise TypeError(f"{_OP}: norm must be an nn.Module, not {type(module).__name__}")
     if norm is None:

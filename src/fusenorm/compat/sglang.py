@@ -43,7 +43,9 @@ def fuse_scale_shift_kernel(
     }
     check_tensors(op, {"x": x, **tables})
     require_rank(op, "x", x, "[B, L, C]")
-    framed, a, b = by_frames(op, x, {name: t[:, None] if t.ndim == 2 else t for name, t in tables.items()})
+    if not isinstance(scale_constant, (int, float)):
+        raise TypeError(f"{op}: scale_constant must be a number, not {type(scale_constant).__name__}")
+    framed, a, b = by_frames(op, x, tables, lambda t: t[:, None] if t.ndim == 2 and len(t) == len(x) else t)
     return norm_modulate(framed, None, scale=a, shift=b, scale_offset=scale_constant).flatten(1, 2)
 
 

@@ -13,11 +13,11 @@ from .. import ops
 from ..checks import check_tensors
 from ..norm import ModuleRMSNorm, Norm, RoundedNorm, width_of
 from ..ops.axis_rope import MOST_TABLES, axis_rope
-from ..ops.forms import norm_rope_once
+from ..ops.forms import general_rope
 from ..patching.slots import is_unwatched
 from ._modules import recognised
 from ._segments import index_of, layers_of
-from ._shapes import by_frames, require_rank
+from ._shapes import by_frames, require_integers, require_rank, require_writable
 
 __all__ = ["norm_modulate", "rms_rope_", "scale_shift", "split_rope"]
 
@@ -78,8 +78,15 @@ def rms_rope_(x: Tensor, weight: Tensor, rope: Tensor, eps: float) -> Tensor:
             f"{op}: rope has shape {list(rope.shape)}, but x of shape {list(x.shape)} needs "
             f"[1 or {batch}, {length} or more, 1, {size // 2} or fewer, 2]"
         )
+    if weight.shape != (size,):
+        raise ValueError(f"{op}: weight has shape {list(weight.shape)}, but x of shape {list(x.shape)} needs [{size}]")
+    require_writable(op, x)
     (cos, sin), norm = rope[:, :length].unbind(4), Norm("rms", weight, eps=eps)
-    return _in_place(x, (weight, rope), lambda source, out: norm_rope_once(source, cos, sin, norm, out))
+    return _in_place(
+        x,
+        (weight, rope),
+        lambda source, out: general_rope(source, cos, sin, norm, out, interleaved=False, widened=True),
+    )
 
 
 def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tensor:
@@ -95,9 +102,10 @@ def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tens
     check_tensors(op, {"x": x, **tables})
     for name, t in {"x": x, **tables}.items():
         require_rank(op, name, t, "[B, L, D]" if name == "x" else "[B, F, D]")
-    framed, a, b = by_frames(op, x, {name: t[:, :, None] for name, t in tables.items()})
+    framed, a, b = by_frames(op, x, tables, lambda t: t[:, :, None])
     if not in_place:
         return ops.norm_modulate(framed, None, scale=a, shift=b).flatten(1, 2)
+    require_writable(op, x)
     _in_place(framed, (a, b), lambda source, out: ops.norm_modulate(source, None, scale=a, shift=b, out=out))
     return x
 
@@ -112,7 +120,9 @@ def split_rope(x: Tensor, cache: Any, layout: Any, head_start: int = 0, dim_head
         head_start: The number of x's first head.
         dim_head: The size of a head. By default it is W // num_attention_heads.
     """
-    op, sizes, axes = "split_rope", [int(n) for n in layout.grid_sizes], [int(axis) for axis in cache.rope_axes]
+    op = "split_rope"
+    sizes = require_integers(op, "layout.grid_sizes", layout.grid_sizes)
+    axes = require_integers(op, "cache.rope_axes", cache.rope_axes)
     named = {f"layout.{kind}[{a}]": t for kind in ("axis_cos", "axis_sin") for a, t in enumerate(getattr(layout, kind))}
     check_tensors(op, {"x": x, **named})
     require_rank(op, "x", x, "[B, T, W]")
@@ -144,6 +154,7 @@ def split_rope(x: Tensor, cache: Any, layout: Any, head_start: int = 0, dim_head
     tables = list(zip(views[:count], views[count:], strict=True))
     grid = x.view(len(x), *(1,) * (3 - len(sizes)), *sizes, x.shape[2] // size, size)
     options = {"first_head": head_start, "pad": pad, "pad_every": count}
+    require_writable(op, x)
     _in_place(grid, views, lambda source, out: axis_rope(source, tables, **options, out=out))
     return x
 
@@ -157,10 +168,12 @@ def _in_place(x: Tensor, others: Sequence[Tensor], operation: Callable[[Tensor, 
 
 def _fusable(norm: object, x: Tensor) -> Norm | None:
     """The `Norm` to fuse in place of the call, if there is one whose result has x's dtype."""
+    if torch.compiler.is_compiling():
+        return None
     if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
         return None
     if isinstance(norm, nn.Module):
-        if torch.compiler.is_compiling() or not is_unwatched(norm) or (found := recognised(norm, x.dtype)) is None:
+        if not is_unwatched(norm) or (found := recognised(norm, x.dtype)) is None:
             return None
         norm = found if width_of(norm) in (None, x.shape[1]) else None
     if not isinstance(norm, Norm) or type(norm) not in (Norm, ModuleRMSNorm, RoundedNorm):

@@ -14,7 +14,7 @@ from .rounding import add, fma, mul, negate, sub
 from .spec import Formula, Grid, Rotation, Tiling, View
 from .stream import Statistics, normalise, scan, statistics
 
-Angles = tuple[tensor, tensor]  # cos and sin
+Angles = tuple[tensor, tensor, tensor, tensor]  # cos and sin for the first channel of each pair, then for the second
 
 
 @triton.constexpr_function
@@ -81,8 +81,23 @@ def _channels(place: "Place", start: tl.constexpr, count: tl.constexpr) -> "Bloc
 def _angles(cos: "View", sin: "View", place: "Place", rotation: "Rotation") -> "Angles":
     """One entry per pair. Interleaved pairs span the whole head, rotated or not."""
     size: tl.constexpr = _padded(rotation.head_size) // 2 if rotation.interleaved else _padded(rotation.pairs)
-    block = block_at(place, 0, size, rotation.pairs, size != rotation.pairs)
-    return load(cos, block), load(sin, block)
+    pairs: tl.constexpr = rotation.pairs
+    if rotation.per_channel and rotation.interleaved:
+        block = block_at(place, 0, 2 * size, 2 * pairs, size != pairs)
+        cos_a, cos_b = _unzip(load(cos, block))
+        sin_a, sin_b = _unzip(load(sin, block))
+    else:
+        block = block_at(place, 0, size, pairs, size != pairs)
+        cos_a, sin_a = load(cos, block), load(sin, block)
+        cos_b, sin_b = cos_a, sin_a
+        if rotation.per_channel:
+            cos_b, sin_b = load(cos, _channels(place, pairs, pairs)), load(sin, _channels(place, pairs, pairs))
+    return cos_a, sin_a, cos_b, sin_b
+
+
+@triton.jit
+def _unzip(values: tensor) -> "tuple[tensor, tensor]":
+    return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
 
 
 @triton.jit
@@ -98,7 +113,7 @@ def _rotate_heads(
     if rotation.interleaved:
         block = _channels(place, 0, rotation.head_size)
         y = _normalised(load(x, block) if loaded is None else loaded, weight, bias, block, stats, formula)
-        a, b = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        a, b = _unzip(y)
         u, v = _rotate(a, b, angles, rotation)
         if rest:
             turned = tl.arange(0, a.shape[1])[None, :] < pairs
@@ -134,7 +149,7 @@ def _rotate_by_axes(
     first = heads * rotation.pairs - axes.pad
     cos = gather(cos0, cos1, cos2, place, first, a.shape[1], rotation)
     sin = gather(sin0, sin1, sin2, place, first, a.shape[1], rotation)
-    u, v = _rotate(a, b, (cos, sin), rotation)
+    u, v = _rotate(a, b, (cos, sin, cos, sin), rotation)
     if axes.pad:
         kept = tl.where(heads % axes.pad_every == 0, axes.pad, -first) if axes.pad_every else -first
         u, v = tl.where(slots < kept, a, u), tl.where(slots < kept, b, v)
@@ -160,14 +175,14 @@ def _normalised(
 
 @triton.jit
 def _rotate(a: tensor, b: tensor, angles: "Angles", rotation: "Rotation") -> "tuple[tensor, tensor]":
-    cos, sin = tl.broadcast_to(angles[0], a.shape), tl.broadcast_to(angles[1], a.shape)
-    if rotation.widened:
-        cos, sin = cos.to(tl.float32), sin.to(tl.float32)
+    cos_a, sin_a, cos_b, sin_b = [
+        tl.broadcast_to(t, a.shape).to(tl.float32 if rotation.widened else t.dtype) for t in angles
+    ]
     if rotation.arithmetic == "complex":
         wide = b.to(tl.float32)
-        u, v = fma(a, cos, negate(mul(wide, sin))), fma(a, sin, mul(wide, cos))
+        u, v = fma(a, cos_a, negate(mul(wide, sin_a))), fma(a, sin_b, mul(wide, cos_b))
     elif rotation.arithmetic == "addcmul":
-        u, v = fma(negate(sin.to(tl.float32)), b, mul(a, cos)), fma(sin, a, mul(b, cos))
+        u, v = fma(negate(sin_a.to(tl.float32)), b, mul(a, cos_a)), fma(sin_b, a, mul(b, cos_b))
     else:
-        u, v = sub(mul(a, cos), mul(b, sin)), add(mul(b, cos), mul(a, sin))
+        u, v = sub(mul(a, cos_a), mul(b, sin_a)), add(mul(b, cos_b), mul(a, sin_b))
     return u.to(a.dtype), v.to(a.dtype)

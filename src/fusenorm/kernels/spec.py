@@ -84,6 +84,7 @@ class Rotation:
     shared_tables: bool  # all heads read the same cos and sin
     widened: bool = False  # compute in fp32, whatever the dtypes
     axes: Axes | None = None
+    per_channel: bool = False  # the tables have an entry for each channel of a pair, and not one for both
 
 
 @dataclass(frozen=True)
@@ -128,3 +129,4 @@ class Sweep:
     loads: int
     looped: bool = False  # a program takes more than one block
     prefetch: int = 1  # blocks in flight in that loop
+    evicts: int = 0  # what the cache should drop first: 1 for values read for the last time, 2 for results, or both

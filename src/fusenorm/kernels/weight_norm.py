@@ -37,12 +37,12 @@ def weight_norm_kernel(
     if sweep.looped:
         ahead = tl.cdiv(length, span) - (0 if sweep.stage == "sum" else 1)
         for n in tl.range(ahead, num_stages=sweep.prefetch):
-            total = _absorb(total, _load(v, w_grad, place, first + n * span, length, sweep), w_grad)
+            total = _absorb(total, _load(v, w_grad, place, first + n * span, length, sweep, False), w_grad)
     if sweep.stage == "sum":
         store(sums, block_at(place, first, sweep.taken, sweep.lanes, False), total)
     else:
         start = ahead * span if sweep.looped else first
-        held = _load(v, w_grad, place, start, length, sweep)
+        held = _load(v, w_grad, place, start, length, sweep, True)
         one = block_at(place, 0, 1, 1, False)
         gain = load(g, one).to(tl.float32)
         saved = None if norms is None else load(norms, one)
@@ -58,7 +58,8 @@ def weight_norm_kernel(
         if sweep.looped:
             for n in range(ahead):
                 again = (ahead - 1 - n) * span
-                _scale(out, _load(v, w_grad, place, again, length, sweep), factors, w_grad, place, again, length, sweep)
+                block = _load(v, w_grad, place, again, length, sweep, True)
+                _scale(out, block, factors, w_grad, place, again, length, sweep)
 
 
 @triton.jit
@@ -72,16 +73,17 @@ def _piece(place: "Place", start: tensor, i: tl.constexpr, length: tensor, sweep
 
 @triton.jit
 def _load(
-    v: "View", w_grad: "View | None", place: "Place", start: tensor, length: tensor, sweep: "Sweep"
+    v: "View", w_grad: "View | None", place: "Place", start: tensor, length: tensor, sweep: "Sweep", final: tl.constexpr
 ) -> "tuple[Pieces, Pieces]":
-    """One block of v and of the gradient, with zeros past the end."""
+    """One block of v and of the gradient, with zeros past the end. If `final`, it is not read again."""
+    policy: tl.constexpr = "evict_first" if final and sweep.evicts & 1 else ""
     values, grads = (), ()  # type: Pieces, Pieces
     loads: tl.constexpr = sweep.loads
     for i in tl.static_range(loads):
         piece = _piece(place, start, i, length, sweep)
-        values += (tl.load(addresses(v, piece), piece[2], 0.0),)
+        values += (tl.load(addresses(v, piece), piece[2], 0.0, eviction_policy=policy),)
         if w_grad is not None:
-            grads += (tl.load(addresses(w_grad, piece), piece[2], 0.0),)
+            grads += (tl.load(addresses(w_grad, piece), piece[2], 0.0, eviction_policy=policy),)
     return values, values if w_grad is None else grads
 
 
@@ -98,10 +100,12 @@ def _scale(
     place: "Place", start: tensor, length: tensor, sweep: "Sweep",
 ) -> None:  # fmt: skip
     g, r, total = factors
+    policy: tl.constexpr = "evict_first" if sweep.evicts & 2 else ""
     for i in tl.static_range(len(block[0])):
         v = block[0][i].to(tl.float32)
         if w_grad is None:
             y = g * v * r
         else:
             y = g * tl.fma(block[1][i].to(tl.float32), tl.broadcast_to(r, v.shape), negate(r * r * r * v * total))
-        store(out, _piece(place, start, i, length, sweep), y)
+        piece = _piece(place, start, i, length, sweep)
+        tl.store(addresses(out, piece), y.to(out.pointer.dtype.element_ty), piece[2], eviction_policy=policy)

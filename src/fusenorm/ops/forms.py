@@ -1,10 +1,11 @@
-"""Forms of the row and rope operations that `fusenorm.compat` needs, and the public functions do not offer."""
+"""Forms of the row and rope operations that adapters and rewrites need, and the public functions do not offer."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from ..norm import Norm
+from ..reference import Arithmetic
 from .dispatch import dispatch, norm_parts
 from .rope import ROPE
 from .row_plan import ROW
@@ -32,10 +33,16 @@ def norm_modulate_and_pass(
     return results
 
 
-def norm_rope_once(x: Tensor, cos: Tensor, sin: Tensor, norm: Norm, out: Tensor | None) -> Tensor:
-    """`norm_rope` on split halves, per head. The rotation is in fp32 and rounded once, whatever the tables' dtype."""
+def general_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, norm: Norm | None = None, out: Tensor | None = None, *, interleaved: bool,
+    across_heads: bool = False, arithmetic: Arithmetic = "separate", widened: bool = False, per_channel: bool = False,
+) -> Tensor:  # fmt: skip
+    """`norm_rope` with two more options.
+
+    If `widened`, the rotation is in fp32 and rounded once, whatever the tables' dtype. If `per_channel`, the tables are
+    [..., 2P] and laid out like the channels. Models repeat each entry, but the result does not depend on that.
+    """
     form, weight, bias = norm_parts(norm, x)
-    result: Tensor = dispatch(
-        ROPE, ("norm_rope", form, False, False, "separate", True), (x, cos, sin, weight, bias, out)
-    )
+    options = ("norm_rope", form, interleaved, across_heads, arithmetic, widened, per_channel)
+    result: Tensor = dispatch(ROPE, options, (x, cos, sin, weight, bias, out))
     return result

@@ -58,8 +58,10 @@ def _describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, 
         seen = seen.flatten(2) if across else seen
         formula = formula_of(NormOptions(*options.norm), o, NormInput([seen], tuple(seen.shape), fresh=copied))
     shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (o.cos, o.sin))
-    pairs, interleaved = o.cos.shape[-1], bool(options.interleaved)
-    rotation = Rotation(heads, size, pairs, interleaved, options.arithmetic, across, shared, options.widened)
+    pairs, interleaved = o.cos.shape[-1] // (1 + options.per_channel), bool(options.interleaved)
+    rotation = Rotation(
+        heads, size, pairs, interleaved, options.arithmetic, across, shared, options.widened, None, options.per_channel
+    )
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
     return rope_launch(o, result, formula, rotation, norm.eps if norm else 0.0), {"out": result}
 
@@ -90,10 +92,18 @@ def _split(options: RopeOptions, tensors: Sequence[Any], addresses: list[int]) -
 
 def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
     cos, sin = (t.to(torch.promote_types(t.dtype, torch.float32)) if options.widened else t for t in (o.cos, o.sin))
-    return reference.norm_rope(
-        o.x, cos, sin, interleaved=options.interleaved, norm=norm_of(options, o),
-        across_heads=options.across_heads, arithmetic=options.arithmetic, out=o.out,
-    )  # fmt: skip
+    if not options.per_channel:
+        return reference.norm_rope(
+            o.x, cos, sin, interleaved=options.interleaved, norm=norm_of(options, o),
+            across_heads=options.across_heads, arithmetic=options.arithmetic, out=o.out,
+        )  # fmt: skip
+    x, width, axis = o.x, cos.shape[-1], -1 if options.interleaved else -2
+    if (norm := norm_of(options, o)) is not None:
+        x = norm(x.flatten(2) if options.across_heads else x).to(x.dtype).reshape(x.shape)
+    a, b = x[..., :width].unflatten(-1, (width // 2, 2) if options.interleaved else (2, width // 2)).unbind(axis)
+    y = x.clone(memory_format=torch.contiguous_format)
+    y[..., :width] = x[..., :width] * cos + torch.stack([-b, a], axis).flatten(-2) * sin
+    return y if o.out is None else o.out.copy_(y)
 
 
 ROPE = Operation(RopeOptions, RopeOperands, check_rope, _reference, _plan)

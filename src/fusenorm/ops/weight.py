@@ -127,12 +127,6 @@ def _reference(options: WeightOptions, o: WeightOperands) -> tuple[Tensor, Tenso
         return aten.weight_norm_backward(o.w_grad, v, g, o.norms, dim)
     if options.op == "weight_norm_interface":
         return aten.weight_norm_interface(v, g, dim)
-    if v.ndim == 0:
-        return aten.weight_norm(v[None], g.reshape(()), -1)[0], None
-    if dim != -1:
-        g = g.reshape([n if d == dim % v.ndim else 1 for d, n in enumerate(v.shape)])
-    elif g.ndim > v.ndim:
-        g = g.reshape(1)
     return aten.weight_norm(v, g, dim), None
 
 

@@ -23,6 +23,7 @@ from .device import capturing, facts
 from .launch import CompileFailure, Launch, launcher_of
 from .layout import Memory, rope_launch, row_launch
 from .orders import MANY_ROWS, floor_power
+from .tuning import trying
 from .weight_layout import weight_launches
 
 _ROWS = 128
@@ -67,7 +68,8 @@ def _verdict(device: torch.device, key: Hashable, name: str, attempt: Callable[[
         if (device, key) not in _verdicts:
             if capturing(device):
                 raise Postponed(f"the self-check of {name} cannot run inside a graph capture")
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            # Its launch shapes are the rules', and a `fusenorm tune` in progress does not see them.
+            with torch.no_grad(), torch.autocast(device.type, enabled=False), trying({}):
                 _verdicts[device, key] = attempt(_Random(device))
             if not _verdicts[device, key]:
                 warnings.warn(

@@ -30,10 +30,11 @@ def _first(weight: Weight) -> list[Sweep]:
     padded = ceil_power(weight.length)
     lanes = min(padded, 256)
     if padded <= 8192:
-        warps = min(max(padded // 1024, 1), 8)
-        return [Sweep("whole", lanes, lanes, max(256 // padded, 1), warps, depth=1, loads=padded // lanes)]
+        rows = max((256 if weight.count > 4096 else 32) // padded, 1)  # a small weight is quickest in many programs
+        warps, depth = min(max(padded // 1024, 1), 8), 4 if padded > 4096 else 1  # many loads are slow to compile
+        return [Sweep("whole", lanes, lanes, rows, warps, depth, loads=padded // lanes // depth)]
     if weight.count >= _PROGRAMS or padded <= 32768:
-        return [Sweep("whole", lanes, lanes, 1, 8, depth=1, loads=32, looped=True)]
+        return [Sweep("whole", lanes, lanes, 1, 8, depth=8, loads=4, looped=True)]
     taken = min(max(ceil_power(weight.count), 8), 32)
     return [
         Sweep("sum", lanes, taken, 1, 1, depth=64, loads=1, looped=True, prefetch=4),
@@ -48,12 +49,16 @@ def _last(weight: Weight) -> list[Sweep]:
         rows = min(max(32 // weight.itemsize, 1024 // padded), count)
         warps = min(max(rows * padded // 512, 1), 8)
         return [Sweep("whole", lanes, lanes, rows, warps, depth=1, loads=padded // lanes)]
+    if padded <= 4096 and count >= 8 * _PROGRAMS and weight.itemsize == 4:  # 8 rows fill a sector, and fit in registers
+        if not weight.backward:
+            return [Sweep("whole", lanes, lanes, 8, 16, depth=4, loads=padded // 256)]
+        return [Sweep("whole", 64, 64, 8, 16, depth=4, loads=8, looped=True)]  # wide backward
     rows = min(count, 32)
     if count >= 1024:
-        summing = Sweep("sum", lanes, 1, 512, 4, depth=1, loads=16, looped=True)
+        summing = Sweep("sum", lanes, 1, 512, 4, depth=1, loads=4, looped=True, prefetch=4)
     else:
         summing = Sweep("sum", lanes, 32 // rows, rows, 1, depth=64, loads=1, looped=True, prefetch=4)
-    return [summing, Sweep("scale", lanes, lanes, rows, 8, depth=128 // rows, loads=1)]
+    return [summing, Sweep("scale", lanes, lanes, rows, 4, depth=64 // rows, loads=1)]
 
 
 def _tuned(sweep: Sweep, weight: Weight, device: torch.device) -> Sweep:
