@@ -17,7 +17,7 @@ from fusenorm.runtime import device, launch, layout
 from fusenorm.runtime.launch import compile_variant
 
 
-def launches_of(function, arch=90, /, **arguments):
+def launches_of(function, arch=90, /, only_kernels=True, **arguments):
     """Each `Launch` behind a call on CPU tensors. Nothing is launched."""
     found, interpreted = [], device.Facts(interpreted=True, packed_bf16=arch != 75)
     device.facts.cache_clear()
@@ -33,7 +33,7 @@ def launches_of(function, arch=90, /, **arguments):
             function(**arguments)
         finally:
             device.facts.cache_clear()
-    assert {call.path for call in calls} == {"kernel"}
+    assert not only_kernels or {call.path for call in calls} == {"kernel"}
     return found
 
 

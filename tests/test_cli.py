@@ -1,17 +1,16 @@
 """The command line and the demo."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from support import BF16, GPU
+from tiny import TINY, changed
 
 from fusenorm.bench import demo, tables
 from fusenorm.bench.case import least_bytes
 from fusenorm.bench.cases import CASES
-from fusenorm.bench.wan import TINY, TINY_I2V
 from fusenorm.cli import main
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
@@ -62,14 +61,12 @@ def test_least_bytes_counts_each_operand_once():
 def test_the_demo_says_that_no_kernel_ran(plain_cpu, capsys):
     assert demo.main(["--steps", "2"]) == 0
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("6 modules patched", "latents equal: True", "No kernel ran"))
+    assert all(text in shown for text in ("21 modules patched", "latents equal: True", "No kernel ran"))
 
 
 @no_gpu
 @pytest.mark.parametrize("subfolder", ["", "transformer"])
-@pytest.mark.parametrize(
-    "wan", [TINY, replace(TINY_I2V, config=TINY_I2V.config | {"in_channels": 9})], ids=["t2v", "i2v"]
-)
+@pytest.mark.parametrize("wan", [TINY["wan"], changed(TINY["wan_i2v"], in_channels=9)], ids=["t2v", "i2v"])
 def test_the_demo_on_a_checkpoint_folder(plain_cpu, wan, subfolder, tmp_path, capsys):
     wan.build(BF16, "cpu").save_pretrained(tmp_path / subfolder)
     assert demo.main([str(tmp_path), "--steps", "1"]) == 0

@@ -90,9 +90,9 @@ def test_anything_else_is_refused(cls):
         Norm.from_module(cls(D))
 
 
-def test_a_module_that_rounds_to_another_dtype_is_refused():
-    with pytest.raises(ValueError, match="no Norm reproduces"):
-        Norm.from_module(T5LayerNorm(D).to(FP16), FP32)
+def test_a_module_that_rounds_to_its_weights_dtype():
+    module = trained(T5LayerNorm(D), FP16)
+    check_module(module, Norm.from_module(module, FP32), FP32)
 
 
 def test_a_norm_over_two_dimensions_is_refused():

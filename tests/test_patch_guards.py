@@ -1,30 +1,31 @@
-"""How a patch is installed and guarded, and how it lives with what else is attached to a model."""
+"""How a patch is installed and guarded."""
 
 import copy
 import functools
 import pickle
 import pickletools
 import pkgutil
+import sys
 import weakref
 
-import accelerate
 import diffusers
-import peft
 import pytest
 import torch
-from diffusers.hooks import FirstBlockCacheConfig, HookRegistry, ModelHook, apply_first_block_cache
-from diffusers.models.transformers import transformer_wan
+from diffusers.models.transformers import transformer_flux
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits
+from test_ecosystem import Replaces, diffusers_hook
+from tiny import DIFFUSION, check_patched
 
 import fusenorm
-from fusenorm.bench.wan import TINY, TINY_TI2V
-from fusenorm.patching import fingerprints
-from fusenorm.patching.families import REWRITES
+from fusenorm.bench.zoo import TINY_WAN as TINY
+from fusenorm.patching import fingerprints, refresh
+from fusenorm.patching.registry import FUNCTIONS
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")  # the interpreter would add only time
 PATH = "kernel" if GPU else "torch"
-NAMES = [f"blocks.{i}{part}" for i in range(2) for part in ("", ".attn1", ".attn2")]
+PARTS = ["", ".norm1", *(f".attn{n}{part}" for n in "12" for part in ("", ".norm_q", ".norm_k")), ".norm2", ".norm3"]
+NAMES = [f"blocks.{i}{part}" for i in range(2) for part in PARTS] + ["norm_out"]
 OPERATIONS = 16  # in two blocks
 
 
@@ -42,7 +43,7 @@ def check_same(model, want, operations=OPERATIONS):
     got, calls = run(model, want.dtype)
     assert_same_bits(got, want)
     assert [call.path for call in calls if hasattr(fusenorm, call.op)] == [PATH] * operations
-    return [call for call in calls if not hasattr(fusenorm, call.op)]
+    return [call for call in calls if not hasattr(fusenorm, call.op) and "as quick" not in call.reason]
 
 
 def test_patching_changes_nothing_else_and_can_be_repeated_and_undone(model):
@@ -59,7 +60,7 @@ def test_patching_changes_nothing_else_and_can_be_repeated_and_undone(model):
         assert (report.patched, report.skipped) == (NAMES, {})
         assert not check_same(model, want)
     assert looks() == before
-    assert str(report).splitlines()[:2] == ["fusenorm: 6 modules patched, 0 skipped", "  blocks.*           2  fused"]
+    assert str(report).splitlines()[:2] == ["fusenorm: 21 modules patched, 0 skipped", f"  {'blocks.*':25} 2  fused"]
     assert not run(TINY.build(BF16, DEVICE))[1]  # other instances stay stock
     fusenorm.unpatch(model)
     check_same(model, want, operations=0)
@@ -115,96 +116,6 @@ def test_a_pipeline(model):
     assert fusenorm.patch(pipeline).patched == [f"transformer{n}.{name}" for n in ("", "_2") for name in NAMES]
     check_same(pipeline.transformer_2, want)
     fusenorm.unpatch(pipeline)
-    check_same(model, want, operations=0)
-
-
-class Doubles(ModelHook):
-    def post_forward(self, module, output):
-        return output * 2
-
-
-class Replaces(ModelHook):
-    def new_forward(self, module, *args, **kwargs):
-        return self.fn_ref.original_forward(*args, **kwargs) * 2
-
-
-class AccelerateDoubles(accelerate.hooks.ModelHook):
-    def post_forward(self, module, output):
-        return output * 2
-
-
-def diffusers_hook(hook, module, name="test"):
-    HookRegistry.check_if_exists_or_initialize(module).register_hook(hook, name)
-
-
-def stacked_hooks(model):
-    accelerate.hooks.add_hook_to_module(model.blocks[0], AccelerateDoubles())
-    diffusers_hook(Replaces(), model.blocks[0])
-    diffusers_hook(Doubles(), model.blocks[0], "outer")
-
-
-def removed_hooks(model):
-    for module in (model.blocks[0], model.blocks[0].norm1):
-        accelerate.hooks.add_hook_to_module(module, AccelerateDoubles())
-        accelerate.hooks.remove_hook_from_module(module)
-
-
-def lora(model):
-    torch.manual_seed(0)
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "to_k", "to_out.0"], init_lora_weights=False))
-
-
-def first_block_cache(model):
-    apply_first_block_cache(model, FirstBlockCacheConfig(threshold=0))
-    model.register_forward_pre_hook(lambda module, args: module._diffusers_hook.reset_stateful_hooks())
-    forward = model.forward
-
-    def in_context(**inputs):
-        with model.cache_context("test"):
-            return forward(**inputs)
-
-    HookRegistry.check_if_exists_or_initialize(model)
-    model.forward = in_context
-
-
-def group_offload(**options):
-    return lambda model: model.enable_group_offload(torch.device(DEVICE), **options)
-
-
-ATTACHMENTS = {
-    "diffusers hook": lambda model: diffusers_hook(Doubles(), model.blocks[0]),
-    "diffusers new_forward": lambda model: diffusers_hook(Replaces(), model.blocks[0].attn1),
-    "accelerate hook": lambda model: accelerate.hooks.add_hook_to_module(model.blocks[1], AccelerateDoubles()),
-    "stacked hooks": stacked_hooks,
-    "removed hooks": removed_hooks,
-    "LoRA": lora,
-    "FirstBlockCache": first_block_cache,
-    "block offload": group_offload(offload_type="block_level", num_blocks_per_group=1),
-    "leaf offload": group_offload(offload_type="leaf_level"),
-    "sequential offload": lambda model: accelerate.cpu_offload(model, torch.device(DEVICE)),
-    "fp8 storage": lambda model: model.enable_layerwise_casting(torch.float8_e4m3fn, BF16),
-    "attention back end": lambda model: [
-        m.set_attention_backend("_native_math") for m in model.blocks[0].children() if hasattr(m, "processor")
-    ],
-}
-
-
-@pytest.mark.parametrize("patch_first", [False, True], ids=["attached first", "patched first"])
-@pytest.mark.parametrize("name", ATTACHMENTS)
-def test_attachments(model, name, patch_first):
-    stock = copy.deepcopy(model)
-    ATTACHMENTS[name](stock)
-    want, _ = run(stock)
-    if patch_first:
-        fusenorm.patch(model)
-    ATTACHMENTS[name](model)
-    assert fusenorm.patch(model, strict=True).patched == NAMES
-    got, calls = run(model)
-    assert_same_bits(got, want)
-    assert [call.path for call in calls if call.op == "norm_rope"] == [PATH] * 4
-    hooks_on_norms = name in ("leaf offload", "sequential offload")
-    assert hooks_on_norms or [call.path for call in calls] == [PATH] * OPERATIONS
-    fusenorm.unpatch(model)
     check_same(model, want, operations=0)
 
 
@@ -286,42 +197,56 @@ def test_a_fingerprint_follows_the_code_and_not_its_prose():
     assert variant(0) == variant(1) != variant(2)
 
 
-def test_the_installed_diffusers_is_known():
-    for name in {name for rewrite in REWRITES for name in rewrite.functions}:
-        assert f"diffusers {diffusers.__version__}" in sum(fingerprints.known()[name].values(), [])  # noqa: RUF017
+def releases_of(name):
+    return {release for releases in fingerprints.known()[name].values() for release in releases}
 
 
-def test_attention_goes_through_diffusers_dispatch(model, monkeypatch):
-    def recorded():
-        seen = []
-
-        def dispatch(*tensors, **options):
-            seen.append(([(t.shape, t.stride()) for t in tensors], options))
-            return tensors[0]
-
-        monkeypatch.setattr(transformer_wan, "dispatch_attention_fn", dispatch)
-        run(model)
-        return seen
-
-    monkeypatch.setattr(WanAttnProcessor, "_parallel_config", "the parallel configuration")
-    want = recorded()
-    fusenorm.patch(model)
-    assert recorded() == want
+def test_the_installed_releases_and_two_earlier_ones_are_known(tmp_path, monkeypatch):
+    for name in FUNCTIONS:
+        if name.startswith("diffusers"):
+            assert {f"diffusers {version}" for version in (diffusers.__version__, "0.42.1", "0.42.0")} <= releases_of(
+                name
+            )
+    (file := tmp_path / "fingerprints.json").write_text(fingerprints.FILE.read_text())
+    monkeypatch.setattr(refresh, "FILE", file)
+    assert refresh.main([]) == 0
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("wan", [TINY, TINY_TI2V], ids=["t2v", "ti2v"])
-def test_training_keeps_every_gradient(wan, checkpointing):
-    stock, model = (wan.build(FP32, DEVICE).requires_grad_().train() for _ in range(2))
-    fusenorm.patch(model)
-    with fusenorm.trace() as calls:
-        for each in (stock, model):
-            if checkpointing:
-                each.enable_gradient_checkpointing()
-            each.loss = each(**wan.inputs(FP32, DEVICE)).sample.square().mean()
-    assert [(call.path, "needs a gradient" in call.reason) for call in calls] == [("torch", True)] * OPERATIONS
-    assert_same_bits(model.loss, stock.loss)
-    torch.testing.assert_close(*(torch.autograd.grad(each.loss, [*each.parameters()]) for each in (model, stock)))
+def test_refresh_records_new_source_only_when_told_to(tmp_path, monkeypatch, capsys):
+    (file := tmp_path / "fingerprints.json").write_text(fingerprints.FILE.read_text())
+    monkeypatch.setattr(refresh, "FILE", file)
+    monkeypatch.setattr(WanTransformerBlock, "forward", run)
+    for arguments, status in (([], 1), (["--accept", "WanTransformerBlock"], 0)):
+        assert refresh.main(arguments) == status
+        assert capsys.readouterr().out.endswith("WanTransformerBlock.forward\n")
+        assert (fingerprints.fingerprint(run) in file.read_text()) == (status == 0)
+
+
+def test_a_replaced_helper_or_method_is_noticed(monkeypatch):
+    flux, qwen = DIFFUSION["flux"], DIFFUSION["qwen_image"]
+    monkeypatch.setattr(transformer_flux, "apply_rotary_emb", lambda x, *args, **kwargs: x)
+    skipped = fusenorm.patch(flux.build(BF16, DEVICE)).skipped
+    assert list(skipped.values()) == ["the source of apply_rotary_emb is not one that this fusenorm knows"] * 4
+    model = qwen.build(BF16, DEVICE)
+    model.transformer_blocks[1]._modulate = lambda x, *args: (x, 1)
+    assert list(fusenorm.patch(model).skipped) == ["transformer_blocks.1"]
+
+
+@pytest.mark.parametrize("family", DIFFUSION)
+def test_attention_goes_through_diffusers_dispatch(family, monkeypatch):
+    example, seen = DIFFUSION[family], []
+    model = example.build(BF16, DEVICE)
+
+    def dispatch(*tensors, attn_mask, **options):
+        seen.append(([(t.shape, t.stride()) for t in (*tensors, attn_mask) if t is not None], options))
+        return tensors[0]
+
+    monkeypatch.setattr(sys.modules[type(model).__module__], "dispatch_attention_fn", dispatch)
+    for module in model.modules():
+        if hasattr(module, "processor"):
+            module.processor._parallel_config = "the parallel configuration"
+    check_patched(example, model, example.inputs(BF16, DEVICE))
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :] != []
 
 
 def test_fp64_runs_the_stock_block():

@@ -133,11 +133,11 @@ class CudaArithmetic(TorchFunctionMode):
         name = func.__name__
         if func in (F.layer_norm, F.rms_norm):
             return result.copy_(globals()[name](*args, **kwargs))
-        if name == "mean" and args[0].numel() and args[1:] == (-1,):
+        if name == "mean" and args[0].numel() and (args[1:] == (-1,) or (kwargs or {}).get("dim") == -1):
             return tensor(mean(array(args[0]).reshape(-1, args[0].shape[-1])), result)
         if name == "_weight_norm" and args[2] in (0, args[0].ndim - 1):
             return weight_norm(*args)[0]
-        if name == "rsqrt":
+        if name == "rsqrt" or (name == "pow" and args[1:] == (-0.5,)):
             return tensor(1 / np.sqrt(array(args[0])), result)
         if name == "addcmul":
             return tensor(fma(array(args[1]), array(args[2]), array(args[0])), result)

@@ -1,4 +1,4 @@
-"""The command line: `fusenorm check`, `bench`, `tune` and `export-solution`."""
+"""The command line: `fusenorm check`, `verify`, `bench`, `tune` and `export-solution`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"fusenorm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="show versions, the device and the self-check's verdicts")
+    verify = commands.add_parser("verify", help="run your own checkpoint stock and patched, and compare every bit")
+    verify.add_argument(
+        "checkpoint", metavar="NAME_OR_FOLDER", help="a diffusers pipeline or model, or a transformers model"
+    )
+    verify.add_argument("--subfolder", default="", help="load only the model in this folder of the checkpoint")
+    verify.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default: %(default)s)"
+    )
+    verify.add_argument("--steps", metavar="N", type=int, default=4, help="denoising steps, or new tokens (default: 4)")
+    verify.add_argument("--offload", action="store_true", help="keep a pipeline's idle components on the CPU")
     bench = commands.add_parser("bench", help="time eager, torch.compile and fusenorm in one run")
     bench.add_argument("suite", choices=["ops", "models"], help="single operations, or a few blocks of real models")
     bench.add_argument("--only", metavar="TEXT", default="", help="run only the cases whose name contains TEXT")
@@ -41,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--author", default="fusenorm", help="its author (default: %(default)s)")
     export.add_argument("--hardware", nargs="+", default=["NVIDIA_H100"], help="its targets (default: NVIDIA_H100)")
     args = parser.parse_args(argv)
+    if args.command == "verify":
+        return _verify(verify, args)
     if args.command == "bench":
         return _bench(bench, args.suite, args.only, args.json)
     if args.command == "tune":
@@ -50,13 +62,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     return check()
 
 
+def _verify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    from .bench.verify import Unusable, verify
+
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    try:
+        return verify(args.checkpoint, args.subfolder, getattr(torch, args.dtype), args.steps, args.offload)
+    except Unusable as error:
+        parser.error(str(error))
+
+
 def _bench(parser: argparse.ArgumentParser, suite: str, only: str, destination: str | None) -> int:
-    needed = ["rich"] * (destination != "-") + ["diffusers"] * (suite == "models")
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        parser.error(f"it needs {' and '.join(missing)}, which the bench extra installs")
     from .bench import results
 
     cases = _cases(parser, suite, only)
+    needed = ["rich"] * (destination != "-") + sorted({c.cls.partition(".")[0] for c in cases if suite == "models"})
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        parser.error(f"it needs {' and '.join(missing)}, which the bench extra installs")
     if destination is not None:
         _check_destination(parser, "--json", destination)
     if not _has_gpu(parser):

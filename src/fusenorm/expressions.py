@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 _CASTS = {"to", "float", "type_as", "type", "half", "bfloat16"}
 _COMMUTATIVE = {"add", "mul"}
+_ARITHMETIC = {*_COMMUTATIVE, "pow", "square", "mean", "rsqrt", "layer_norm", "rms_norm", "neg"}
+_HARMLESS = {*_CASTS, *_ARITHMETIC, "getitem", "cat", "unsqueeze", "dtype", "ndim", "dim", "shape", "size"}
 
 
 class Expression(NamedTuple):
@@ -18,22 +20,40 @@ class Expression(NamedTuple):
     numbers: tuple[float, ...]  # the floats in it, one of which is a norm's eps
 
 
+class Hidden:
+    """Stands for a value that a function must not depend on."""
+
+    def _refuse(self, *args: object) -> NoReturn:
+        raise ValueError("it depends on a value that may change from call to call")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __getattr__ = _refuse
+
+
+def stand_in(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.ones(shape, dtype=dtype, device="cpu")
+
+
 def expression_of(
-    function: Callable[[Tensor, Any, Any], Tensor], width: int, dtype: torch.dtype, weight: Any, bias: Any
+    function: Callable[..., Any], inputs: Mapping[str, Tensor | None], strict: bool = False
 ) -> Expression:
-    """Run `function(x, weight, bias)` on CPU stand-ins of the same shapes and dtypes, and record its operations."""
-    x = torch.ones(2, 3, width, dtype=dtype, device="cpu")
-    w, b = (None if t is None else torch.ones(t.shape, dtype=t.dtype, device="cpu") for t in (weight, bias))
-    recorder = _Recorder({"x": x, "weight": w, "bias": b})
+    """Run `function(*inputs.values())` on stand-ins, and record its operations.
+
+    If `strict`, the tree holds for all inputs of those dtypes, ranks and last sizes. A function that asks for anything
+    else about a tensor, such as its device or its length, raises `ValueError`.
+    """
+    recorder = _Recorder(inputs, strict)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), recorder:
-        result = function(x, w, b)
+        result = function(*inputs.values())
+    if isinstance(result, (tuple, list)) and len(result) == 1:  # in a tree, that reads like its element
+        raise ValueError("it returns a sequence of one")
     return Expression(recorder.tree(result), tuple(sorted(recorder.numbers)))
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, inputs: Mapping[str, Tensor | None]) -> None:
+    def __init__(self, inputs: Mapping[str, Tensor | None], strict: bool) -> None:
         super().__init__()
         self.numbers: set[float] = set()
+        self._strict = strict
         # Holding each tensor keeps its id from being used again.
         self._trees: dict[int, tuple[Tensor, object]] = {
             id(t): (t, name) for name, t in inputs.items() if t is not None
@@ -56,25 +76,40 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        name = func.__name__.removeprefix("__").removesuffix("__")
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__.removeprefix("__").removesuffix("__")
         name = {"radd": "add", "rmul": "mul"}.get(name, name)
+        if self._strict and name not in _HARMLESS:
+            raise ValueError(f"it uses {name}")
+        if self._strict and name in ("shape", "size"):
+            sizes = (*(Hidden() for _ in args[0].shape[:-1]), *args[0].shape[-1:])
+            return next((sizes[dim] for dim in (*args[1:], *kwargs.values())), sizes)
+        result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
             if name in ("setitem", "item", "bool", "float", "tolist"):
                 raise ValueError(f"it calls {name} on a tensor")
             return result
         if name in _CASTS:
+            if self._strict and any(isinstance(a, (str, torch.device)) for a in (*args, *kwargs.values())):
+                raise ValueError("it moves a tensor to another device")
             tree = self.tree(args[0]) if result.dtype == args[0].dtype else ("to", self.tree(args[0]), result.dtype)
         elif id(result) in self._trees:
             raise ValueError(f"its {name} works in place")
         else:
             # Options by position and by name read alike, as in mean(-1, True) and mean(dim=-1, keepdim=True).
-            operands = [self.tree(a) for a in (*args, *(kwargs[k] for k in sorted(kwargs)))]
-            if name in _COMMUTATIVE and len(operands) == 2:
-                operands = sorted((_without_widening(a, result.dtype) for a in operands), key=repr)
-            tree = (name, *operands, result.dtype)
+            tree = self._operation(name, [*args, *(kwargs[k] for k in sorted(kwargs))], result.dtype)
         self._trees[id(result)] = (result, tree)
         return result
+
+    def _operation(self, name: str, given: list[Any], dtype: torch.dtype) -> object:
+        """PyTorch's `pow` multiplies for an exponent of 2, and runs `rsqrt` for -0.5."""
+        if name == "pow" and isinstance(given[1], float) and given[1] == -0.5:
+            name, given = "rsqrt", given[:1]
+        operands = [self.tree(a) for a in given]
+        if name == "square" or (name == "mul" and len(operands) == 2 and operands[0] == operands[1]):
+            return "pow", operands[0], 2, dtype
+        if name in _COMMUTATIVE and len(operands) == 2:
+            operands = sorted((_without_widening(a, dtype) for a in operands), key=repr)
+        return name, *operands, dtype
 
 
 def _without_widening(tree: object, dtype: torch.dtype) -> object:

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .expressions import expression_of
-
 Kind = Literal["layer", "rms", "rms_unfused"]
 KINDS: tuple[Kind, ...] = ("layer", "rms", "rms_unfused")
-_LAYER_NORM, _RMS_NORM = nn.LayerNorm.forward, nn.RMSNorm.forward
 
 
 @dataclass(frozen=True)
@@ -84,17 +78,9 @@ class Norm:
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"norm must be a Norm or an nn.Module, not {type(module).__name__}")
-        width = width_of(module)
-        forward = type(module).forward
-        if isinstance(module, nn.LayerNorm) and forward is _LAYER_NORM:
-            return Norm("layer", module.weight, module.bias, module.eps)
-        if isinstance(module, nn.RMSNorm) and forward is _RMS_NORM:
-            eps = module.eps
-            if eps is None:
-                known = dtype or (torch.float32 if module.weight is None else module.weight.dtype)
-                eps = torch.finfo(torch.promote_types(known, torch.float32)).eps
-            return ModuleRMSNorm("rms", module.weight, None, eps)
-        return _recognise(module, dtype, width or 8)
+        from .recognition import norm_of_module  # which is written in terms of this class
+
+        return norm_of_module(module, dtype)
 
 
 class ModuleRMSNorm(Norm):
@@ -113,6 +99,31 @@ class RoundedNorm(Norm):
         return super().__call__(x).to(x.dtype)
 
 
+class NarrowedNorm(Norm):
+    """A written-out RMSNorm that rounds to its weight's dtype, and not to its input's: T5's, on an fp32 stream."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert self.weight is not None
+        y = Norm("rms_unfused", eps=self.eps, upcast=True)(x).to(self.weight.dtype) * self.weight
+        return y if self.bias is None else y + self.bias
+
+
+FUSABLE = (Norm, ModuleRMSNorm, RoundedNorm, NarrowedNorm)
+
+
+def result_dtype(norm: Norm | None, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of `norm(x)`, given that of x."""
+    if norm is None or type(norm) is RoundedNorm:
+        return dtype
+    if norm.upcast:
+        return torch.float32
+    if norm.kind == "rms_unfused":
+        dtype = norm.weight.dtype if type(norm) is NarrowedNorm and norm.weight is not None else dtype
+        for t in (norm.weight, norm.bias):
+            dtype = dtype if t is None or t.dtype == dtype else torch.promote_types(dtype, t.dtype)
+    return dtype
+
+
 def width_of(module: nn.Module) -> int | None:
     """The width that a norm module says it is for."""
     shape = getattr(module, "normalized_shape", None)
@@ -121,42 +132,6 @@ def width_of(module: nn.Module) -> int | None:
     if len(shape) != 1:
         raise ValueError(f"norm: {module} normalises over more than the last dimension")
     return int(shape[0])
-
-
-def _recognise(module: nn.Module, dtype: torch.dtype | None, width: int) -> Norm:
-    """Find the `Norm` that runs the same operations as the module."""
-    found = {name: getattr(module, name, None) for name in ("weight", "bias")}
-    weight, bias = (t if isinstance(t, Tensor) else None for t in found.values())
-    if dtype is None and weight is not None and weight.itemsize == 2:
-        dtype = weight.dtype
-    dtypes = [dtype] if dtype else [torch.bfloat16, torch.float16, torch.float32]
-    width = weight.shape[-1] if weight is not None and weight.ndim else width
-    problem = f"norm: {type(module).__name__} runs operations that no Norm reproduces"
-
-    def run_module(x: Tensor, w: Tensor | None, b: Tensor | None) -> Tensor:
-        twin = copy.copy(module)
-        vars(twin).update(weight=w, bias=b)  # found ahead of the parameters, which the twin shares with the module
-        y: Tensor = type(module).forward(twin, x)
-        return y
-
-    def run_norm(norm: Norm, x: Tensor, w: Tensor | None, b: Tensor | None) -> Tensor:
-        return replace(norm, weight=w, bias=b)(x)
-
-    try:
-        wanted = [expression_of(run_module, width, d, weight, bias) for d in dtypes]
-    except Exception as error:
-        raise ValueError(f"{problem} ({error})") from error
-    for cls, kind, upcast, unit_offset in itertools.product((Norm, RoundedNorm), KINDS, (False, True), (False, True)):
-        if (kind == "rms" and bias is not None) or (unit_offset and weight is None):
-            continue
-        if kind != "rms_unfused" and any(t is not None and t.shape != (width,) for t in (weight, bias)):
-            continue
-        for eps in wanted[0].numbers:
-            norm = cls(kind, weight, bias, eps, upcast, unit_offset)
-            got = (expression_of(partial(run_norm, norm), width, d, weight, bias) for d in dtypes)
-            if all(a == b for a, b in zip(got, wanted, strict=True)):
-                return norm
-    raise ValueError(problem)
 
 
 def _fp32(t: Tensor | None) -> Tensor | None:

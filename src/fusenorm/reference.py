@@ -35,13 +35,19 @@ def norm_modulate(
     index: Tensor | None = None, scale_offset: float = 1.0, rounding: Rounding = "eager", out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """norm(x) * (scale_offset + scale) + shift"""
-    dtype = x.dtype
+    return _into(out, modulated(x, norm, scale, shift, index, scale_offset, rounding).to(x.dtype))
+
+
+def modulated(
+    x: Tensor, norm: Norm | None, scale: Modulation | None, shift: Modulation | None,
+    index: Tensor | None, scale_offset: float, rounding: Rounding,
+) -> Tensor:  # fmt: skip
+    """`norm_modulate` before its final cast."""
     if rounding == "once":
         x, scale, shift = _fp32(x), _fp32(scale), _fp32(shift)
     y = x if norm is None else norm(x)
     y = y if scale is None else y * (scale_offset + rows_of(scale, index))
-    y = y if shift is None else y + rows_of(shift, index)
-    return _into(out, y.to(dtype))
+    return y if shift is None else y + rows_of(shift, index)
 
 
 def add_norm_modulate(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,9 @@ from diffusers import UniPCMultistepScheduler, WanTransformer3DModel
 from torch import Tensor
 
 from .. import patch, trace
-from .wan import TINY, WAN_1_3B, Wan
+from .example import Example
+from .verify import show_outcome
+from .zoo import TINY_WAN, WAN_1_3B
 
 GUIDANCE = 5.0
 
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    wan = WAN_1_3B if device == "cuda" else TINY
+    whole = replace(WAN_1_3B, name="Wan 1.3B", config=WAN_1_3B.config | {"num_layers": 30})
+    wan = whole if device == "cuda" else TINY_WAN
     if args.checkpoint is None:
         model, name = wan.build(torch.bfloat16, device), f"{wan.name} with random weights"
     else:
@@ -36,22 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             model, name = _load(args.checkpoint).to(device), args.checkpoint
         except (OSError, ValueError) as error:
             parser.error(f"checkpoint: cannot load {args.checkpoint}: {error}")
-        latent = (1, model.config.in_channels, *wan.latent[2:])
-        wan = replace(wan, config=dict(model.config), latent=latent, text_tokens=512)
+        wan = replace(wan, config=dict(model.config), sizes=replace(wan.sizes, batch=1, text=512))
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    print(f"{name} on {where}: latent {list(wan.latent)}, {args.steps} UniPC steps with guidance, a random prompt")
+    print(f"{name} on {where}: {wan.sizes.tokens} tokens, {args.steps} UniPC steps with guidance, a random prompt")
 
     stock, stock_s = _timed("stock", model, wan, args.steps)
     print(patch(model))
     with trace() as calls:
         patched, patched_s = _timed("patched", model, wan, args.steps)
-    paths, equal = Counter(call.path for call in calls), torch.equal(stock, patched)
-    print("paths:", ", ".join(f"{count} {path}" for path, count in paths.items()) or "none")
-    print("latents equal:", equal)
-    if paths["kernel"] or paths["split"]:
-        print(f"speed-up: {stock_s / patched_s:.2f}x")
-    else:
-        print(f"No kernel ran, so there is no speed-up: {calls[0].reason if calls else 'nothing was patched'}.")
+    show_outcome(calls, stock_s, patched_s)
+    print("latents equal:", equal := torch.equal(stock, patched))
     return 0 if equal else 1
 
 
@@ -62,7 +58,7 @@ def _load(checkpoint: str) -> Any:
 
 
 @torch.no_grad()
-def _timed(label: str, model: Any, wan: Wan, steps: int) -> tuple[Tensor, float]:
+def _timed(label: str, model: Any, wan: Example, steps: int) -> tuple[Tensor, float]:
     inputs, seconds = wan.inputs(torch.bfloat16, model.device.type), []
     for count in (1, steps):  # the first step alone pays for compiling and loading kernels
         started = time.perf_counter()

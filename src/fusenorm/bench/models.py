@@ -10,7 +10,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,37 +18,40 @@ from torch.profiler import ProfilerActivity, profile
 
 from ..patching import patch
 from ..runtime.trace import trace
+from .example import Example
 from .timing import Work, differing, event_ms
-from .wan import WAN_1_3B, WAN_14B, WAN_TI2V_5B, Wan
+from .zoo import DIFFUSION, LANGUAGE
 
-MODELS = [replace(wan, blocks=4) for wan in (WAN_1_3B, WAN_14B, WAN_TI2V_5B)]
+MODELS = [*DIFFUSION, *LANGUAGE]
 CONTENDERS = ("eager", "compile", "fusenorm")
 _NOT_GLUE = re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|convol", re.IGNORECASE)
 
 
-def measure(wan: Wan, rounds: int = 9) -> dict[str, Any]:
+def measure(example: Example, rounds: int = 9) -> dict[str, Any]:
+    """A language model is not compiled: its cache changes shape on every step."""
     torch.compiler.reset()
+    contenders = [name for name in CONTENDERS if example.is_diffusers or name != "compile"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
         # Each contender's first pass is timed in a process of its own, whose compiler caches are empty.
         spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ("fusenorm", "compile")}
-        starting = [worker.submit(_start, wan, f"{folder}/{name}") for name, worker in workers.items()]
-        runs = {name: _prepare(wan, name) for name in CONTENDERS}
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders[:0:-1]}
+        starting = [worker.submit(_start, example, f"{folder}/{name}") for name, worker in workers.items()]
+        runs = {name: _prepare(example, name) for name in contenders}
         want = runs["eager"]()
         differ = {name: differing(run(), want) for name, run in runs.items()}
         for started in starting:
             started.result()
-        first_call = {name: worker.submit(_first_call_s, wan, name).result() for name, worker in workers.items()}
+        first_call = {name: worker.submit(_first_call_s, example, name).result() for name, worker in workers.items()}
     with trace() as calls:
         runs["fusenorm"]()
     # A GPU's clock follows its load. So each timed pass follows one of its own kind, and the contenders take turns.
     times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds):
-        for name in CONTENDERS[turn % 3 :] + CONTENDERS[: turn % 3]:
+        for name in contenders[turn % len(runs) :] + contenders[: turn % len(runs)]:
             runs[name]()
             times[name].append(event_ms(runs[name]))
     return {
-        "case": f"{wan.name}, {wan.blocks} blocks",
+        "case": example.name,
         "path": "+".join(sorted({call.path for call in calls})),
         "ms": {name: statistics.median(own) for name, own in times.items()},
         "glue_ms": {name: _glue_ms(run) for name, run in runs.items()},
@@ -59,14 +61,14 @@ def measure(wan: Wan, rounds: int = 9) -> dict[str, Any]:
     }
 
 
-def _start(wan: Wan, caches: str) -> None:
+def _start(example: Example, caches: str) -> None:
     os.environ.update(TRITON_CACHE_DIR=f"{caches}/triton", TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor")
-    _prepare(wan, "eager")()  # importing, and starting cuBLAS and cuDNN, is no contender's cost
+    _prepare(example, "eager")()  # importing, and starting cuBLAS and cuDNN, is no contender's cost
     torch.cuda.synchronize()
 
 
-def _first_call_s(wan: Wan, contender: str) -> float:
-    run = _prepare(wan, contender)
+def _first_call_s(example: Example, contender: str) -> float:
+    run = _prepare(example, contender)
     torch.cuda.synchronize()
     started = time.perf_counter()
     run()
@@ -74,13 +76,13 @@ def _first_call_s(wan: Wan, contender: str) -> float:
     return time.perf_counter() - started
 
 
-def _prepare(wan: Wan, contender: str) -> Work:
-    model = wan.build(torch.bfloat16, "cuda")
+def _prepare(example: Example, contender: str) -> Work:
+    model = example.build(torch.bfloat16, "cuda")
     if contender == "compile":
         model.compile_repeated_blocks(dynamic=False)
     elif contender == "fusenorm":
         patch(model, strict=True)
-    return torch.no_grad()(partial(model.__call__, **wan.inputs(torch.bfloat16, "cuda"), return_dict=False))
+    return partial(example.run, model, example.inputs(torch.bfloat16, "cuda"))
 
 
 def _glue_ms(run: Work) -> float:

@@ -40,6 +40,8 @@ def _show_models(console: Console, results: dict[str, Any]) -> None:
     table = _table("Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", "First call, s", "Differ", "Path")
     for case in results["cases"]:
         for name, label in _NAMES.items():
+            if name not in case["ms"]:
+                continue
             ms, first = case["ms"][name], case["first_call_s"].get(name)
             table.add_row(
                 case["case"] if name == "eager" else "",

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ..checks import check_fits, check_tensors
 from ..norm import Norm, width_of
 from ..ops import add_norm_modulate
+from ..patching.norms import recognised
 from ..runtime.device import DTYPES, facts
 from ..runtime.private import interference
-from ._modules import recognised
 from ._shapes import require_rank
 
 __all__ = ["fused_path_supported", "fused_residual_norm_mod"]
@@ -79,7 +79,7 @@ def _checked(residual: Any, x: Any, gate: Any, shift: Any, scale: Any, module: A
         norm: Norm | None = Norm("layer", module.weight, module.bias, module.eps)
     elif isinstance(module, nn.Module):
         dtype = torch.float32 if _is_wide(residual, gate) else residual.dtype
-        norm = Norm.from_module(module, dtype) if type(module) is nn.RMSNorm else recognised(module, dtype)
+        norm = Norm.from_module(module, dtype) if type(module) is nn.RMSNorm else recognised(module, dtype, None)
     else:
         raise TypeError(f"{_OP}: norm must be an nn.Module, not {type(module).__name__}")
     if norm is None:

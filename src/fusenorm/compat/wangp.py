@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checks import check_tensors
-from ..norm import ModuleRMSNorm, Norm, RoundedNorm, width_of
+from ..norm import FUSABLE, Norm, result_dtype
 from ..ops.axis_rope import MOST_TABLES, axis_rope
 from ..ops.forms import general_rope
-from ..patching.slots import is_unwatched
-from ._modules import recognised
+from ..patching.norms import norm_for
+from ..patching.slots import is_plain
 from ._segments import index_of, layers_of
 from ._shapes import by_frames, require_integers, require_rank, require_writable
 
@@ -29,7 +29,7 @@ def norm_modulate(
 
     Args:
         x: [N, D].
-        norm: Any callable. A module that `Norm.from_module` knows is fused, unless it has hooks.
+        norm: Any callable. A module that `patch` would recognise is fused, unless it has hooks.
         shift: [rows, D]. It is rounded to x's dtype first.
         scale: Likewise.
         segments: (start, stop, row) each. Rows that none covers stay as normalised, and overlaps apply in order.
@@ -170,14 +170,6 @@ def _fusable(norm: object, x: Tensor) -> Norm | None:
     """The `Norm` to fuse in place of the call, if there is one whose result has x's dtype."""
     if torch.compiler.is_compiling():
         return None
-    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
-        return None
     if isinstance(norm, nn.Module):
-        if not is_unwatched(norm) or (found := recognised(norm, x.dtype)) is None:
-            return None
-        norm = found if width_of(norm) in (None, x.shape[1]) else None
-    if not isinstance(norm, Norm) or type(norm) not in (Norm, ModuleRMSNorm, RoundedNorm):
-        return None
-    mixed = any(t is not None and t.dtype != x.dtype for t in (norm.weight, norm.bias))
-    widens = type(norm) is not RoundedNorm and (norm.upcast or (mixed and norm.kind == "rms_unfused"))
-    return None if widens and x.itemsize < 4 else norm
+        norm = norm_for(norm, x) if is_plain(norm) else None
+    return norm if isinstance(norm, Norm) and type(norm) in FUSABLE and result_dtype(norm, x.dtype) == x.dtype else None

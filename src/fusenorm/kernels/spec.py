@@ -62,6 +62,7 @@ class Formula:
     round_after: bool = False  # to the input's dtype, whatever the norm was computed in
     once: bool = False
     plain_gate: bool = False  # the index does not apply to the gate
+    narrowed: bool = False  # round to the weight's dtype before the weight, and not to the input's
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ def normalise(
         weight = weight.to(tl.float32) if formula.upcast else weight
         weight = offset(weight, None) if formula.unit_offset else weight
     if formula.round_before_weight:
-        y = y.to(dtype)
+        y = y.to(weight.dtype if formula.narrowed and weight is not None else dtype)
         y = y if weight is None else mul(y, weight)
         y = y if bias is None else add(y, bias)
     else:

@@ -17,7 +17,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from ..norm import ModuleRMSNorm, Norm, RoundedNorm, width_of
+from ..norm import FUSABLE, ModuleRMSNorm, Norm, width_of
 from ..operands import OUTPUTS, Operands, present, public_name, slots_of
 from ..runtime import selfcheck
 from ..runtime.device import DTYPES, facts
@@ -68,7 +68,7 @@ def norm_parts(norm: Norm | nn.Module | None, x: Tensor) -> tuple[Any, Tensor | 
     if type(norm) is not Norm:
         if not isinstance(norm, Norm):
             width, norm = width_of(norm), Norm.from_module(norm, getattr(x, "dtype", None))
-        if type(norm) not in (Norm, ModuleRMSNorm, RoundedNorm):
+        if type(norm) not in FUSABLE:
             raise TypeError(f"norm is a {type(norm).__name__}, but subclasses of Norm cannot be fused")
         autocast = type(norm) is ModuleRMSNorm and torch.is_autocast_enabled("cuda")
     return (type(norm), norm.kind, norm.eps, norm.upcast, norm.unit_offset, width, autocast), norm.weight, norm.bias

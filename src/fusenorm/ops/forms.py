@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ..norm import Norm
-from ..reference import Arithmetic
+from ..reference import Arithmetic, Modulation
 from .dispatch import dispatch, norm_parts
 from .rope import ROPE
+from .row import halves
 from .row_plan import ROW
 
 
@@ -15,6 +17,17 @@ def norm_of_sum(residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
     """norm(residual + x), rounded once. The sum is not written."""
     form, weight, bias = norm_parts(norm, x)
     result: Tensor = dispatch(ROW, ("norm_modulate", form, "once"), (residual, x, None, None, weight, bias))
+    return result
+
+
+def norm_modulate_as(
+    dtype: torch.dtype, x: Tensor, norm: Norm | None, scale: Modulation | None = None, shift: Modulation | None = None,
+    index: Tensor | None = None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`norm_modulate`, with its final cast to this dtype and not to x's."""
+    form, weight, bias = norm_parts(norm, x)
+    tensors = (None, x, None, None, weight, bias, *halves("scale", scale), *halves("shift", shift), index, out)
+    result: Tensor = dispatch(ROW, ("norm_modulate", form, "eager", 1.0, dtype), tensors)
     return result
 
 

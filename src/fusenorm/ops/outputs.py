@@ -31,8 +31,8 @@ class OutputGuard:
 
     def __init__(self, op: str, operands: Operands) -> None:
         self._op, self._pairs = op, []
-        self._outputs = [(field, slot) for slot, field in enumerate(operands._fields) if field in OUTPUTS]
         given, self._slots = dict(present(operands)), slots_of(operands)
+        self._outputs = [(field, slot) for field, slot in zip(given, self._slots, strict=True) if field in OUTPUTS]
         slot = list(given).index
         for field in (field for field in OUTPUTS if field in given):
             out = given.pop(field)
@@ -66,7 +66,7 @@ class OutputGuard:
     def protect(self, tensors: Sequence[Any], addresses: Sequence[Any]) -> list[Any] | None:
         """Raise on an overlap. If an output is a table, which kernels read late, return operands with a copy of it."""
         for field, slot in self._outputs:
-            if tensors[slot] is not None and tensors[slot].is_inference() and not torch.is_inference_mode_enabled():
+            if tensors[slot].is_inference() and not torch.is_inference_mode_enabled():
                 raise ValueError(f"{self._op}: {field} is an inference tensor, and inference mode is off")
         copied = None
         for pair in self._pairs:

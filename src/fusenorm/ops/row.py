@@ -26,7 +26,7 @@ def gated_add(
         rounding: "eager" rounds after each operation as PyTorch does. "once" computes in fp32 and rounds the result.
         out: Receives the result. It may be a strided view, or an input itself.
     """
-    g, g_term = _halves("gate", gate)
+    g, g_term = halves("gate", gate)
     tensors = (residual, x, g, g_term, None, None, None, None, None, None, index, out, None)
     result: Tensor = dispatch(ROW, ("gated_add", None, rounding), tensors)
     return result
@@ -49,8 +49,8 @@ def norm_modulate(
         out: Receives the result. It may be a strided view, or an input itself.
     """
     form, weight, bias = norm_parts(norm, x)
-    a, a_term = _halves("scale", scale)
-    b, b_term = _halves("shift", shift)
+    a, a_term = halves("scale", scale)
+    b, b_term = halves("shift", shift)
     tensors = (None, x, None, None, weight, bias, a, a_term, b, b_term, index, out, None)
     result: Tensor = dispatch(ROW, ("norm_modulate", form, rounding, scale_offset), tensors)
     return result
@@ -68,15 +68,15 @@ def add_norm_modulate(
     With `rounding="once"` the norm sees h before it is rounded.
     """
     form, weight, bias = norm_parts(norm, residual)
-    g, g_term = _halves("gate", gate)
-    a, a_term = _halves("scale", scale)
-    b, b_term = _halves("shift", shift)
+    g, g_term = halves("gate", gate)
+    a, a_term = halves("scale", scale)
+    b, b_term = halves("shift", shift)
     tensors = (residual, x, g, g_term, weight, bias, a, a_term, b, b_term, index, out, residual_out)
     results: tuple[Tensor, Tensor] = dispatch(ROW, ("add_norm_modulate", form, rounding), tensors)
     return results
 
 
-def _halves(name: str, modulation: Modulation | None) -> tuple[Any, Any]:
+def halves(name: str, modulation: Modulation | None) -> tuple[Any, Any]:
     if not isinstance(modulation, tuple):
         return modulation, None
     if len(modulation) != 2 or modulation[0] is None or modulation[1] is None:

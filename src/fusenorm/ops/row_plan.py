@@ -63,7 +63,7 @@ def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) ->
     """One kernel for the add, PyTorch's norm, and one kernel for the modulation."""
     o = RowOperands(*tensors)
     norm, rounding, dtype = norm_of(options, o), options.rounding, options.dtype or o.stream.dtype
-    wide = torch.float32 if rounding == "once" else dtype
+    wide = torch.float32 if rounding == "once" else o.stream.dtype
     if o.residual is None:
         h = o.x.to(wide)
     else:
@@ -88,7 +88,7 @@ def _reference(options: RowOptions, o: RowOperands) -> Any:
         index = None
     common: dict[str, Any] = {"index": index, "rounding": options.rounding}
     if o.residual is None:
-        y = reference.norm_modulate(o.x, norm, scale=scale, shift=shift, scale_offset=options.scale_offset, **common)
+        y = reference.modulated(o.x, norm, scale, shift, index, options.scale_offset, options.rounding)
         results = [_into(o.out, y.clone() if y is o.x else y, dtype)]  # as from a kernel, it is a tensor of its own
     elif options.op == "gated_add":
         return reference.gated_add(o.residual.to(dtype), o.x, gate, out=o.out, **common)

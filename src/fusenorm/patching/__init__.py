@@ -8,14 +8,16 @@ from typing import Any
 from torch import nn
 
 from . import slots
-from .installed import Site, is_patched_forward, rewrite_of, why_not
+from .installed import HookSite, Site
+from .leaves import weight_norm
+from .registry import rewrite_of
 from .report import Report
 
 __all__ = ["Report", "patch", "unpatch"]
 
 
 def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
-    """Fuse the glue of every block that fusenorm knows, in place. Results keep their bits.
+    """Fuse every block, norm, RoPE and weight norm that fusenorm knows, in place. Results keep their bits.
 
     Parameters, state dicts, classes and hooks stay as they are. Patching again changes nothing.
 
@@ -26,32 +28,43 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
     Returns:
         What was patched, and what was skipped and why.
     """
-    report, chosen = Report(), []
-    for name, module in _named_modules(model_or_pipeline):
-        rewrite = rewrite_of(module)
-        if rewrite is None:
-            continue
-        reason = why_not(rewrite, module)
-        if reason is None and not slots.holding(module, slots.is_original, is_patched_forward):
-            reason = "something has replaced its forward"
-        if reason is None:
-            report.patched.append(name)
-            chosen.append(module)
-        else:
+    report, modules, hooks = Report(), [], []
+
+    def accepts(name: str, obstacle: str | None, replaced: str | None) -> bool:
+        if reason := obstacle or (replaced and f"something has replaced its {replaced}"):
             report.skipped[name] = reason
+        else:
+            report.patched.append(name)
+        return not reason
+
+    for name, module in _named_modules(model_or_pipeline):
+        if (rewrite := rewrite_of(module)) is not None and rewrite.recognises(module):
+            found = slots.holding(module, slots.is_original, slots.is_patched)
+            if accepts(name, rewrite.obstacle(module), None if found else "forward"):
+                modules.append(module)
+        for hook in weight_norm.hooks_of(module):
+            own = vars(hook).get("compute_weight")
+            replaced = None if own is None or slots.is_patched(module, own) else "compute_weight"
+            if accepts(f"{name}.{hook.name}".lstrip("."), weight_norm.hook_obstacle(hook), replaced):
+                hooks.append(hook)
     if strict and report.skipped:
         raise RuntimeError(f"strict: some parts cannot be fused, so nothing was patched\n{Report([], report.skipped)}")
-    for module in chosen:
+    for module in modules:
         for slot in slots.holding(module, slots.is_original):
             slot.put(Site(module).forward)
+    for hook in hooks:
+        vars(hook).setdefault("compute_weight", HookSite(hook).compute_weight)
     return report
 
 
 def unpatch(model_or_pipeline: Any) -> None:
     """Undo `patch`. Hooks that were added in between stay."""
     for _, module in _named_modules(model_or_pipeline):
-        for slot in slots.holding(module, is_patched_forward):
+        for slot in slots.holding(module, slots.is_patched):
             slot.restore()
+        for hook in weight_norm.hooks_of(module):
+            if slots.is_patched(module, hook.compute_weight):
+                del vars(hook)["compute_weight"]
 
 
 def _named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:

@@ -27,9 +27,11 @@ def known() -> dict[str, dict[str, list[str]]]:
 
 @functools.lru_cache(maxsize=256)
 def is_known(function: Any, name: str) -> bool:
-    """Whether `function` is the one with this full name, in a version that has been read."""
-    if not inspect.isfunction(function) or f"{function.__globals__.get('__name__')}.{function.__qualname__}" != name:
+    """Whether `function` is the one that upstream has under this full name, in a version that has been read."""
+    if not inspect.isfunction(function) or not name.endswith(f".{function.__qualname__}"):
         return False
+    if function.__globals__.get("__name__", "").partition(".")[0] != name.partition(".")[0]:
+        return False  # a copy in another package would call that one's helpers
     try:
         return fingerprint(function) in known().get(name, ())
     except (OSError, SyntaxError):  # there is no source to read

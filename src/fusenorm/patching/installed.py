@@ -1,8 +1,8 @@
-"""What stands in a patched module's `forward`.
+"""What stands in a patched module's `forward`, and in the hook of the older weight norm.
 
-A pickle of a patched model holds `Site(module, FORMAT).forward`. So those names, this module's path and those two
-arguments must stay. Everything else is looked up on each call, so a model that is loaded beside another diffusers is
-checked against that one.
+A pickle of a patched model holds `Site(module, FORMAT).forward` and `HookSite(hook, FORMAT).compute_weight`. So those
+names, this module's path and those arguments must stay. Everything else is looked up on each call, so a model that is
+loaded beside another diffusers is checked against that one.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .families import REWRITES
-from .fingerprints import is_known
-from .rewrite import Rewrite, run_stock
+from .leaves import weight_norm
+from .registry import rewrite_of
+from .rewrite import run_stock
+from .slots import Patch
 
 FORMAT = 1
-_BY_CLASS = {rewrite.cls: rewrite for rewrite in REWRITES}
 
 
-class Site:
+class Site(Patch):
     """A patched module. It is held weakly, so that `del model` frees the weights at once, as it does without a patch.
 
     What is installed is the bound method `forward`. For any other callable, a `functools.partial` too, Dynamo guards
@@ -41,28 +41,25 @@ class Site:
             raise ReferenceError("the module of this patched forward no longer exists")
         if torch.compiler.is_compiling():
             return self.stock(module, *args, **kwargs)
-        rewrite = rewrite_of(module)
-        if rewrite is None or self.version > FORMAT:
+        if self.version > FORMAT:
             return run_stock(module, "a newer fusenorm patched it", *args, **kwargs)
-        if reason := why_not(rewrite, module):
+        if (rewrite := rewrite_of(module)) is None:
+            return run_stock(module, "this fusenorm has no rewrite for it, or for its processor", *args, **kwargs)
+        if reason := rewrite.obstacle(module):
             return run_stock(module, reason, *args, **kwargs)
-        return rewrite.forward(module, *args, **kwargs)
+        return rewrite.run(module, args, kwargs)
 
 
-def is_patched_forward(module: nn.Module, forward: Any) -> bool:
-    return isinstance(getattr(forward, "__self__", None), Site)
+class HookSite(Patch):
+    """A patched hook of `torch.nn.utils.weight_norm`. Its `compute_weight` is installed on the hook."""
 
+    def __init__(self, hook: Any, version: int = FORMAT) -> None:
+        self.hook, self.version = hook, version
 
-def rewrite_of(module: nn.Module) -> Rewrite | None:
-    """The rewrite for the module's class or one of its bases. Comparing names imports nothing."""
-    for base in type(module).__mro__:
-        if rewrite := _BY_CLASS.get(f"{base.__module__}.{base.__qualname__}"):
-            return rewrite
-    return None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HookSite, (self.hook, self.version)
 
-
-def why_not(rewrite: Rewrite, module: nn.Module) -> str | None:
-    """Why the rewrite cannot stand in for this module now."""
-    if not is_known(type(module).forward, f"{rewrite.cls}.forward"):
-        return f"the source of {type(module).__name__}.forward is not one that this fusenorm knows"
-    return rewrite.obstacle(module)
+    def compute_weight(self, module: nn.Module) -> Any:
+        if torch.compiler.is_compiling() or self.version > FORMAT or weight_norm.hook_obstacle(self.hook):
+            return type(self.hook).compute_weight(self.hook, module)
+        return weight_norm.hooked_weight(self.hook, module)

@@ -1,8 +1,8 @@
 """Where a module's `forward` lives, and whether anything watches it.
 
 Offloading, caching and context parallelism wrap `forward` and keep the original in a slot of their own. A rewrite
-goes into that slot, so that it runs inside them. The private names of accelerate, diffusers and `nn.Module` that
-this takes are used here alone.
+goes into that slot, so that it runs inside them. The private names of accelerate, diffusers, kernels and `nn.Module`
+that this takes are used here alone.
 """
 
 from __future__ import annotations
@@ -16,6 +16,10 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Patch:
+    """The base of what `patch` installs."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,23 @@ def holding(module: nn.Module, *tests: Callable[[nn.Module, Any], bool]) -> list
     return [slot for slot in slots if any(test(module, getattr(slot.owner, slot.name, None)) for test in tests)]
 
 
-def is_unwatched(module: nn.Module) -> bool:
-    """Whether calling the module would run its class's `forward` and nothing else."""
+def is_patched(module: nn.Module, forward: Any) -> bool:
+    return isinstance(getattr(forward, "__self__", None), Patch)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling the module would run its class's `forward`, or fusenorm's stand-in for it, and nothing else."""
     state = vars(module)
     if any(state[name] or getattr(torch_module, "_global" + name) for name in _HOOKS):
         return False
-    return state.get("_compiled_call_impl") is None and is_original(module, module.forward)
+    forward = module.forward
+    return state.get("_compiled_call_impl") is None and (is_original(module, forward) or is_patched(module, forward))
+
+
+def has_hub_kernels(module: nn.Module) -> bool:
+    """Whether the `kernels` package has replaced a function that the module's `forward` calls."""
+    return not all(map(is_plain, vars(module).get("_kernel_funcs", {}).values()))
+
+
+def pre_hooks(module: nn.Module) -> list[Any]:
+    return list(vars(module)["_forward_pre_hooks"].values())

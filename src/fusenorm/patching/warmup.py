@@ -12,7 +12,7 @@ from ..runtime.device import capturing, facts
 from ..runtime.orders import MANY_ROWS
 from ..runtime.private import interference
 from ..runtime.threads import alongside
-from .rewrite import bypass
+from .norms import bypass
 
 Rehearsal = Sequence[tuple[nn.Module | None, Callable[[], object]]]  # each call, with the norm that it fuses
 FEW = MANY_ROWS  # tokens enough to need the same kernels as any greater number

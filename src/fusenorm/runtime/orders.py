@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.spec import Formula, Merge, Order
-from ..norm import ModuleRMSNorm, RoundedNorm
+from ..norm import ModuleRMSNorm, NarrowedNorm, RoundedNorm
 from ..operands import NormOptions, RopeOperands, RowOperands
 
 MANY_ROWS = 16  # from here on, the written-out order does not depend on the row count
@@ -107,6 +107,8 @@ def formula_of(options: NormOptions, operands: RowOperands | RopeOperands, seen:
         if any(t is not None and t.dtype == given and _misaligned(t) for t in passed_on):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
     order = order_of(kind, width, math.prod(seen.shape[:-1]))
+    if isinstance(norm, NarrowedNorm):
+        return Formula(order, round_before_weight=True, once=seen.once, narrowed=True)
     rounded = isinstance(norm, RoundedNorm)
     return Formula(order, norm.upcast, norm.unit_offset, norm.kind == "rms_unfused", rounded, seen.once)
 

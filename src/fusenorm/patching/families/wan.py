@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops import add_norm_modulate, gated_add, norm_modulate, norm_rope
+from ...norm import Norm
+from ...ops import add_norm_modulate, gated_add, norm_modulate
 from ...reference import Modulation
-from ..fingerprints import is_known
-from ..rewrite import FP32_LAYER_NORM, Rewrite, bypass, run_stock
+from ..heads import DEFAULTS, Rope, attend, projected, rotated
+from ..norms import bypass
+from ..rewrite import Rewrite, run_stock
+from ..streams import normed
 from ..warmup import FEW, Rehearsal, warm_up
 
 UPSTREAM = "diffusers.models.transformers.transformer_wan"
-PROCESSOR = f"{UPSTREAM}.WanAttnProcessor.__call__"
 TEXT_TOKENS = 512  # in I2V's context, the image's tokens come before these
 
 
 def block(self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any) -> Any:
     h, table = hidden_states, self.scale_shift_table
-    if torch.float64 in (h.dtype, table.dtype, temb.dtype):
+    if table.dtype == torch.float64:
         return run_stock(self, "it runs in float64", h, encoder_hidden_states, temb, rotary_emb)
     warm_up((UPSTREAM, h.shape[-1], temb.ndim), h, lambda: _rehearsal(self, h, temb, rotary_emb))
     shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = _modulations(table, temb)
@@ -63,7 +65,8 @@ def _join(
     module: Any, scale: Modulation | None = None, shift: Modulation | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Add a branch's result to the stream, and make the next branch's input. Returns that and the stream."""
-    if (norm := bypass(module, h)) is not None and norm.upcast:
+    if (found := bypass(module, h, torch.float32)) is not None and found.kind == "layer" and not found.unit_offset:
+        norm = Norm("layer", found.weight, found.bias, found.eps, upcast=True)
         if branch is None:
             return norm_modulate(h, norm, scale=scale, shift=shift), h
         return add_norm_modulate(h, branch, norm, gate=gate, scale=scale, shift=shift)
@@ -76,13 +79,11 @@ def attention(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None, rotary_emb: Any = None,
 ) -> Any:  # fmt: skip
-    upstream, processor = sys.modules[UPSTREAM], self.processor
+    upstream = sys.modules[UPSTREAM]
 
-    def attend(k: Tensor, v: Tensor, mask: Tensor | None, parallel: Any) -> Any:
-        v = v.unflatten(2, (self.heads, -1))
-        options = {"backend": processor._attention_backend, "parallel_config": parallel}
-        y = upstream.dispatch_attention_fn(q, k, v, attn_mask=mask, dropout_p=0.0, is_causal=False, **options)
-        return y.flatten(2).to(q.dtype)
+    def attend_to(k: Tensor, v: Tensor, mask: Tensor | None, parallel: bool) -> Tensor:
+        options = DEFAULTS if parallel else DEFAULTS | {"parallel_config": None}
+        return attend(self, UPSTREAM, q, k, v.unflatten(2, (self.heads, -1)), mask, **options)
 
     context, image = encoder_hidden_states, None
     if self.add_k_proj is not None and context is not None:
@@ -94,34 +95,18 @@ def attention(
     from_image = None
     if image is not None:
         image_k, image_v = upstream._get_added_kv_projections(self, image)
-        from_image = attend(_heads(image_k, self.norm_added_k, self.heads, None), image_v, None, None)
-    y = attend(k, v, attention_mask, processor._parallel_config if context is None else None)
-    y = y if from_image is None else y + from_image
-    return self.to_out[1](self.to_out[0](y))
+        from_image = attend_to(_heads(image_k, self.norm_added_k, self.heads, None), image_v, None, False)
+    y = attend_to(k, v, attention_mask, context is None)
+    return projected(self, y if from_image is None else y + from_image)
 
 
 def _heads(x: Tensor, module: Any, heads: int, rotary_emb: Any) -> Tensor:
-    """Normalise a projection across its heads, and rotate it if there are tables. Returns [B, L, H, Dh]."""
-    norm = bypass(module, x)
-    if norm is None:
-        x = module(x)
-    elif rotary_emb is None:
-        x = norm_modulate(x, norm)
-    x = x.unflatten(2, (heads, -1))
-    if rotary_emb is None:
-        return x
-    cos, sin = rotary_emb  # each entry is there twice
-    return norm_rope(x, cos[..., 0::2], sin[..., 1::2], interleaved=True, norm=norm, across_heads=True)
-
-
-def _other_processor(module: Any) -> str | None:
-    cls = type(module.processor)
-    if is_known(cls.__call__, PROCESSOR):
-        return None
-    return f"the source of its processor, {cls.__name__}, is not one that this fusenorm knows"
+    """Each entry is in the tables twice."""
+    rope = None if rotary_emb is None else Rope(rotary_emb[0][..., 0::2], rotary_emb[1][..., 1::2])
+    return rotated(normed(x, module), rope, heads)
 
 
 REWRITES = (
-    Rewrite(f"{UPSTREAM}.WanTransformerBlock", block, (FP32_LAYER_NORM,)),
-    Rewrite(f"{UPSTREAM}.WanAttention", attention, (PROCESSOR,), _other_processor),
+    Rewrite(f"{UPSTREAM}.WanTransformerBlock", block),
+    Rewrite(f"{UPSTREAM}.WanAttention", attention, processor=f"{UPSTREAM}.WanAttnProcessor"),
 )

@@ -1,0 +1,147 @@
+"""`fusenorm verify`: run a user's own checkpoint stock and then patched, and compare every bit."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..patching import patch
+from ..runtime.trace import Call, trace
+from .case import tensors_in
+from .example import Example
+from .inputs import Sizes
+
+Run = Callable[[], Sequence[Tensor]]
+_PROMPT = "A lighthouse on a cliff at dawn, with waves breaking below"
+
+
+class Unusable(Exception):
+    """The checkpoint cannot be loaded, or does not run as it is."""
+
+
+def verify(checkpoint: str, subfolder: str, dtype: torch.dtype, steps: int, offload: bool) -> int:
+    """Print the report, equality and the speed-up. Returns 1 if a bit differs."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        model, run = _load(checkpoint, subfolder, dtype, device, steps, offload)
+        first, (stock, stock_s) = run(), _timed(run)
+    except Exception as error:
+        raise Unusable(f"cannot run {checkpoint}: {type(error).__name__}: {error}") from error
+    print(f"{type(model).__name__} from {checkpoint}, in {dtype} on {device}")
+    print(patch(model))
+    with trace() as calls:
+        compiling = run()
+    patched, patched_s = _timed(run)
+    differ = max(_differing(compiling, stock), _differing(patched, stock))
+    show_outcome(calls, stock_s, patched_s)
+    print(f"equal: {not differ} ({differ} of {sum(t.numel() for t in stock)} output values differ)")
+    if _differing(first, stock):
+        print("The stock model does not repeat its own results, so this comparison says nothing about the patch.")
+    elif any(t.isnan().any() for t in stock):
+        print("The stock results hold NaN, which can hide a difference. Try another --dtype.")
+    return int(differ > 0)
+
+
+def show_outcome(calls: Sequence[Call], stock_s: float, patched_s: float) -> None:
+    paths = Counter(call.path for call in calls)
+    print("paths:", ", ".join(f"{count} {path}" for path, count in paths.items()) or "none")
+    for (op, reason), count in Counter((call.op, call.reason) for call in calls if call.reason).most_common(8):
+        print(f"  {count} {op}: {reason}")
+    if paths["kernel"] or paths["split"]:
+        print(f"speed-up: {stock_s / patched_s:.2f}x ({stock_s:.3g} s stock, {patched_s:.3g} s patched)")
+    else:
+        print("No kernel ran, so there is no speed-up.")
+
+
+def _load(
+    checkpoint: str, subfolder: str, dtype: torch.dtype, device: str, steps: int, offload: bool
+) -> tuple[Any, Run]:
+    if not subfolder and _read(checkpoint, "", "model_index.json") is not None:
+        pipeline = importlib.import_module("diffusers").DiffusionPipeline.from_pretrained(checkpoint, torch_dtype=dtype)
+        pipeline.set_progress_bar_config(disable=True)
+        if offload and device == "cuda":
+            pipeline.enable_model_cpu_offload()
+        else:
+            pipeline.to(device)
+        return pipeline, partial(_generate, pipeline, steps)
+    if (config := _read(checkpoint, subfolder, "config.json")) is None:
+        raise FileNotFoundError("it is not a folder or a Hub repository with a model_index.json or a config.json")
+    package = "diffusers" if "_class_name" in config else "transformers"
+    library, name = (
+        importlib.import_module(package),
+        config.get("_class_name") or (config.get("architectures") or [""])[0],
+    )
+    cls = getattr(library, name) if package == "diffusers" else getattr(library, name, library.AutoModel)
+    model = cls.from_pretrained(checkpoint, subfolder=subfolder, torch_dtype=dtype).to(device).eval()
+    if package == "diffusers":
+        video = "3D" in name
+        example = Example(
+            name, f"diffusers.{name}", dict(model.config), Sizes(grid=(3, 16, 16) if video else (1, 32, 32))
+        )
+    else:
+        new_tokens = steps if model.can_generate() and model.main_input_name == "input_ids" else 0
+        example = Example(
+            name, f"transformers.{type(model).__name__}", model.config.to_dict(), Sizes(text=64), new_tokens
+        )
+    inputs = example.inputs(dtype, device)
+
+    def run() -> Sequence[Tensor]:
+        torch.manual_seed(0)
+        return example.run(model, inputs)
+
+    return model, run
+
+
+def _read(checkpoint: str, subfolder: str, name: str) -> Any:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    file = Path(checkpoint, subfolder, name)
+    if not Path(checkpoint).is_dir():
+        try:
+            file = Path(hf_hub_download(checkpoint, name, subfolder=subfolder or None))
+        except EntryNotFoundError:
+            return None
+    return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
+
+
+def _generate(pipeline: Any, steps: int) -> list[Tensor]:
+    """The pipeline's own defaults, with a fixed prompt and seed. One that needs an image gets a gradient of greys."""
+    parameters = inspect.signature(pipeline.__call__).parameters
+    torch.manual_seed(0)
+    given = {"prompt": _PROMPT, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
+    if "image" in parameters and parameters["image"].default is inspect.Parameter.empty:
+        given["image"] = importlib.import_module("PIL.Image").linear_gradient("L").convert("RGB")
+    output = pipeline(**{name: value for name, value in (given | {"output_type": "np"}).items() if name in parameters})
+    results = [torch.as_tensor(value) for value in output.values() if hasattr(value, "shape")] or [*tensors_in(output)]
+    if not results:
+        raise ValueError("the pipeline returned no array to compare")
+    return results
+
+
+def _timed(run: Run) -> tuple[Sequence[Tensor], float]:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    started = time.perf_counter()
+    results = run()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return results, time.perf_counter() - started
+
+
+def _differing(got: Sequence[Tensor], want: Sequence[Tensor]) -> int:
+    """The sign of zero counts, and any NaN matches any other."""
+    if [(t.shape, t.dtype) for t in got] != [(t.shape, t.dtype) for t in want]:
+        return sum(t.numel() for t in want)
+    pairs = zip(got, want, strict=True)
+    return sum(int((((a != b) | (a.signbit() != b.signbit())) & ~(a.isnan() & b.isnan())).sum()) for a, b in pairs)

@@ -1,0 +1,84 @@
+"""Flux.1. Its first norms are AdaLayerNorm modules, which are patched as leaves."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..heads import ADAPTER_KEYWORDS, attend, diffusers_rope, joined_then_rotated, projected, rotated
+from ..rewrite import Rewrite
+from ..slots import is_plain
+from ..streams import add, clipped, feed_forward, normed, rejoined
+
+UPSTREAM = "diffusers.models.transformers.transformer_flux"
+
+
+def double_block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    image_rotary_emb: Any = None, joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    y, *tables = self.norm1(hidden_states, emb=temb)
+    text_y, *text_tables = self.norm1_context(encoder_hidden_states, emb=temb)
+    y, text_y, *adapter = self.attn(
+        hidden_states=y, encoder_hidden_states=text_y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {}
+    )
+    image = feed_forward(hidden_states, y, [t[:, None] for t in tables], self.norm2, self.ff)
+    if adapter:
+        image = image + adapter[0]
+    text_tables = [t[:, None] for t in text_tables]
+    return clipped(feed_forward(encoder_hidden_states, text_y, text_tables, self.norm2_context, self.ff_context)), image
+
+
+def single_block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    image_rotary_emb: Any = None, joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    parts, boundary = (encoder_hidden_states, hidden_states), encoder_hidden_states.shape[1]
+    h = rejoined(*parts) if is_plain(self.norm) else torch.cat(parts, 1)  # a hook may write to its input
+    y, gate = self.norm(h, emb=temb)
+    mlp = self.act_mlp(self.proj_mlp(y))
+    y = self.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})
+    y = torch.cat([y, mlp], 2)
+    h = clipped(add(h, self.proj_out(y), gate[:, None]))
+    return h[:, :boundary], h[:, boundary:]
+
+
+def attention(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
+) -> Any:  # fmt: skip
+    y = attend_jointly(self, UPSTREAM, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+    if encoder_hidden_states is None:
+        return y
+    text, image = y.tensor_split([encoder_hidden_states.shape[1]], 1)
+    return projected(self, image.contiguous()), self.to_add_out(text.contiguous())
+
+
+def attend_jointly(
+    self: Any, upstream: str, x: Tensor, text: Tensor | None, mask: Tensor | None, angles: Any
+) -> Tensor:
+    """Attention over the text's tokens, if the module has layers for them, and then x's."""
+    q, k, v, *of_text = sys.modules[upstream]._get_qkv_projections(self, x, text)
+    q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
+    q, k, rope = normed(q, self.norm_q), normed(k, self.norm_k), diffusers_rope(angles, v)
+    if self.added_kv_proj_dim is None:
+        q, k = rotated(q, rope), rotated(k, rope)
+    else:
+        text_q, text_k, text_v = (t.unflatten(-1, (-1, self.head_dim)) for t in of_text)
+        q = joined_then_rotated(normed(text_q, self.norm_added_q), q, rope)
+        k = joined_then_rotated(normed(text_k, self.norm_added_k), k, rope)
+        v = torch.cat([text_v, v], 1)
+    return attend(self, upstream, q, k, v, mask)
+
+
+REWRITES = (
+    Rewrite(f"{UPSTREAM}.FluxTransformerBlock", double_block),
+    Rewrite(f"{UPSTREAM}.FluxSingleTransformerBlock", single_block),
+    Rewrite(
+        f"{UPSTREAM}.FluxAttention", attention, (f"{UPSTREAM}.apply_rotary_emb",),
+        f"{UPSTREAM}.FluxAttnProcessor", ADAPTER_KEYWORDS,
+    ),
+)  # fmt: skip

@@ -1,0 +1,66 @@
+"""LTX-Video. Its QK norms run across heads, and each head has RoPE tables of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..heads import DEFAULTS, Rope, attend, projected, rotated
+from ..rewrite import Rewrite
+from ..streams import add, join, normed, with_table
+
+UPSTREAM = "diffusers.models.transformers.transformer_ltx"
+
+
+def block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    image_rotary_emb: Any = None, encoder_attention_mask: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    h, first = hidden_states, normed(hidden_states, self.norm1)
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = with_table(self.scale_shift_table, temb)
+    y = self.attn1(
+        hidden_states=first.modulated(scale, shift), encoder_hidden_states=None, image_rotary_emb=image_rotary_emb
+    )
+    h = add(h, y, gate)
+    y = self.attn2(
+        h, encoder_hidden_states=encoder_hidden_states, image_rotary_emb=None, attention_mask=encoder_attention_mask
+    )
+    y, h = join(h, y, None, self.norm2, ff_scale, ff_shift)
+    return add(h, self.ff(y), ff_gate)
+
+
+def attention(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
+) -> Tensor:  # fmt: skip
+    context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+    mask, rope = per_head(self, attention_mask, context), interleaved(image_rotary_emb, self.heads)
+    q, k, v = self.to_q(hidden_states), self.to_k(context), self.to_v(context).unflatten(2, (self.heads, -1))
+    q = rotated(normed(q, self.norm_q), rope, self.heads)
+    k = rotated(normed(k, self.norm_k), rope, self.heads)
+    return projected(self, attend(self, UPSTREAM, q, k, v, mask, **DEFAULTS))
+
+
+def per_head(self: Any, mask: Tensor | None, context: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    prepared: Tensor = self.prepare_attention_mask(mask, context.shape[1], len(context))
+    return prepared.view(len(context), self.heads, -1, prepared.shape[-1])
+
+
+def interleaved(tables: Sequence[Tensor] | None, heads: int) -> Rope | None:
+    """From cos and sin of [B, L, H * Dh]."""
+    if tables is None:
+        return None
+    cos, sin = (t.unflatten(-1, (heads, -1)) for t in tables)
+    return Rope(cos, sin, widened=True, per_channel=True)
+
+
+REWRITES = (
+    Rewrite(f"{UPSTREAM}.LTXVideoTransformerBlock", block),
+    Rewrite(
+        f"{UPSTREAM}.LTXAttention", attention, (f"{UPSTREAM}.apply_rotary_emb",), f"{UPSTREAM}.LTXVideoAttnProcessor"
+    ),
+)

@@ -1,0 +1,1 @@
+"""Rewrites for small modules that any model may have."""

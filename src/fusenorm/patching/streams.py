@@ -1,0 +1,110 @@
+"""A block's work on its residual streams. Unlike the public operations, results take the dtypes that eager gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..norm import Norm, result_dtype
+from ..ops import add_norm_modulate, gated_add
+from ..ops.forms import norm_modulate_as
+from ..reference import Modulation
+from ..runtime.private import interference
+from .norms import bypass
+from .rewrite import needs_gradient
+
+
+class Normed(NamedTuple):
+    """`norm(x)`, left for the next operation to compute."""
+
+    x: Tensor
+    norm: Norm | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return result_dtype(self.norm, self.x.dtype)
+
+    def modulated(
+        self, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None
+    ) -> Tensor:
+        if self.norm is None and scale is None and shift is None:
+            return self.x
+        return norm_modulate_as(_promoted(self.dtype, scale, shift), self.x, self.norm, scale, shift, index)
+
+
+def normed(x: Tensor, module: Any) -> Normed:
+    """A module that cannot be fused is called now, so modules run in upstream's order. Offloading relies on that."""
+    return _normed(x, module, bypass(module, x))
+
+
+def add(h: Tensor, branch: Tensor, gate: Modulation | None = None, index: Tensor | None = None) -> Tensor:
+    return gated_add(h.to(_promoted(h.dtype, branch, gate)), branch, gate, index=index)
+
+
+def join(
+    h: Tensor, branch: Tensor, gate: Modulation | None,
+    module: Any, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Add a branch's result to the stream, and make the next branch's input. Returns that and the stream."""
+    h = h.to(_promoted(h.dtype, branch, gate))
+    norm = bypass(module, h)
+    if norm is not None and _promoted(result_dtype(norm, h.dtype), scale, shift) == h.dtype:
+        return add_norm_modulate(h, branch, norm, gate=gate, scale=scale, shift=shift, index=index)
+    h = gated_add(h, branch, gate, index=index)
+    return _normed(h, module, norm).modulated(scale, shift, index), h
+
+
+def feed_forward(
+    h: Tensor, branch: Tensor, tables: Sequence[Modulation], norm: Any, ff: Any, index: Tensor | None = None
+) -> Tensor:
+    """The second half of a block. The tables are the branch's gate, then the feed-forward's shift, scale, gate."""
+    gate, shift, scale, ff_gate = tables
+    y, h = join(h, branch, gate, norm, scale, shift, index)
+    return add(h, ff(y), ff_gate, index)
+
+
+def with_table(table: Tensor, temb: Tensor) -> Sequence[Modulation]:
+    """Each row of a learned table [N, D] plus its part of temb [B, L or 1, N * D]. Per token, the kernels add them."""
+    table, temb = table.to(temb.device), temb.reshape(*temb.shape[:2], len(table), -1)
+    return (table + temb).unbind(2) if temb.shape[1] == 1 else list(zip(table, temb.unbind(2), strict=True))
+
+
+def clipped(h: Tensor) -> Tensor:
+    return h.clip(-65504, 65504) if h.dtype == torch.float16 else h
+
+
+def rejoined(first: Tensor, second: Tensor) -> Tensor:
+    """The tokens of both, for reading only. If they are the two parts of one tensor, that is not copied."""
+    if (
+        are_plain(first, second)
+        and first.ndim == 3
+        and first.dtype == second.dtype
+        and first.shape[::2] == second.shape[::2]
+    ):
+        (batch, length, width), total = first.shape, first.shape[1] + second.shape[1]
+        strides = (total * width, width, 1)
+        inside = first.storage_offset() == 0 and first.untyped_storage().nbytes() == batch * strides[0] * first.itemsize
+        adjacent = second.storage_offset() == length * width and second.untyped_storage() is first.untyped_storage()
+        if inside and adjacent and first.stride() == second.stride() == strides:
+            return first.as_strided((batch, total, width), strides)
+    return torch.cat([first, second], 1)
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing records what is done with these, so that their memory can be shared or written to."""
+    plain = all(t is None or type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
+    return plain and not needs_gradient(*tensors) and not interference()
+
+
+def _normed(x: Tensor, module: Any, norm: Norm | None) -> Normed:
+    return Normed(x, norm) if norm is not None or module is None else Normed(module(x))
+
+
+def _promoted(dtype: torch.dtype, *operands: Modulation | None) -> torch.dtype:
+    for operand in operands:
+        for t in operand if isinstance(operand, tuple) else (operand,):
+            dtype = dtype if t is None or t.dtype == dtype else torch.promote_types(dtype, t.dtype)
+    return dtype

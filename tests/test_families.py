@@ -1,0 +1,243 @@
+"""Each family's patched model, on the kernel path."""
+
+import threading
+from collections import Counter
+from dataclasses import replace
+
+import diffusers
+import offline
+import pytest
+import torch
+from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits
+from tiny import DIFFUSION, TINY, changed, check_patched, run
+
+import fusenorm
+from fusenorm.bench import zoo
+from fusenorm.patching import warmup
+from fusenorm.runtime import launch
+
+# With one block of each kind: norm_modulate, add_norm_modulate, gated_add, norm_rope and weight_norm.
+OPERATIONS = {
+    "wan": (3, 2, 1, 2, 0),
+    "wan_i2v": (6, 2, 1, 2, 0),
+    "wan_ti2v": (3, 2, 1, 2, 0),
+    "flux": (4, 2, 3, 6, 0),
+    "flux2": (4, 2, 3, 6, 0),
+    "qwen_image": (4, 2, 2, 4, 0),
+    "qwen_image_edit": (4, 2, 2, 4, 0),
+    "hunyuan_video": (8, 2, 3, 4, 0),
+    "hunyuan_video_token_replace": (8, 2, 3, 4, 0),
+    "ltx": (3, 1, 2, 2, 0),
+    "ltx2": (10, 4, 4, 8, 0),
+    "ltx2_3": (12, 4, 4, 8, 0),
+    "minimax_h3": (3, 1, 1, 2, 0),
+    "llama": (3, 0, 0, 2, 0),
+    "qwen3": (5, 0, 0, 2, 0),
+    "gemma3": (7, 0, 0, 2, 0),
+    "deepseek_v3": (5, 0, 0, 0, 0),
+    "t5": (3, 0, 0, 0, 0),
+    "wav2vec2": (0, 0, 0, 0, 1),
+    "oobleck": (0, 0, 0, 0, 18),
+}
+NAMES = ("norm_modulate", "add_norm_modulate", "gated_add", "norm_rope", "weight_norm")
+PATH = "kernel" if GPU else "torch"
+
+
+def one_block(example):
+    counts = ("num_layers", "num_single_layers", "num_hidden_layers")
+    return changed(example, **{name: 1 for name in counts if name in example.config})
+
+
+def check(example, dtype=BF16, prepare=lambda model: None):
+    prepare(model := example.build(dtype, DEVICE))
+    return check_patched(example, model, example.inputs(dtype, DEVICE))
+
+
+def paths(calls):
+    return {call.path for call in calls}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("family", TINY)
+def test_equal_to_stock(family, dtype):
+    calls = check(one_block(TINY[family]), dtype)
+    assert paths(calls) == {"kernel"}
+    counts, expected = Counter(call.op for call in calls), list(OPERATIONS[family])
+    if family == "wan_i2v" and dtype == FP32:
+        expected[0] -= 2  # with nothing to cast, the image's norms are PyTorch's single kernel
+    assert [counts[name] for name in NAMES] == expected
+
+
+@pytest.mark.parametrize("cast", [False, True], ids=["from_pretrained", "to"])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("family", TINY)
+def test_two_blocks_with_the_dtypes_of_either_way_of_loading(family, dtype, cast, plain_cpu):
+    example = changed(TINY[family], {"batch": 1} if cast else {})
+    calls = check(example, dtype, lambda model: cast and torch.nn.Module.to(model, dtype))
+    assert {(call.op in NAMES, call.path) for call in calls} == {(True, PATH)}
+
+
+@pytest.mark.parametrize(("weights", "autocast"), [(FP32, BF16), (BF16, BF16), (FP32, FP16)], ids=str)
+@pytest.mark.parametrize("family", TINY)
+def test_autocast(family, weights, autocast, plain_cpu):
+    with torch.autocast(DEVICE, autocast):
+        calls = check(TINY[family], weights)
+    assert paths(call for call in calls if call.op in NAMES) == {PATH}
+    assert all("autocast" in call.reason or "one dtype" in call.reason for call in calls if call.op not in NAMES)
+
+
+@pytest.mark.parametrize("family", ["wan", "flux", "qwen_image", "hunyuan_video", "ltx", "minimax_h3", "qwen3"])
+def test_mixed_dtypes_on_the_kernel_path(family):
+    """The norms are kept in fp32, and autocast lets the layers after them take that."""
+
+    def widen(model):
+        for module in model.modules():
+            if "RMSNorm" in type(module).__name__:
+                module.float()
+
+    with torch.autocast(DEVICE, BF16):
+        calls = check(one_block(TINY[family]), BF16, widen)
+    assert paths(call for call in calls if call.op in NAMES) == {"kernel"}
+
+
+@pytest.mark.parametrize("family", ["wan", "wan_i2v", "flux", "flux2", "minimax_h3"])
+def test_fused_projections(family):
+    example = changed(one_block(TINY[family]), {"batch": 1})
+    assert paths(check(example, prepare=lambda model: model.fuse_qkv_projections())) == {"kernel"}
+
+
+def test_wan_with_no_cross_attention_norm():
+    assert paths(check(changed(one_block(TINY["wan"]), cross_attn_norm=False))) == {"kernel"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"isolate_modalities": True},
+        {"spatio_temporal_guidance_blocks": [0]},
+        {"spatio_temporal_guidance_blocks": [1], "perturbation_mask": [0.0, 1.0]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("prompt_adaln", [False, True])
+def test_ltx2s_guidance(options, prompt_adaln, plain_cpu):
+    example = changed(TINY["ltx2_3"], use_prompt_adaln_single=prompt_adaln)
+    masks = {name: torch.tensor(value, device=DEVICE, dtype=BF16) for name, value in options.items() if "mask" in name}
+    calls = check_patched(example, example.build(BF16, DEVICE), example.inputs(BF16, DEVICE) | options | masks)
+    assert {(call.op in NAMES, call.path) for call in calls} == {(True, PATH)}
+
+
+@pytest.mark.parametrize("family", ["flux", "hunyuan_video", "ltx", "minimax_h3", "llama"])
+def test_rope_tables_whose_entries_do_not_repeat(family):
+    def perturb(model):
+        (rope,) = (m for name, m in model.named_modules() if name.endswith(("rope", "pos_embed", "rotary_emb")))
+        rope.register_forward_hook(lambda module, args, tables: tuple(t + t.roll(1, -1) / 3 for t in tables))
+
+    assert paths(check(changed(one_block(TINY[family]), {"batch": 1}), FP32, perturb)) == {"kernel"}
+
+
+@pytest.mark.parametrize("family", DIFFUSION)
+def test_every_module_is_called_in_upstreams_order(family, plain_cpu):
+    """A hook on each. Offloading with prefetch learns the order, and then relies on it."""
+    example, order = TINY[family], []
+
+    def watch(model):
+        for name, module in model.named_modules():
+            module.register_forward_pre_hook(lambda module, args, name=name: order.append(name))
+            if "norm" in name.rpartition(".")[2] and not list(module.children()):
+                module.register_forward_hook(lambda module, args, y: y * 1.5)
+
+    calls = check(example, prepare=watch)
+    assert order[: len(order) // 2] == order[len(order) // 2 :]
+    assert paths(call for call in calls if call.op in NAMES) == {PATH}
+    assert all("hooks" in call.reason for call in calls if call.op not in NAMES)
+
+
+@pytest.mark.parametrize("name", ["norm1", "norm2", "norm3", "attn1.norm_q", "attn2.norm_k"])
+def test_a_hooked_norm_is_called_and_the_rest_stays_fused(name):
+    def hook(model):
+        model.blocks[0].get_submodule(name).register_forward_hook(lambda module, args, result: result * 1.5)
+
+    calls = check(one_block(TINY["wan_ti2v"]), prepare=hook)
+    assert ["hooks" in call.reason for call in calls if call.path != "kernel"] == [True]
+
+
+@pytest.mark.parametrize(("family", "cats"), [("flux", 2 + 1 + 2), ("hunyuan_video", 2 + 1 + 2)])
+def test_q_k_and_the_single_blocks_stream_are_not_concatenated(family, cats, monkeypatch):
+    """What is left: v in each double block, the stream once, and each single block's input to its last layer."""
+    example, seen, cat = changed(TINY[family], {"batch": 1}), [], torch.cat
+    model = example.build(BF16, DEVICE)
+    fusenorm.patch(model)
+    if GPU:
+        run(example, model, example.inputs(BF16, DEVICE))  # the self-check has some of its own
+    first, last = model.transformer_blocks[0], model.single_transformer_blocks[-1]
+    first.register_forward_pre_hook(lambda *_: monkeypatch.setattr(torch, "cat", lambda *a: seen.append(1) or cat(*a)))
+    last.register_forward_hook(lambda *_: monkeypatch.undo())
+    with fusenorm.trace() as calls:
+        example.run(model, example.inputs(BF16, DEVICE))
+    assert (len(seen), paths(call for call in calls if call.op in NAMES)) == (cats, {"kernel"})
+
+
+@pytest.mark.parametrize("family", [*DIFFUSION, "qwen3"])
+def test_a_second_prompt_length_or_resolution_compiles_nothing(family):
+    def variants(sizes):
+        example = changed(TINY[family], sizes)
+        fusenorm.patch(model := example.build(BF16, "cpu"))
+        found = offline.launches_of(model, only_kernels=False, **example.inputs(BF16, "cpu"))
+        return set(map(launch.variant_of, found))
+
+    more = 512 * (family == "wan_i2v")
+    first = variants({"batch": 1, "grid": (2, 4, 4), "text": more or 24})
+    assert first
+    assert variants({"batch": 1, "grid": (3, 4, 6), "text": more or 37}) <= first
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("example", zoo.DIFFUSION, ids=lambda example: example.name)
+def test_real_widths(example):
+    """Wan gets a batch of two. The others keep the benchmark's sizes."""
+    sizes = {"batch": 2, "grid": (5, 15, 26)} if "Wan" in example.name else {}
+    assert paths(check(changed(one_block(example), sizes))) == {"kernel"}
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 5, 32])
+@pytest.mark.parametrize("example", zoo.LANGUAGE[::6], ids=lambda example: example.cls)
+def test_prefill_and_64_decode_steps_at_real_width(example, batch):
+    example = replace(changed(example, {"batch": batch, "text": 77}, num_hidden_layers=2), new_tokens=65)
+    calls = check(example)
+    assert (paths(calls), sum(call.op == "norm_rope" for call in calls)) == ({"kernel"}, 65 * 4)
+
+
+def test_50_denoising_steps_of_flux(plain_cpu):
+    example = changed(zoo.FLUX, num_layers=1, num_single_layers=2) if GPU else TINY["flux"]
+    model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
+
+    def denoise():
+        scheduler, latents = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0), inputs["hidden_states"]
+        scheduler.set_timesteps(50, device=DEVICE)
+        for t in scheduler.timesteps:
+            step = {"hidden_states": latents, "timestep": t.expand(len(latents)) / 1000}
+            latents = scheduler.step(example.run(model, inputs | step)[0], t, latents).prev_sample
+        return latents
+
+    want = denoise()
+    assert want.isfinite().all()
+    fusenorm.patch(model, strict=True)
+    with fusenorm.trace() as calls:
+        assert_same_bits(denoise(), want)
+    assert {(call.op in NAMES, call.path) for call in calls} == {(True, PATH)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["wan", "wan_ti2v"])
+def test_wans_warm_up_compiles_every_kernel_for_every_length(family, fresh, monkeypatch):
+    build, threads = launch._compile_and_load, []
+    monkeypatch.setattr(launch, "_compile_and_load", lambda *a: threads.append(threading.current_thread()) or build(*a))
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(warmup, "_warm", set())
+    for sizes in ({"batch": 1, "grid": (3, 3, 5)}, {"batch": 3, "grid": (1, 5, 7)}):
+        assert paths(check(changed(TINY[family], sizes))) == {"kernel"}
+    assert len(threads) == 8  # six for the block, and two for the self-check
+    assert threading.current_thread() not in threads
