@@ -239,7 +239,7 @@ def test_without_triton_or_diffusers():
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
-    assert result.stdout == "32.0 Triton is not installed []\n", result.stderr
+    assert result.stdout == "32.0 Triton is not installed ['']\n", result.stderr
 
 
 @pytest.mark.gpu
