@@ -2,6 +2,7 @@
 
 import pickle
 import pickletools
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from diffusers.models import normalization
 from support import BF16, DEVICE, DTYPES, FP16, FP32, TOKENS, assert_same_bits, cuda_arithmetic, rand
 from tiny import TINY, check_patched, run
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils import checkpoint
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama import modeling_llama
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
@@ -152,6 +155,8 @@ UNKNOWN = {
     "draws numbers": lambda self, x, r: (torch.rand(1), rms(self, x, r))[1],
     "remembers": remembers,
     "reads an object": lambda self, x, r: 2 * x if self.options["double"] else rms(self, x, r),
+    "tests an object's type": lambda self, x, r: 2 * x if isinstance(self.options, dict) else rms(self, x, r),
+    "sets a buffer": lambda self, x, r: (setattr(self, "kept", r), rms(self, x, r))[1],
     "returns two": lambda self, x, r: (rms(self, x, r), x),
     "returns a list": lambda self, x, r: [rms(self, x, r)],
 }
@@ -161,9 +166,11 @@ UNKNOWN = {
 def test_anything_else_is_left_alone(name):
     module = trained(written(UNKNOWN[name])())
     module.options = {"double": False}
+    module.register_buffer("kept", kept := torch.zeros(3))
     before, state = set(vars(module)), torch.get_rng_state()
     assert fusenorm.patch(module, strict=True) == fusenorm.Report()
     assert set(vars(module)) == before
+    assert module.kept is kept
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -183,6 +190,40 @@ def test_each_call_is_recognised_anew():
     assert "not a norm that fusenorm knows" in compare(module.train(), x)[0].reason
     module.eval()._scale = lambda x: 3
     assert "not a norm that fusenorm knows" in compare(module, x)[0].reason
+
+
+def test_modules_of_one_class_are_told_apart(monkeypatch):
+    cls = written(lambda self, x, r: rms(self, x, r) if self.smooth is None else rms(self, x, r) / self.smooth)
+    model, x = nn.Sequential(trained(cls()), trained(cls())), rand(3, D)
+    for module, smooth in zip(model, (None, rand(D)), strict=True):
+        module.register_buffer("smooth", smooth)
+    assert fusenorm.patch(model).patched == ["0"]
+    assert compare(model[0], x)[0].path == "kernel"
+    monkeypatch.setattr(cls, "_scale", lambda self, x: 3)
+    assert compare(model[0], x)[0].path == "torch"
+
+
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(D, bias=False), lambda: nn.RMSNorm(D)], ids=["layer", "rms"])
+def test_a_pruned_norms_further_parameter_is_not_its_bias(make, any_size):
+    module = prune.l1_unstructured(trained(make()), "weight", 0.25)
+    assert compare(module, rand(3, D))[0].path == "kernel"
+
+
+def test_an_odd_parameter_does_not_stop_patch():
+    module = written(rms)()
+    module.unused = nn.Parameter(torch.ones(4, 16))
+    assert fusenorm.patch(module) == fusenorm.Report()
+
+
+def test_recognition_is_unseen_by_selective_checkpointing():
+    module, x = trained(written(rms)()), rand(3, D).requires_grad_()
+    (want,) = torch.autograd.grad(module(x).square().sum(), x)
+    fusenorm.patch(module)
+    context = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.rsqrt.default])
+    with fusenorm.trace() as calls:
+        y = checkpoint.checkpoint(module, x, use_reentrant=False, context_fn=context)
+    assert calls[0].reason == "it needs a gradient"
+    assert_same_bits(torch.autograd.grad(y.square().sum(), x)[0], want)
 
 
 def test_further_arguments_and_gradients_go_to_the_stock_code():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_Result = TypeVar("_Result")
 _CASTS = {"to", "float", "type_as", "type", "half", "bfloat16"}
 _COMMUTATIVE = {"add", "mul"}
 _ARITHMETIC = {*_COMMUTATIVE, "pow", "square", "mean", "rsqrt", "layer_norm", "rms_norm", "neg"}
@@ -20,13 +22,19 @@ class Expression(NamedTuple):
     numbers: tuple[float, ...]  # the floats in it, one of which is a norm's eps
 
 
-class Hidden:
-    """Stands for a value that a function must not depend on."""
+class _Hidden:
+    """Stands for a size that a function must not depend on."""
 
     def _refuse(self, *args: object) -> NoReturn:
-        raise ValueError("it depends on a value that may change from call to call")
+        raise ValueError("it depends on a size that may change from call to call")
 
     __bool__ = __eq__ = __ne__ = __hash__ = __getattr__ = _refuse
+
+
+def apart(function: Callable[[], _Result]) -> _Result:
+    """Call it in a thread of its own, where none of the caller's modes, transforms or autocast applies."""
+    with ThreadPoolExecutor(1, "fusenorm-recognition") as pool:
+        return pool.submit(function).result()
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -36,13 +44,13 @@ def stand_in(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def expression_of(
     function: Callable[..., Any], inputs: Mapping[str, Tensor | None], strict: bool = False
 ) -> Expression:
-    """Run `function(*inputs.values())` on stand-ins, and record its operations.
+    """Run `function(*inputs.values())` on stand-ins, and record its operations. Make those and call this `apart`.
 
     If `strict`, the tree holds for all inputs of those dtypes, ranks and last sizes. A function that asks for anything
     else about a tensor, such as its device or its length, raises `ValueError`.
     """
     recorder = _Recorder(inputs, strict)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), recorder:
+    with torch.no_grad(), recorder:
         result = function(*inputs.values())
     if isinstance(result, (tuple, list)) and len(result) == 1:  # in a tree, that reads like its element
         raise ValueError("it returns a sequence of one")
@@ -81,7 +89,7 @@ class _Recorder(TorchFunctionMode):
         if self._strict and name not in _HARMLESS:
             raise ValueError(f"it uses {name}")
         if self._strict and name in ("shape", "size"):
-            sizes = (*(Hidden() for _ in args[0].shape[:-1]), *args[0].shape[-1:])
+            sizes = (*(_Hidden() for _ in args[0].shape[:-1]), *args[0].shape[-1:])
             return next((sizes[dim] for dim in (*args[1:], *kwargs.values())), sizes)
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):

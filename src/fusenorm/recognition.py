@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import copy
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .expressions import Hidden, expression_of, stand_in
+from .expressions import apart, expression_of, stand_in
 from .norm import KINDS, ModuleRMSNorm, NarrowedNorm, Norm, RoundedNorm, width_of
 
-SETTINGS = frozenset((bool, int, float, str, tuple, torch.dtype, torch.Size, type(None)))
+Reads = dict[str, object]  # the attributes that a module's `forward` read, as `setting` gives them
+
+_PLAIN = frozenset((bool, int, float, str, torch.dtype, type(None)))
+_MISSING, _OPAQUE = object(), object()
 
 
 def is_pytorchs(module: nn.Module, cls: type[nn.Module]) -> bool:
@@ -24,22 +28,46 @@ def is_pytorchs(module: nn.Module, cls: type[nn.Module]) -> bool:
     return forward is cls.forward and getattr(forward, "__globals__", {}).get("__name__") == cls.__module__
 
 
+def setting(module: nn.Module, name: str) -> object:
+    """An attribute in a form that can be kept and compared: a plain value, or a function of the class."""
+    value = _attribute(module, name)
+    if type(value) in _PLAIN or value is _MISSING:
+        return value
+    if isinstance(value, tuple):
+        return value if all(type(item) in _PLAIN for item in value) else _OPAQUE
+    function = getattr(value, "__func__", value)
+    return function if inspect.isfunction(function) and name not in vars(module) else _OPAQUE
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    """`getattr`, without the exception that `nn.Module` raises for a missing name. It runs on every patched call."""
+    cls, state = type(module), vars(module)
+    if name in state or hasattr(cls, name) or cls.__getattr__ is not nn.Module.__getattr__:
+        return getattr(module, name, _MISSING)
+    for registry in ("_parameters", "_buffers", "_modules"):
+        if name in state[registry]:
+            return state[registry][name]
+    return _MISSING
+
+
 def tensor_names(module: nn.Module) -> tuple[str, str]:
     """What the module calls its weight and its bias."""
-    others = [name for name, _ in module.named_parameters(recurse=False) if name not in ("weight", "bias")]
-    weight = others.pop(0) if others and getattr(module, "weight", None) is None else "weight"
-    return weight, others[0] if others and getattr(module, "bias", None) is None else "bias"
+    others = [name for name in vars(module)["_parameters"] if name not in ("weight", "bias")]
+    weight = others.pop(0) if others and not hasattr(module, "weight") else "weight"
+    return weight, others[0] if others and not hasattr(module, "bias") else "bias"
 
 
 def tensors_of(module: nn.Module, names: Sequence[str]) -> list[Tensor | None]:
-    return [t if isinstance(t := getattr(module, name, None), Tensor) else None for name in names]
+    return [t if isinstance(t := _attribute(module, name), Tensor) else None for name in names]
 
 
-def norm_of_module(module: nn.Module, dtype: torch.dtype | None, shape: Sequence[int] | None = None) -> Norm:
-    """`Norm.from_module`.
+def norm_of_module(
+    module: nn.Module, dtype: torch.dtype | None, shape: Sequence[int] | None = None, reads: Reads | None = None
+) -> Norm:
+    """`Norm.from_module`. It notes in `reads` which attributes the outcome depends on.
 
     Given the input's shape, it accepts only a module whose call can be skipped unnoticed. That rules out one which
-    changes its own state, reads more of it than `SETTINGS`, or asks for more than its input's dtype, rank and width.
+    sets an attribute, reads one that is not a `setting`, or asks for more than its input's dtype, rank and width.
     """
     width = width_of(module)
     if is_pytorchs(module, nn.LayerNorm) or is_pytorchs(module, nn.RMSNorm):
@@ -49,7 +77,12 @@ def norm_of_module(module: nn.Module, dtype: torch.dtype | None, shape: Sequence
         known = dtype or (torch.float32 if own.weight is None else own.weight.dtype)
         eps = torch.finfo(torch.promote_types(known, torch.float32)).eps if own.eps is None else own.eps
         return ModuleRMSNorm("rms", own.weight, None, eps)
+    return apart(partial(_search, module, dtype, shape, width, {} if reads is None else reads))
 
+
+def _search(
+    module: nn.Module, dtype: torch.dtype | None, shape: Sequence[int] | None, width: int | None, reads: Reads
+) -> Norm:
     weight, bias = tensors_of(module, names := tensor_names(module))
     if dtype is None and weight is not None and weight.itemsize == 2:
         dtype = weight.dtype
@@ -61,14 +94,13 @@ def norm_of_module(module: nn.Module, dtype: torch.dtype | None, shape: Sequence
     ]
     problem, strict = f"norm: {type(module).__name__} runs operations that no Norm reproduces", shape is not None
     try:
-        wanted = [expression_of(partial(_run_module, module, names, strict), each, strict) for each in inputs]
+        wanted = [expression_of(partial(_run_module, module, names, strict, reads), each, strict) for each in inputs]
+        for norm in _candidates(weight, bias, width, wanted[0].numbers):
+            found = (expression_of(partial(_run_norm, norm), each) for each in inputs)
+            if all(a == b for a, b in zip(found, wanted, strict=True)):
+                return norm
     except Exception as error:
         raise ValueError(f"{problem} ({error})") from error
-    for norm in _candidates(weight, bias, width, wanted[0].numbers):
-        if all(
-            expression_of(partial(_run_norm, norm), each) == want for each, want in zip(inputs, wanted, strict=True)
-        ):
-            return norm
     raise ValueError(problem)
 
 
@@ -86,19 +118,29 @@ def _run_norm(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None)
     return replace(norm, weight=weight, bias=bias)(x)
 
 
-def _run_module(module: nn.Module, names: Sequence[str], strict: bool, x: Tensor, *tensors: Tensor | None) -> Any:
-    twin = copy.copy(module)
-    state = vars(twin)
-    if strict:
-        own = [name for name, value in state.items() if type(value) not in SETTINGS and name not in _MODULE_STATE]
-        state.update({name: Hidden() for name in own})
-    # These are found ahead of the parameters, which the twin shares with the module.
-    state.update({name: t for name, t in zip(names, tensors, strict=True) if t is not None})
-    before = dict(state)
-    y = type(module).forward(twin, x)
-    if strict and (len(state) != len(before) or any(state[name] is not value for name, value in before.items())):
-        raise ValueError("it changes its own state")
+def _run_module(
+    module: nn.Module, names: Sequence[str], strict: bool, reads: Reads, x: Tensor, *tensors: Tensor | None
+) -> Any:
+    """Run its `forward` on a twin that has the stand-ins, and that passes on every other read."""
+    own: dict[str, Any] = {name: t for name, t in zip(names, tensors, strict=True) if t is not None}
+    own["__class__"], objections = type(module), []  # which is how `super()` and `isinstance` know it
+
+    class Twin:
+        def __getattribute__(self, name: str) -> Any:
+            if name in own:
+                return own[name]
+            reads[name] = setting(module, name)
+            if strict and reads[name] is _OPAQUE:
+                objections.append(f"it reads {name}")
+                raise ValueError(objections[0])
+            value = getattr(module, name)
+            return MethodType(value.__func__, self) if inspect.ismethod(value) and value.__self__ is module else value
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            own[name] = value
+            objections.append(f"it sets {name}")
+
+    y = type(module).forward(Twin(), x)
+    if strict and objections:
+        raise ValueError(objections[0])
     return y
-
-
-_MODULE_STATE = frozenset(vars(nn.Module()))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..norm import Norm, width_of
-from ..recognition import SETTINGS, is_pytorchs, norm_of_module, tensor_names, tensors_of
+from ..recognition import Reads, is_pytorchs, norm_of_module, setting, tensor_names, tensors_of
 from ..runtime.trace import Call, record
 from .slots import is_plain
 
@@ -18,14 +19,13 @@ _MOST_KEPT = 4096
 
 
 class _Recipe(NamedTuple):
-    """A `Norm` without its tensors, which offloading replaces."""
+    """The outcome for modules with these settings. It has no tensors, which offloading replaces."""
 
-    cls: type[Norm]
-    kind: Any
-    options: tuple[float, bool, bool]
+    settings: tuple[tuple[str, object], ...]
+    make: Callable[[Tensor | None, Tensor | None], Norm] | None
 
 
-_recipes: dict[tuple[Any, ...], _Recipe | None] = {}
+_recipes: dict[tuple[Any, ...], list[_Recipe]] = {}
 
 
 def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None) -> Norm | None:
@@ -33,31 +33,32 @@ def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | Non
     if torch.compiler.is_compiling():
         norm: Norm | None = torch.compiler.disable(recognised)(module, dtype, shape)
         return norm
-    weight, bias = tensors = tensors_of(module, names := tensor_names(module))
-    key = (
-        type(module), type(module).forward, dtype, shape and (len(shape), shape[-1]), names,
-        *[None if t is None else (t.shape, t.dtype) for t in tensors],
-        *[(name, value) if type(value) in SETTINGS else name for name, value in vars(module).items()],
-    )  # fmt: skip
-    try:
-        if key not in _recipes:
-            if len(_recipes) >= _MOST_KEPT:
-                _recipes.clear()
-            _recipes[key] = _recipe(module, dtype, shape)
-        recipe = _recipes.get(key)
-    except TypeError:  # a setting cannot be a key
-        return None
-    return recipe and recipe.cls(recipe.kind, weight, bias, *recipe.options)
+    if is_pytorchs(module, nn.LayerNorm) or is_pytorchs(module, nn.RMSNorm):
+        return _attempt(module, dtype, shape, {})
+    tensors = tensors_of(module, names := tensor_names(module))
+    kinds = [None if t is None else (t.shape, t.dtype) for t in tensors]
+    key = (type(module), type(module).forward, dtype, shape and (len(shape), shape[-1]), names, *kinds)
+    for settings, make in _recipes.get(key, ()):
+        if all(setting(module, name) == value for name, value in settings):
+            return make(*tensors) if make else None
+
+    if sum(map(len, [*_recipes.values()])) >= _MOST_KEPT:
+        _recipes.clear()
+    reads = {"normalized_shape": setting(module, "normalized_shape")}
+    if (norm := _attempt(module, dtype, shape, reads)) is None:
+        make = None
+    else:
+        make = partial(type(norm), norm.kind, eps=norm.eps, upcast=norm.upcast, unit_offset=norm.unit_offset)
+    _recipes.setdefault(key, []).append(_Recipe(tuple(reads.items()), make))
+    return norm
 
 
-def _recipe(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None) -> _Recipe | None:
+def _attempt(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None, reads: Reads) -> Norm | None:
     try:
-        if shape and (width_of(module) not in (None, shape[-1]) or next(module.children(), None) is not None):
-            return None
-        norm = norm_of_module(module, dtype, shape)
-    except ValueError:
+        fits = not shape or width_of(module) in (None, shape[-1])
+        return norm_of_module(module, dtype, shape, reads) if fits else None
+    except (TypeError, ValueError):
         return None
-    return _Recipe(type(norm), norm.kind, (norm.eps, norm.upcast, norm.unit_offset))
 
 
 def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Norm | str:

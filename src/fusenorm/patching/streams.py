@@ -27,6 +27,11 @@ class Normed(NamedTuple):
     def dtype(self) -> torch.dtype:
         return result_dtype(self.norm, self.x.dtype)
 
+    def shared(self) -> Normed:
+        """For several uses. Each computes the norm again, unless gradients have to meet in one backward pass of it."""
+        recorded = self.norm is not None and needs_gradient(self.x, self.norm.weight, self.norm.bias)
+        return Normed(self.modulated()) if recorded else self
+
     def modulated(
         self, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None
     ) -> Tensor:

@@ -38,7 +38,7 @@ class _Norm(Rewrite):
         weight = tensors_of(module, tensor_names(module))[0]
         try:
             width = width_of(module) or (weight.shape[-1] if weight is not None and weight.ndim else 8)
-        except ValueError:
+        except (TypeError, ValueError):
             return False
         dtypes = (torch.bfloat16, torch.float32, torch.float16)
         return any(recognised(module, dtype, (1, 1, width)) for dtype in dtypes)

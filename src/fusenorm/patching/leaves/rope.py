@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...expressions import expression_of, stand_in
+from ...expressions import apart, expression_of, stand_in
 from ...ops.forms import general_rope
 from ...runtime.trace import Call, record
 from ..rewrite import Rewrite, needs_gradient
@@ -37,9 +37,13 @@ def _formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ..
 def _is_formula(function: Any, helper: Any, dtype: torch.dtype, size: int) -> bool:
     """`helper` is in the key because some libraries replace it."""
     shapes = {"q": (2, 3, 5, size), "k": (2, 1, 5, size), "cos": (2, 5, size), "sin": (2, 5, size)}
-    inputs = {name: stand_in(shape, dtype) for name, shape in shapes.items()}
-    try:
+
+    def compare() -> bool:
+        inputs = {name: stand_in(shape, dtype) for name, shape in shapes.items()}
         return expression_of(function, inputs, strict=True) == expression_of(_formula, inputs)
+
+    try:
+        return apart(compare)
     except Exception:
         return False
 
