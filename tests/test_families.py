@@ -1,5 +1,6 @@
 """Each family's patched model, on the kernel path."""
 
+import contextlib
 import threading
 from collections import Counter
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pytest
 import torch
 from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits
 from tiny import DIFFUSION, TINY, changed, check_patched, run
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
 from fusenorm.bench import zoo
@@ -202,11 +204,16 @@ def test_real_widths(example):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["math", "default"])
 @pytest.mark.parametrize("batch", [1, 5, 32])
 @pytest.mark.parametrize("example", zoo.LANGUAGE[::6], ids=lambda example: example.cls)
-def test_prefill_and_64_decode_steps_at_real_width(example, batch):
+def test_prefill_and_64_decode_steps_at_real_width(example, batch, attention):
     example = replace(changed(example, {"batch": batch, "text": 77}, num_hidden_layers=2), new_tokens=65)
-    calls = check(example)
+    model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
+    if attention == "default" and not all(map(torch.equal, *(example.run(model, inputs) for _ in range(2)))):
+        pytest.skip("with PyTorch's default attention, the stock model does not repeat its own logits")
+    with sdpa_kernel(SDPBackend.MATH) if attention == "math" else contextlib.nullcontext():
+        calls = check_patched(example, model, inputs)
     assert (paths(calls), sum(call.op == "norm_rope" for call in calls)) == ({"kernel"}, 65 * 4)
 
 

@@ -15,7 +15,7 @@ _NAMES = {"eager": "Eager", "compile": "torch.compile", "fusenorm": "fusenorm"}
 
 
 def show(results: dict[str, Any]) -> None:
-    console = Console(width=160, highlight=False, markup=False)
+    console = Console(width=180, highlight=False, markup=False)
     console.print(", ".join(f"{name} {value}" for name, value in results["environment"].items()))
     (_show_ops if results["suite"] == "ops" else _show_models)(console, results)
 

@@ -130,4 +130,4 @@ class Sweep:
     loads: int
     looped: bool = False  # a program takes more than one block
     prefetch: int = 1  # blocks in flight in that loop
-    evicts: int = 0  # what the cache should drop first: 1 for values read for the last time, 2 for results, or both
+    spares_cache: bool = False  # the cache should first drop results, and values that were read for the last time

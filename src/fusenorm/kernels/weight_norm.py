@@ -76,7 +76,7 @@ def _load(
     v: "View", w_grad: "View | None", place: "Place", start: tensor, length: tensor, sweep: "Sweep", final: tl.constexpr
 ) -> "tuple[Pieces, Pieces]":
     """One block of v and of the gradient, with zeros past the end. If `final`, it is not read again."""
-    policy: tl.constexpr = "evict_first" if final and sweep.evicts & 1 else ""
+    policy: tl.constexpr = "evict_first" if final and sweep.spares_cache else ""
     values, grads = (), ()  # type: Pieces, Pieces
     loads: tl.constexpr = sweep.loads
     for i in tl.static_range(loads):
@@ -100,7 +100,7 @@ def _scale(
     place: "Place", start: tensor, length: tensor, sweep: "Sweep",
 ) -> None:  # fmt: skip
     g, r, total = factors
-    policy: tl.constexpr = "evict_first" if sweep.evicts & 2 else ""
+    policy: tl.constexpr = "evict_first" if sweep.spares_cache else ""
     for i in tl.static_range(len(block[0])):
         v = block[0][i].to(tl.float32)
         if w_grad is None:

@@ -49,10 +49,11 @@ def _last(weight: Weight) -> list[Sweep]:
         rows = min(max(32 // weight.itemsize, 1024 // padded), count)
         warps = min(max(rows * padded // 512, 1), 8)
         return [Sweep("whole", lanes, lanes, rows, warps, depth=1, loads=padded // lanes)]
-    if padded <= 4096 and count >= 8 * _PROGRAMS and weight.itemsize == 4:  # 8 rows fill a sector, and fit in registers
-        if not weight.backward:
+    if padded <= 4096 and weight.itemsize == 4:
+        if not weight.backward and count >= 8 * _PROGRAMS:  # 8 rows fill a memory sector, and fit in registers
             return [Sweep("whole", lanes, lanes, 8, 16, depth=4, loads=padded // 256)]
-        return [Sweep("whole", 64, 64, 8, 16, depth=4, loads=8, looped=True)]  # wide backward
+        if weight.backward and count >= 16 * _PROGRAMS:  # two operands do not fit, but part of them stays cached
+            return [Sweep("whole", lanes, lanes, 32, 16, depth=1, loads=8, looped=True, spares_cache=True)]
     rows = min(count, 32)
     if count >= 1024:
         summing = Sweep("sum", lanes, 1, 512, 4, depth=1, loads=4, looped=True, prefetch=4)

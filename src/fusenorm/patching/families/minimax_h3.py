@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
-from ..streams import Normed, feed_forward, normed
+from ..streams import Normed, add, join, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_minimax_h3"
 
@@ -16,9 +16,11 @@ UPSTREAM = "diffusers.models.transformers.transformer_minimax_h3"
 def block(
     self: Any, hidden_states: Tensor, temb: Tensor, adaln_indices: Tensor, rotary_emb: Any, attention_mask: Any = None
 ) -> Tensor:
-    (shift, scale, *tables), index = (t[None] for t in self.adaln_proj(temb)), adaln_indices[None]
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = (t[None] for t in self.adaln_proj(temb))
+    index = adaln_indices[None]
     y = self.attn(normed(hidden_states, self.norm1).modulated(scale, shift, index), rotary_emb, attention_mask)
-    return feed_forward(hidden_states, y, tables, self.norm2, self.ff, index)
+    y, h = join(hidden_states, y, gate, self.norm2, ff_scale, ff_shift, index)
+    return add(h, self.ff(y), ff_gate, index)
 
 
 def attention(self: Any, hidden_states: Tensor, rotary_emb: Any = None, attention_mask: Any = None) -> Tensor:
