@@ -41,8 +41,15 @@ def compiler():
         yield compile_for
 
 
-@pytest.mark.parametrize("arch", [75, 80, 90, 120])
-@pytest.mark.parametrize("case", CASES + LONG_ROWS, ids=lambda case: case.name)
+def architectures(case):
+    """The adapters' kernels are mostly the operations' own, so only those that differ most get all four."""
+    return (75, 80, 90, 120) if "." not in case.op or case.name.endswith(("x 4096", "dim 2, fp32")) else (75, 90)
+
+
+@pytest.mark.parametrize(
+    ("case", "arch"),
+    [pytest.param(case, arch, id=f"{case.name}-{arch}") for case in CASES + LONG_ROWS for arch in architectures(case)],
+)
 def test_the_benchmarks_kernels(compiler, case, arch):
     arguments = case.make(new)
     for launch in offline.launches_of(case.fused, arch, **arguments):

@@ -62,7 +62,8 @@ def paths(calls):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("family", TINY)
 def test_equal_to_stock(family, dtype):
-    calls = check(one_block(TINY[family]), dtype)
+    sizes = {} if GPU or dtype == BF16 else {"batch": 1}  # the interpreter's time goes by rows
+    calls = check(changed(one_block(TINY[family]), sizes), dtype)
     assert paths(calls) == {"kernel"}
     counts, expected = Counter(call.op for call in calls), list(OPERATIONS[family])
     if family == "wan_i2v" and dtype == FP32:
