@@ -15,6 +15,11 @@ from torch import Tensor
 from . import aten
 from .norm import Norm
 
+__all__ = [
+    "Arithmetic", "Modulation", "Norm", "Rounding",
+    "add_norm_modulate", "gated_add", "norm_modulate", "norm_rope", "weight_norm",
+]  # fmt: skip
+
 Rounding = Literal["eager", "once"]
 Arithmetic = Literal["separate", "complex", "addcmul"]
 Modulation = Tensor | tuple[Tensor, Tensor]  # a pair stands for its sum: (learned table, timestep embedding)
