@@ -49,11 +49,10 @@ def _last(weight: Weight) -> list[Sweep]:
         rows = min(max(32 // weight.itemsize, 1024 // padded), count)
         warps = min(max(rows * padded // 512, 1), 8)
         return [Sweep("whole", lanes, lanes, rows, warps, depth=1, loads=padded // lanes)]
-    if padded <= 4096 and weight.itemsize == 4:
-        if not weight.backward and count >= 8 * _PROGRAMS:  # 8 rows fill a memory sector, and fit in registers
-            return [Sweep("whole", lanes, lanes, 8, 16, depth=4, loads=padded // 256)]
-        if weight.backward and count >= 16 * _PROGRAMS:  # two operands do not fit, but part of them stays cached
+    if padded <= 4096 and count >= 8 * _PROGRAMS and weight.itemsize == 4:
+        if weight.backward:  # two operands do not fit in registers, but part of them stays cached
             return [Sweep("whole", lanes, lanes, 32, 16, depth=1, loads=8, looped=True, spares_cache=True)]
+        return [Sweep("whole", lanes, lanes, 8, 16, depth=4, loads=padded // 256)]  # 8 rows fill a memory sector
     rows = min(count, 32)
     if count >= 1024:
         summing = Sweep("sum", lanes, 1, 512, 4, depth=1, loads=4, looped=True, prefetch=4)
