@@ -119,7 +119,14 @@ def result_dtype(norm: Norm | None, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
     if norm.kind == "rms_unfused":
         dtype = norm.weight.dtype if type(norm) is NarrowedNorm and norm.weight is not None else dtype
-        for t in (norm.weight, norm.bias):
+        return promoted(dtype, norm.weight, norm.bias)
+    return dtype
+
+
+def promoted(dtype: torch.dtype, *operands: Tensor | tuple[Tensor, Tensor] | None) -> torch.dtype:
+    """The dtype that results from adding these to a tensor of `dtype`, or from multiplying by them."""
+    for operand in operands:
+        for t in operand if isinstance(operand, tuple) else (operand,):
             dtype = dtype if t is None or t.dtype == dtype else torch.promote_types(dtype, t.dtype)
     return dtype
 

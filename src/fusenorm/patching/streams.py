@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..norm import Norm, result_dtype
+from ..norm import Norm, promoted, result_dtype
 from ..ops import add_norm_modulate, gated_add
 from ..ops.forms import norm_modulate_as
 from ..reference import Modulation
 from ..runtime.private import interference
 from .norms import bypass
 from .rewrite import needs_gradient
+from .slots import is_plain
 
 
 class Normed(NamedTuple):
@@ -37,7 +38,7 @@ class Normed(NamedTuple):
     ) -> Tensor:
         if self.norm is None and scale is None and shift is None:
             return self.x
-        return norm_modulate_as(_promoted(self.dtype, scale, shift), self.x, self.norm, scale, shift, index)
+        return norm_modulate_as(promoted(self.dtype, scale, shift), self.x, self.norm, scale, shift, index)
 
 
 def normed(x: Tensor, module: Any) -> Normed:
@@ -46,7 +47,7 @@ def normed(x: Tensor, module: Any) -> Normed:
 
 
 def add(h: Tensor, branch: Tensor, gate: Modulation | None = None, index: Tensor | None = None) -> Tensor:
-    return gated_add(h.to(_promoted(h.dtype, branch, gate)), branch, gate, index=index)
+    return gated_add(h.to(promoted(h.dtype, branch, gate)), branch, gate, index=index)
 
 
 def join(
@@ -54,9 +55,9 @@ def join(
     module: Any, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Add a branch's result to the stream, and make the next branch's input. Returns that and the stream."""
-    h = h.to(_promoted(h.dtype, branch, gate))
+    h = h.to(promoted(h.dtype, branch, gate))
     norm = bypass(module, h)
-    if norm is not None and _promoted(result_dtype(norm, h.dtype), scale, shift) == h.dtype:
+    if norm is not None and promoted(result_dtype(norm, h.dtype), scale, shift) == h.dtype:
         return add_norm_modulate(h, branch, norm, gate=gate, scale=scale, shift=shift, index=index)
     h = gated_add(h, branch, gate, index=index)
     return _normed(h, module, norm).modulated(scale, shift, index), h
@@ -81,14 +82,13 @@ def clipped(h: Tensor) -> Tensor:
     return h.clip(-65504, 65504) if h.dtype == torch.float16 else h
 
 
-def rejoined(first: Tensor, second: Tensor) -> Tensor:
-    """The tokens of both, for reading only. If they are the two parts of one tensor, that is not copied."""
-    if (
-        are_plain(first, second)
-        and first.ndim == 3
-        and first.dtype == second.dtype
-        and first.shape[::2] == second.shape[::2]
-    ):
+def rejoined(first: Tensor, second: Tensor, reader: nn.Module | None = None) -> Tensor:
+    """The tokens of both, for reading only. If they are the two parts of one tensor, that is not copied.
+
+    A `reader` with hooks gets a copy, because a hook may write to its input.
+    """
+    alike = first.ndim == 3 and first.dtype == second.dtype and first.shape[::2] == second.shape[::2]
+    if alike and are_plain(first, second) and (reader is None or is_plain(reader)):
         (batch, length, width), total = first.shape, first.shape[1] + second.shape[1]
         strides = (total * width, width, 1)
         inside = first.storage_offset() == 0 and first.untyped_storage().nbytes() == batch * strides[0] * first.itemsize
@@ -100,16 +100,9 @@ def rejoined(first: Tensor, second: Tensor) -> Tensor:
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether nothing records what is done with these, so that their memory can be shared or written to."""
-    plain = all(t is None or type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
+    plain = all(t is None or type(t) in (Tensor, nn.Parameter) for t in tensors)
     return plain and not needs_gradient(*tensors) and not interference()
 
 
 def _normed(x: Tensor, module: Any, norm: Norm | None) -> Normed:
     return Normed(x, norm) if norm is not None or module is None else Normed(module(x))
-
-
-def _promoted(dtype: torch.dtype, *operands: Modulation | None) -> torch.dtype:
-    for operand in operands:
-        for t in operand if isinstance(operand, tuple) else (operand,):
-            dtype = dtype if t is None or t.dtype == dtype else torch.promote_types(dtype, t.dtype)
-    return dtype

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..heads import ADAPTER_KEYWORDS, attend, diffusers_rope, joined_then_rotated, projected, rotated
 from ..rewrite import Rewrite
-from ..slots import is_plain
 from ..streams import add, clipped, feed_forward, normed, rejoined
 
 UPSTREAM = "diffusers.models.transformers.transformer_flux"
@@ -36,8 +35,7 @@ def single_block(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
     image_rotary_emb: Any = None, joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    parts, boundary = (encoder_hidden_states, hidden_states), encoder_hidden_states.shape[1]
-    h = rejoined(*parts) if is_plain(self.norm) else torch.cat(parts, 1)  # a hook may write to its input
+    h, boundary = rejoined(encoder_hidden_states, hidden_states, self.norm), encoder_hidden_states.shape[1]
     y, gate = self.norm(h, emb=temb)
     mlp = self.act_mlp(self.proj_mlp(y))
     y = self.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})

@@ -71,8 +71,8 @@ def single_block(
     attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
     token_replace_emb: Any = None, num_tokens: Any = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    parts, boundary, index = (hidden_states, encoder_hidden_states), -encoder_hidden_states.shape[1], None
-    h = rejoined(*parts) if is_plain(self.norm) else torch.cat(parts, 1)  # a hook may write to its input
+    h = rejoined(hidden_states, encoder_hidden_states, self.norm)
+    boundary, index = -encoder_hidden_states.shape[1], None
     if replacing:
         y, *gates = self.norm(h, temb, token_replace_emb, num_tokens)
         (gate,), index = _choice(gates, h, num_tokens)
