@@ -26,6 +26,7 @@ from ..runtime.layout import Memory
 from ..runtime.private import interference
 from ..runtime.trace import Call, listeners, record
 from .outputs import OutputGuard
+from .sharded import has_dtensor, run_sharded
 
 Step = Callable[[Sequence[Any], list[int]], Any]  # takes the operands, and the addresses of those that are given
 
@@ -149,8 +150,8 @@ def _allocate(m: Memory, x: Tensor) -> Tensor:
 
 def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
     checked = operation.check(options, operands)
-    reason = None if options.op in operation.differentiable else _gradient(options.op, operands)
-    reason = reason or _obstacle(operands)
+    gradient = _gradient(options.op, operands)
+    reason = (None if options.op in operation.differentiable else gradient) or _obstacle(operands)
     guard = OutputGuard.of(options.op, operands)
     try:
         if not (reason or selfcheck.rounding_holds(operands.x.device)):
@@ -169,6 +170,8 @@ def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[A
     options, operands = operation.options(*given), operation.operands(*tensors)
     operation.check(options, operands)
     _gradient(options.op, operands)
+    if has_dtensor(tensors):
+        return run_sharded(dispatch, operation, options, operands)
     if reason is not None:
         OutputGuard.check_once(options.op, operands)
         record(Call(options.op, "torch", reason))
