@@ -1,6 +1,10 @@
 """With a GPU, the tests run the kernels on it. Without one, they run the same kernels on Triton's interpreter."""
 
+import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +17,11 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+import offline
+
 from fusenorm.ops import dispatch
 from fusenorm.runtime import device, selfcheck
+from fusenorm.runtime.launch import variant_of
 
 
 def pytest_runtest_setup(item):
@@ -47,3 +54,23 @@ def fresh(monkeypatch):
 def plain_cpu(fresh, monkeypatch):
     """CPU tensors take the "torch" path, as they do for users."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture(scope="session")
+def compiling_process():
+    """Calls a function in a process where Triton compiles, and does not interpret."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.fixture(scope="session")
+def compiler(compiling_process):
+    """`compiler(90, launch)` gives an `offline.Code`, and `compiler("gfx942", launch)` what `offline.amd_code` does."""
+
+    @functools.cache
+    def compiled(arch, variant):
+        return compiling_process(offline.amd_code if isinstance(arch, str) else offline.examine, arch, variant)
+
+    return lambda arch, launch: compiled(arch, variant_of(launch))

@@ -1,10 +1,6 @@
 """What the compiler makes of the kernels. No GPU is needed."""
 
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import offline
 import pytest
@@ -25,20 +21,6 @@ LONG_ROWS = [*weight_cases((256, 2**14), 0), *weight_cases((2, 2**20), 0), *weig
 def launch_of(op, **arguments):
     (launch,) = offline.launches_of(getattr(fusenorm, op), **arguments)
     return launch
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    """A process in which Triton compiles, and does not interpret."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
-
-        def compile_for(arch, launch):
-            examine = offline.amd_code if isinstance(arch, str) else offline.examine
-            return pool.submit(examine, arch, variant_of(launch)).result()
-
-        yield compile_for
 
 
 def architectures(case):
