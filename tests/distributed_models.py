@@ -1,0 +1,156 @@
+"""What each rank checks of patched models, against the stock model in the same set-up."""
+
+import copy
+import functools
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig, FluxTransformer2DModel, WanTransformer3DModel  # noqa: F401, before the fork
+from distributed_ops import GRADIENT_PATH
+from ranks import case
+from support import BF16, FP32, cuda_arithmetic
+from tiny import TINY, assert_same_results, changed, run
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fusenorm
+
+SMALL = {"num_attention_heads": 2, "num_layers": 1}  # Ulysses gives each rank a head
+EXAMPLES = {
+    "wan": changed(TINY["wan"], {"batch": 1, "grid": (1, 2, 2), "text": 2}, **SMALL),
+    "flux": changed(TINY["flux"], {"batch": 1, "grid": (1, 1, 2), "text": 2}, **SMALL, num_single_layers=1),
+}
+OPERATIONS = {"norm_modulate", "add_norm_modulate", "gated_add", "norm_rope"}
+
+
+def pair(example, dtype, prepare, when):
+    """The stock and the patched model, both prepared. `when` says if the patch comes "before" that, or "after"."""
+    stock = example.build(dtype, "cpu").requires_grad_()
+    model = copy.deepcopy(stock)
+    if when == "before":
+        assert not fusenorm.patch(model).skipped
+    stock, model = prepare(stock), prepare(model)
+    if when == "after":
+        assert not fusenorm.patch(model).skipped
+    return stock, model
+
+
+def same_inputs(example, dtype=FP32):
+    return example.inputs(dtype, "cpu") | {"return_dict": False}  # the hooks of context parallelism need a tuple
+
+
+def own_inputs(example, dtype):
+    """Each rank has other data."""
+    inputs = same_inputs(example, dtype)
+    return inputs | {"hidden_states": inputs["hidden_states"] + dist.get_rank()}
+
+
+def assert_path(calls, path):
+    """Every operation of the blocks took it. Other records are of norms outside them."""
+    assert {(call.op, call.path) for call in calls if call.op in OPERATIONS} == {(op, path) for op in OPERATIONS}, calls
+    assert all(call.op in OPERATIONS or "Norm" in call.op for call in calls), calls
+
+
+def check_inference(example, stock, model, inputs):
+    (want, unfused), (got, calls) = run(example, stock, inputs), run(example, model, inputs)
+    assert not unfused
+    assert_path(calls, "kernel")
+    assert_same_results(got, want)
+    return got
+
+
+def check_training(stock, model, inputs, tolerance):
+    steps = []
+    for each in (stock, model):
+        with cuda_arithmetic(), fusenorm.trace() as calls:
+            loss = each(**inputs)[0].float().square().mean()
+        loss.backward()
+        steps.append((loss.detach(), [p.grad for p in each.parameters()]))
+    assert_path(calls, GRADIENT_PATH)
+    (want_loss, want), (loss, got) = steps
+    assert_same_results([loss], [want_loss])
+    assert [type(t) for t in got] == [type(t) for t in want]
+    want, got = ([t.to_local() if isinstance(t, DTensor) else t for t in ts if t is not None] for ts in (want, got))
+    floor = 1e-3 * max(t.norm() for t in want)  # some gradients are zero but for rounding
+    assert floor > 0
+    for t, expected in zip(got, want, strict=True):
+        assert (t - expected).norm() <= tolerance * max(expected.norm(), floor)
+
+
+def sharded(model):
+    mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(BF16, FP32)
+    blocks = [module for module in model.modules() if type(module).__name__.endswith("TransformerBlock")]
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    assert all(isinstance(p, DTensor) for p in model.parameters())
+    return model
+
+
+@case("wan-before", "flux-after")
+def fsdp2(variant):
+    name, when = variant.split("-")
+    example = EXAMPLES[name]
+    stock, model = pair(example, FP32, sharded, when)
+    inputs = own_inputs(example, BF16)
+    check_training(stock, model, inputs, 0.05)
+    check_inference(example, stock, model, inputs)
+    fusenorm.unpatch(model)
+    assert not run(example, model, inputs)[1]
+
+
+@case("before", "after")
+def ddp(when):
+    example = EXAMPLES["wan"]
+    stock, model = pair(example, FP32, DistributedDataParallel, when)
+    check_training(stock, model, own_inputs(example, FP32), 1e-4)
+    mine = model.module.blocks[0].scale_shift_table.grad
+    dist.broadcast(first := mine.clone(), 0)
+    assert torch.equal(mine, first)
+
+
+def context_parallel(model, ring=1, ulysses=1):
+    """diffusers picks an accelerator for the rank, which it then does not use, and divides by the number of them."""
+    mesh = init_device_mesh("cpu", (ring, ulysses), mesh_dim_names=("ring", "ulysses"))
+    with mock.patch("torch.accelerator.device_count", lambda: 1):
+        model.enable_parallelism(config=ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses, mesh=mesh))
+    return model
+
+
+def assert_close_to_one_process(example, got, inputs):
+    """The ranks really did attend to each other's tokens."""
+    torch.testing.assert_close(got, run(example, example.build(FP32, "cpu"), inputs)[0], rtol=1e-4, atol=1e-4)
+
+
+@case("wan-before", "wan-after", "flux-before")
+def ulysses(variant):
+    name, when = variant.split("-")
+    example = EXAMPLES[name]
+    stock, model = pair(example, FP32, functools.partial(context_parallel, ulysses=2), when)
+    inputs = same_inputs(example)
+    assert_close_to_one_process(example, check_inference(example, stock, model, inputs), inputs)
+    if variant == "wan-after":
+        check_training(stock, model, inputs, 1e-4)
+
+
+@case()
+def ring():
+    """A ring needs log-sum-exps, which no back end of diffusers returns on a CPU. So one is lent the CPU's kernel."""
+
+    def flash(return_debug_mask, **arguments):
+        y, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(**arguments)
+        return y, sums, None, None, 0, 0, None, None, None
+
+    def prepare(model):
+        for module in model.modules():
+            if hasattr(module, "processor"):
+                module.set_attention_backend("_native_flash")
+        return context_parallel(model, ring=2)
+
+    example = EXAMPLES["wan"]
+    inputs = same_inputs(example)
+    with mock.patch.object(torch.ops.aten, "_scaled_dot_product_flash_attention", flash):
+        got = check_inference(example, *pair(example, FP32, prepare, "after"), inputs)
+    assert_close_to_one_process(example, got, inputs)
