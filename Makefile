@@ -4,13 +4,18 @@
 PYTHON = .venv/bin/python
 # With a GPU, the release that the published figures come from. Its Triton comes with it.
 TORCH = $(if $(shell command -v nvidia-smi),torch==2.11.0,torch==2.13.0)
-INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+INSTALL = .venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 ready = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1))
 
-.PHONY: test lint demo
+# pip compiles nothing, so Python must keep the bytecode of the few modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
-test: lint
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 16
+.PHONY: test lint pytest demo
+
+test: lint pytest
+
+pytest: $(call ready,test)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
 lint: $(call ready,test)
 	$(PYTHON) -m ruff check

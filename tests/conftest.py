@@ -24,6 +24,16 @@ from fusenorm.runtime import device, selfcheck
 from fusenorm.runtime.launch import variant_of
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="compile every benchmark case for every GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole-matrix"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("whole_matrix")])
+        items[:] = [item for item in items if not item.get_closest_marker("whole_matrix")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

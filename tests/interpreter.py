@@ -1,7 +1,10 @@
 """Make Triton's interpreter compute what a GPU does.
 
-Left alone, it truncates to bf16, adds bf16 as integers and does not fuse fma.
+Left alone, it truncates to bf16, adds bf16 as integers and does not fuse fma. It also spends most of its time on
+work that changes no result.
 """
+
+import dataclasses
 
 import numpy as np
 import triton.language as tl
@@ -45,32 +48,60 @@ def mend():
         )
 
     def binary_op(self, a, b, op):
-        return (
-            _encode(op(_decode(a), _decode(b)), tl.bfloat16)
-            if a.dtype.scalar == tl.bfloat16
-            else binary(self, a, b, op)
-        )
+        is_bf16 = a.dtype.scalar == tl.bfloat16
+        values = op(_decode(a), _decode(b)) if is_bf16 else (result := binary(self, a, b, op)).data
+        if values.dtype == bool:  # it would give a comparison the type of its operands
+            return interpreter.TensorHandle(values, tl.int1)
+        return _encode(values, tl.bfloat16) if is_bf16 else result
 
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.get_bf16 = lambda self, value: _encode([value], tl.bfloat16)
     builder.create_fma = lambda self, a, b, c: _encode(fma(a.data, b.data, c.data), tl.float32)
 
-    # A loop bound that is known only at run time: NumPy 2.4 no longer turns an array of one element into an int.
-    patch_tensor = interpreter._patch_lang_tensor
+    _patch_language_once()
+    _remember_types()
+    # Its overflow checks end in an assertion that is off, and triple the work of each integer operation.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
 
-    def with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = with_index
+def _patch_language_once():
+    """The interpreter would patch triton.language again for each launch, and for each call of a helper."""
+    patch, patched = interpreter._patch_lang, []
 
-    # The interpreter patches triton.language again on every call of a helper, which is most of its time.
-    # The kernel's launch has patched it already; Triton's own helpers also need triton.language.core.
-    call = interpreter.InterpretedFunction.__call__
+    def patch_once(function):
+        if not patched:
+            patched.extend(map(patch, (function, tl.standard.zeros.fn)))  # the second sees triton.language.core
+            # A loop bound that is known only at run time: NumPy 2.4 does not turn an array of one element into an int.
+            tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+        return interpreter._LangPatchScope()
 
-    def call_helper(self, *args, **kwargs):
-        if self.fn.__module__.startswith("fusenorm"):
-            return self.rewrite()(*args, **kwargs)
-        return call(self, *args, **kwargs)
+    interpreter._patch_lang = patch_once
 
-    interpreter.InterpretedFunction.__call__ = call_helper
+
+def _remember_types():
+    """Each operation builds the same few types and shapes anew."""
+    new_block, new_tensor, np_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, np_dtypes = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *[getattr(extent, "value", extent) for extent in shape]
+        if key not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def numpy_type(type):
+        if type.name not in np_dtypes:
+            np_dtypes[type.name] = np_dtype(type)
+        return np_dtypes[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_type
+    equal = tl.dtype.__eq__
+    tl.dtype.__eq__ = lambda self, other: self.name == other.name if type(other) is tl.dtype else equal(self, other)

@@ -48,20 +48,34 @@ class Code(NamedTuple):
 
 def examine(arch, variant):
     compiled = compile_variant(variant, GPUTarget("cuda", arch, 32))
+    usage, ptx = dict(re.findall(r"(STACK|LOCAL):(\d+)", _dump(compiled, "resource-usage"))), compiled.asm["ptx"]
+    loads, stores = (_ptx_accesses(ptx, instruction) for instruction in ("ld", "st"))
+    # The disassembler takes 0.4 s to start. It is asked only whether narrow accesses are dead code.
+    if variant.kernel != "weight_norm" and {*loads, *stores} != {16}:
+        sass = _dump(compiled, "sass")
+        loads, stores = (_sass_accesses(sass, instruction) for instruction in ("LDG(?:STS)?", "STG"))
+    flushes = re.search(r"(?<!rsqrt\.approx)\.ftz", ptx) is not None  # rsqrt's argument is scaled first
+    spilled = int(usage["STACK"]) + int(usage["LOCAL"])
+    return Code(spilled, loads, stores, ".f64" in ptx, flushes, compiled.metadata.shared)
+
+
+def _dump(compiled, what):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
-        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    usage, ptx = dict(re.findall(r"(STACK|LOCAL):(\d+)", dump)), compiled.asm["ptx"]
+        command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    def accesses(instruction):
-        found = (re.search(r"\.[US]?(\d+)", options) for options in re.findall(rf" {instruction}(\.\S+)", dump))
-        return Counter(int(bits[1]) // 8 if bits else 4 for bits in found)
 
-    flushes = re.search(r"(?<!rsqrt\.approx)\.ftz", ptx) is not None  # rsqrt's argument is scaled first
-    spilled, loads = int(usage["STACK"]) + int(usage["LOCAL"]), accesses("LDG(?:STS)?")
-    return Code(spilled, loads, accesses("STG"), ".f64" in ptx, flushes, compiled.metadata.shared)
+def _ptx_accesses(ptx, instruction):
+    found = re.findall(rf"\b{instruction}\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", ptx)
+    copies = re.findall(r"cp\.async\.c[ag]\.shared\.global.*\], (\w+)", ptx) if instruction == "ld" else []
+    return Counter([int(count or 1) * int(bits) // 8 for count, bits in found] + [int(size, 0) for size in copies])
+
+
+def _sass_accesses(sass, instruction):
+    found = (re.search(r"\.[US]?(\d+)", options) for options in re.findall(rf" {instruction}(\.\S+)", sass))
+    return Counter(int(bits[1]) // 8 if bits else 4 for bits in found)
 
 
 def amd_code(arch, variant):

@@ -23,14 +23,34 @@ def launch_of(op, **arguments):
     return launch
 
 
-def architectures(case):
-    """The adapters' kernels are mostly the operations' own, so only those that differ most get all four."""
-    return (75, 80, 90, 120) if "." not in case.op or case.name.endswith(("x 4096", "dim 2, fp32")) else (75, 90)
+# One case for each kernel, summation order and way of addressing.
+COVERING = [
+    "Wan TI2V add + norm + modulate", "Transposed norm + modulate, 32760", "RoPE, norm across heads, 32760 x 1536",
+    "RoPE, split halves", "Add + RMSNorm, 64 x", "SGLang select with residual", "48 pairs", "split_rope, bf16",
+    "Weight norm, 4096 x 4096, dim 0, bf16", "Weight norm backward, 4096 x 4096, dim 1", "Weight norm, 1024 x 64 x 128",
+]  # fmt: skip
 
 
+def covers(case):
+    return any(text in case.name for text in COVERING)
+
+
+def matrix(architectures, usual):
+    """Each case for each GPU. Pairs that are not `usual` run only with --whole-matrix."""
+    pairs = [(case, arch) for case in CASES + LONG_ROWS for arch in architectures]
+    return [
+        pytest.param(case, arch, id=f"{case.name}-{arch}", marks=() if usual(case, arch) else pytest.mark.whole_matrix)
+        for case, arch in pairs
+    ]
+
+
+def test_each_covering_case_exists():
+    assert [sum(text in case.name for case in CASES) for text in COVERING] == [1] * len(COVERING)
+
+
+# The adapters' kernels are mostly the operations' own, so only the covering ones get all four.
 @pytest.mark.parametrize(
-    ("case", "arch"),
-    [pytest.param(case, arch, id=f"{case.name}-{arch}") for case in CASES + LONG_ROWS for arch in architectures(case)],
+    ("case", "arch"), matrix((75, 80, 90, 120), lambda case, arch: arch == 90 or "." not in case.op or covers(case))
 )
 def test_the_benchmarks_kernels(compiler, case, arch):
     arguments = case.make(new)
@@ -50,8 +70,7 @@ def test_the_benchmarks_kernels(compiler, case, arch):
         assert code.loads[16] >= code.stores[16] - ("gate0" in arguments) * code.stores[16] // 2
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-@pytest.mark.parametrize("case", CASES + LONG_ROWS, ids=lambda case: case.name)
+@pytest.mark.parametrize(("case", "arch"), matrix(("gfx942", "gfx950"), lambda case, arch: covers(case)))
 def test_the_same_kernels_compile_for_amd(compiler, case, arch):
     for launch in offline.launches_of(case.fused, **case.make(new)):
         ir, binary_bytes = compiler(arch, launch)
@@ -60,7 +79,7 @@ def test_the_same_kernels_compile_for_amd(compiler, case, arch):
         assert not re.search(r"arith\.select .*!tt\.ptr", ir)  # it breaks gfx950
 
 
-@pytest.mark.parametrize("width", [72, 1152, 65536])
+@pytest.mark.parametrize("width", [72, pytest.param(1152, marks=pytest.mark.whole_matrix), 65536])
 @pytest.mark.parametrize("kind", ["layer", "rms", "rms_unfused"])
 def test_ragged_and_streamed_rows_compile(compiler, kind, width):
     x, norm = new(1, 32, width), Norm(kind, new(width))
