@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 from support import DEVICE, FP32, GPU, KINDS, TOKENS, affine, assert_same_bits, check, cuda_arithmetic, rand
 from triton.backends.compiler import GPUTarget
 
@@ -49,6 +50,7 @@ def inexact():
     ids=["hopper", "turing", "amd", "xpu", "mps", "cpu"],
 )
 def test_the_facts_of_each_device(kind, hip, capability, expected, plain_cpu, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: None if kind == "cpu" else torch.device(kind))
@@ -117,19 +119,21 @@ def test_another_weight_norm_in_pytorch_leads_to_the_torch_path(dim, imitate, mo
 
 
 @pytest.mark.gpu
-def test_the_launcher_for_other_back_ends(fresh, monkeypatch):
-    class Elsewhere:
-        type, index = "xpu", torch.cuda.current_device()
-
-    launcher_of, compiled_for, here = launch.launcher_of, launch.compiled_for, rand(1).device
-    monkeypatch.setattr(launch, "facts", lambda _: device.Facts())
-    monkeypatch.setattr(launch, "compiled_for", lambda each, _: compiled_for(each, here))
-    monkeypatch.setattr(dispatch, "launcher_of", lambda each, _, slots: launcher_of(each, Elsewhere(), slots))
+def test_tritons_public_launcher_which_other_back_ends_take(fresh, monkeypatch):
+    monkeypatch.setattr(launch, "_compiled", {})
+    check("gated_add", rand(L, 64), rand(L, 64))
+    assert {compiled.fusenorm_direct for compiled in launch._compiled.values()} == {True}
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "load_directly", lambda compiled, types: compiled.no_such_name)
     check("add_norm_modulate", rand(L, 64), rand(L, 64), Norm("layer"), gate=rand(64))
+    check("norm_rope", rand(1, L, 2, 64), rand(L, 1, 32), rand(L, 1, 32), interleaved=True, norm=affine("rms", 64))
+    check("weight_norm", rand(2, 2**20), rand(2, 1))
+    assert not any(compiled.fusenorm_direct for compiled in launch._compiled.values())
 
 
 @pytest.mark.gpu
 def test_each_compile_is_logged_with_its_duration(fresh, monkeypatch, caplog):
+    selfcheck.rounding_holds(rand(1).device)
     monkeypatch.setattr(launch, "_compiled", {})
     with caplog.at_level(logging.INFO, "fusenorm"):
         for rows in (17, 18, 19):

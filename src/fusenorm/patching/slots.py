@@ -2,7 +2,7 @@
 
 Offloading, caching and context parallelism wrap `forward` and keep the original in a slot of their own. A rewrite
 goes into that slot, so that it runs inside them. The private names of accelerate, diffusers, kernels and `nn.Module`
-that this takes are used here alone.
+that this takes are used here alone. Where one is missing, the module counts as watched, and is called or left alone.
 """
 
 from __future__ import annotations
@@ -57,16 +57,19 @@ def is_patched(module: nn.Module, forward: Any) -> bool:
 def is_plain(module: nn.Module) -> bool:
     """Whether calling the module would run its class's `forward`, or fusenorm's stand-in for it, and nothing else."""
     state = vars(module)
-    if any(state[name] or getattr(torch_module, "_global" + name) for name in _HOOKS):
+    if any(state.get(name, True) or getattr(torch_module, "_global" + name, True) for name in _HOOKS):
         return False
     forward = module.forward
-    return state.get("_compiled_call_impl") is None and (is_original(module, forward) or is_patched(module, forward))
+    compiled = getattr(module, "_compiled_call_impl", True) is not None
+    return not compiled and (is_original(module, forward) or is_patched(module, forward))
 
 
 def has_hub_kernels(module: nn.Module) -> bool:
     """Whether the `kernels` package has replaced a function that the module's `forward` calls."""
-    return not all(map(is_plain, vars(module).get("_kernel_funcs", {}).values()))
+    if (functions := vars(module).get("_kernel_funcs")) is None:  # if it wraps `forward`, it keeps them elsewhere now
+        return bool(getattr(type(module).forward, "__globals__", {}).get("__name__", "").startswith("kernels."))
+    return not all(map(is_plain, functions.values()))
 
 
 def pre_hooks(module: nn.Module) -> list[Any]:
-    return list(vars(module)["_forward_pre_hooks"].values())
+    return list(vars(module).get("_forward_pre_hooks", {}).values())

@@ -1,7 +1,7 @@
 """Compiling a kernel for one class of arguments, and launching it at the least cost to the host.
 
-This is the only module that touches Triton's compiler and launcher. It spells out each signature, because Triton's
-own specialisation looks at every integer and would compile again for a new length.
+Only this module and `direct` touch Triton's compiler and launcher. It spells out each signature, because Triton's own
+specialisation looks at every integer and would compile again for a new length.
 """
 
 from __future__ import annotations
@@ -20,13 +20,14 @@ import torch
 
 from ..kernels.spec import Order, View
 from .device import facts, made_current
+from .direct import blank, load_directly
 from .private import current_device, current_stream
 
 logger = logging.getLogger("fusenorm")
 
 Launcher = Callable[[list[int]], None]
 
-_compiled: dict[tuple[Variant, torch.device], Any] = {}
+_compiled: dict[tuple[Variant, torch.device], Any] = {}  # kept for good: Triton 3.8 unloads a kernel that is freed
 _building: dict[tuple[Variant, torch.device], threading.Lock] = {}
 _front_end = threading.RLock()  # for the parts of Triton that keep state in globals
 
@@ -121,7 +122,11 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     )
     # Fusion would turn a multiply and an add into one fma, and erase a rounding that eager makes.
     options = {"num_warps": variant.warps, "num_stages": 1, "enable_fp_fusion": False}
-    return triton.compile(source, target, options)
+    compiled = triton.compile(source, target, options)
+    for name, value in options.items():
+        if getattr(compiled.metadata, name, None) != value:  # it drops an option that it does not know, in silence
+            raise ValueError(f"it ignored {name}={value}")
+    return compiled
 
 
 def compiled_for(launch: Launch, device: torch.device) -> Any:
@@ -146,6 +151,8 @@ def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> L
     if facts(device).interpreted:
         return _interpreter(launch, slots)
     compiled = compiled_for(launch, device)
+    if not compiled.fusenorm_direct:
+        return _public_launcher(compiled, launch, device, slots)
 
     # Each call picks the launcher's arguments out of [*addresses, stream, *fixed].
     fixed = [launch.programs, 1, compiled.function, compiled.packed_metadata, None]
@@ -158,10 +165,6 @@ def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> L
             elif isinstance(leaf, (Integer, float)):
                 fixed.append(leaf.value if isinstance(leaf, Integer) else leaf)
                 picks.append(stream + len(fixed))
-    if device.type != "cuda":
-        return partial(
-            _launch_anywhere, compiled[launch.programs, 1, 1], operator.itemgetter(*picks[9:]), fixed, device
-        )
     run, pick, index = compiled.run, operator.itemgetter(*picks), device.index
 
     def launcher(addresses: list[int]) -> None:
@@ -174,25 +177,38 @@ def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> L
     return launcher
 
 
-def _launch_anywhere(run: Any, pick: Any, fixed: list[Any], device: torch.device, addresses: list[int]) -> None:
-    """Through Triton's public launcher, which finds the stream on any back end."""
-    with made_current(device):
-        run(*pick([*addresses, None, *fixed]))
+def _public_launcher(compiled: Any, launch: Launch, device: torch.device, slots: Sequence[int]) -> Launcher:
+    """Through `compiled[grid](...)`, which takes every argument as it was declared and works on any back end."""
+    run = compiled[launch.programs, 1, 1]
+    values = _map_leaves(lambda v, _: v.value if isinstance(v, Integer) else v, launch.views + launch.arguments)
+    pointed = [(position, slot) for position, slot in enumerate(slots) if values[slot] is not None]
+
+    def launcher(addresses: list[int]) -> None:
+        arguments = list(values)
+        for position, slot in pointed:
+            arguments[slot] = values[slot]._replace(pointer=addresses[position])
+        with made_current(device):
+            run(*arguments)
+
+    return launcher
 
 
 def _compile_and_load(variant: Variant, device: torch.device) -> Any:
     started = time.perf_counter()
     with made_current(device):
-        compiled = flatten_launcher(compile_variant(variant), variant)
-        compiled[1, 1, 1]  # loads the binary and builds Triton's launcher; it launches nothing
+        compiled, direct = compile_variant(variant), device.type == "cuda"
+        if direct:
+            try:
+                load_directly(compiled, [name for name in _leaves(variant.types) if name != "constexpr"])
+            except Exception as error:
+                logger.info("a %s kernel takes Triton's slower, public launcher: %r", variant.kernel, error)
+                compiled, direct = compile_variant(variant), False
+        if not direct:
+            rehearse = compiled[0, 1, 1]  # loads the binary and builds Triton's launcher
+            if device.type == "cuda":  # other back ends may refuse an empty grid. The self-check tries theirs
+                rehearse(*_map_leaves(lambda name, _: blank(name), variant.types))
+    compiled.fusenorm_direct = direct
     logger.info("compiled a %s kernel for %s in %.2f s", variant.kernel, device, time.perf_counter() - started)
-    return compiled
-
-
-def flatten_launcher(compiled: Any, variant: Variant) -> Any:
-    """Have Triton's launcher take the run-time arguments alone, in a row. Parsing the nested ones costs 3 us more."""
-    types = [name for name in _leaves(variant.types) if name != "constexpr"]
-    compiled.src = type(compiled.src)(compiled.src.fn, {f"argument{i}": name for i, name in enumerate(types)})
     return compiled
 
 

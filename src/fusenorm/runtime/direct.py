@@ -1,0 +1,43 @@
+"""Whether a compiled kernel can be launched past Triton's public launcher, which costs several microseconds.
+
+The direct way rests on private names and on the order of `run`'s arguments. So each kernel is tried when it is loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def load_directly(compiled: Any, types: Sequence[str]) -> None:
+    """Load the kernel for calls of `compiled.run` with its run-time arguments alone, in a row.
+
+    Raises if this Triton does not work that way, and the kernel is then of no further use. Its grids are empty.
+    """
+    # Triton builds its launcher from this signature. Parsing the nested one costs 3 us more on each launch.
+    compiled.src = type(compiled.src)(compiled.src.fn, {f"argument{i}": name for i, name in enumerate(types)})
+    arguments = [blank(name) for name in types]
+    type(compiled).__getitem__(listener := _Listener(compiled), (0, 3, 5))(*arguments, stream=7)
+    start, rest = listener.heard[:6], listener.heard[9:]  # between them lie a description of the launch and two hooks
+    if start != [0, 3, 5, 7, compiled.function, compiled.packed_metadata] or rest != arguments:
+        raise TypeError("Triton passes other arguments to its launcher")
+    compiled.run(0, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+
+
+def blank(name: str) -> Any:
+    """An argument of the named type, for a launch of no programs."""
+    return None if name == "constexpr" else 0.0 if name == "fp32" else 0
+
+
+class _Listener:
+    """Stands in for a kernel, and hears what Triton's public launcher passes to its `run`."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._kernel = compiled
+        self.heard: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    def run(self, *arguments: Any) -> None:
+        self.heard = list(arguments)
