@@ -66,7 +66,7 @@ def test_what_the_original_declined():
 def test_gradients_and_torch_compile():
     given = operands(x=rand(2, L, H).requires_grad_())
     assert fused_path_supported(**given)
-    out, _ = check_contract(fused_residual_norm_mod, **given, path="torch")
+    out, _ = check_contract(fused_residual_norm_mod, **given)
     assert torch.autograd.grad(out.square().sum(), given["x"])[0].any()
     compiled = torch.compile(fused_residual_norm_mod, fullgraph=True, backend="eager")
     assert_same_bits(compiled(**given)[0], out)

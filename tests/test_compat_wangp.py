@@ -235,10 +235,10 @@ def test_in_place_functions_keep_gradients(function):
         split_rope: (rand(1, 6, 32, dtype=FP32), *compact((2, 3), (0, 1), 2, 16, 2)),
     }[function]
     x.requires_grad_()
-    with fusenorm.trace() as calls:
+    with cuda_arithmetic(), fusenorm.trace() as calls:
         function(y := x * 1, *others)
-    assert calls[0].path == "torch"
-    with torch.no_grad():
+    assert calls[0].path == ("torch" if function is split_rope else "kernel")
+    with cuda_arithmetic(), torch.no_grad():
         step = 0.01 * rand(*x.shape, dtype=FP32)
         ends = [getattr(contracts, function.__name__)(x + sign * step, *others) for sign in (1, 0, -1)]
     assert_same_bits(y.detach(), ends[1])

@@ -155,7 +155,7 @@ def test_input_that_needs_a_gradient_keeps_it(needy):
 
     with fusenorm.trace() as calls:
         got = gradient(fusenorm)
-    assert (calls[-1].path, calls[-1].reason[-16:]) == ("torch", "needs a gradient")
+    assert [call.path for call in calls[:3]] == ["kernel"] * 3
     torch.testing.assert_close(got, gradient(reference))
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():

@@ -75,6 +75,9 @@ def tensor(a, like):
 
 
 def layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
+    if len(shape) > 1:
+        flat = (t if t is None else t.flatten() for t in (weight, bias))
+        return layer_norm(x.flatten(-len(shape)), [np.prod(shape)], *flat, eps).view_as(x)
     rows, w, b = array(x).reshape(-1, shape[0]), array(weight), array(bias)
     mu, m2 = layer_sums(rows)
     z = (1 / np.sqrt(m2 / f32(shape[0]) + f32(eps)))[:, None] * (rows - mu[:, None])
@@ -83,6 +86,10 @@ def layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
 
 
 def rms_norm(x, shape, weight=None, eps=None):
+    if len(shape) > 1:
+        return rms_norm(
+            x.flatten(-len(shape)), [np.prod(shape)], weight if weight is None else weight.flatten(), eps
+        ).view_as(x)
     rows, eps = array(x).reshape(-1, shape[0]), torch.finfo(torch.float32).eps if eps is None else eps
     mixed = weight is not None and weight.dtype != x.dtype
     variance = mean(rows * rows) if mixed else rms_sum(rows) / f32(shape[0])

@@ -8,10 +8,64 @@ import torch
 from torch import Tensor, nn
 
 from . import ops
+from .norm import ModuleRMSNorm, Norm, result_dtype
+from .ops.forms import norm_modulate_as
+from .runtime.trace import Call, record
 
-__all__ = ["weight_norm"]
+__all__ = ["LayerNorm", "RMSNorm", "weight_norm"]
 
 _Module = TypeVar("_Module", bound=nn.Module)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm`, computed by fusenorm's kernels in both directions."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        autocast, alike = _autocast(input), _has_dtype(self, input.dtype)
+        if reason := _obstacle(self, input, alike if not autocast else input.is_cuda):
+            record(Call("LayerNorm", "torch", reason))
+            return super().forward(input)
+        return _normalise(self, input, Norm("layer", _flat(self.weight), _flat(self.bias), self.eps, upcast=autocast))
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm`, computed by fusenorm's kernels in both directions."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        fp32 = x.dtype == torch.float32 and _has_dtype(self, x.dtype)
+        known = fp32 if _autocast(x) else len(self.normalized_shape) == 1 or _has_dtype(self, x.dtype)
+        if reason := _obstacle(self, x, known):
+            record(Call("RMSNorm", "torch", reason))
+            return super().forward(x)
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
+        return _normalise(self, x, (Norm if fp32 else ModuleRMSNorm)("rms", _flat(self.weight), None, eps))
+
+
+def _obstacle(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, known: bool) -> str | None:
+    shape = tuple(module.normalized_shape)
+    if x.is_nested or not x.is_floating_point() or not shape or x.shape[-len(shape) :] != shape:
+        return "its input is not a floating-point tensor that ends in its shape"
+    if len(shape) > 1 and not x.is_contiguous():
+        return "its input is not contiguous"
+    return None if known and x.dtype != torch.float64 else "PyTorch has rules of its own for these dtypes"
+
+
+def _normalise(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, norm: Norm) -> Tensor:
+    rank = len(module.normalized_shape)
+    y = norm_modulate_as(result_dtype(norm, x.dtype), x.flatten(-rank), norm)
+    return y if rank == 1 else y.view(x.shape)
+
+
+def _flat(parameter: Tensor | None) -> Tensor | None:
+    return parameter if parameter is None or parameter.ndim == 1 else parameter.flatten()
+
+
+def _has_dtype(module: nn.LayerNorm | nn.RMSNorm, dtype: torch.dtype) -> bool:
+    return all(t is None or t.dtype == dtype for t in (module.weight, getattr(module, "bias", None)))
+
+
+def _autocast(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
 class _WeightNorm(nn.Module):

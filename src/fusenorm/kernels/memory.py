@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .spec import Grid, Sweep, Tiling, View
+from .spec import Grid, Run, Sweep, Tiling, View
 
 Place = tuple[tuple[tensor, ...], tensor]
 Block = tuple[tuple[tensor, ...], tensor, tensor]
@@ -16,7 +16,7 @@ Choice = tuple[tensor, tensor]  # for each row: its row of the tables, and a fac
 
 
 @triton.jit
-def locate(program: tensor, grid: "Grid", tiling: "Tiling | Sweep") -> "Place":
+def locate(program: tensor, grid: "Grid", tiling: "Tiling | Sweep | Run") -> "Place":
     """The rows of one program. Division is by multiplication: it sits ahead of every load."""
     coordinates = ()  # type: tuple[tensor, ...]
     rest = program.to(tl.uint32)
@@ -56,6 +56,12 @@ def load(view: "View", block: "Block") -> tensor:
 
 
 @triton.jit
+def load_wide(view: "View", block: "Block") -> tensor:
+    """In fp32, with zeros outside the mask."""
+    return tl.load(addresses(view, block), block[2], 0.0).to(tl.float32)
+
+
+@triton.jit
 def choose(index: "View", place: "Place") -> "Choice":
     """Read each row's index. One outside the tables chooses their first row, and marks its own row as NaN."""
     entry = load(index, block_at(place, 0, 1, 1, False)).to(tl.int64)
@@ -73,6 +79,17 @@ def load_chosen(view: "View", block: "Block", choice: "Choice | None") -> tensor
 @triton.jit
 def store(view: "View", block: "Block", values: tensor) -> None:
     tl.store(addresses(view, block), values.to(view.pointer.dtype.element_ty), block[2])
+
+
+@triton.jit
+def zeros(rows: tl.constexpr, columns: tl.constexpr) -> tensor:
+    return tl.full((rows, columns), 0.0, tl.float32)
+
+
+@triton.jit
+def unzip(values: tensor) -> "tuple[tensor, tensor]":
+    """The even columns and the odd ones."""
+    return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from .axes import gather
-from .memory import Block, Place, block_at, fence, load, locate, store
+from .memory import Block, Place, block_at, fence, load, locate, store, unzip
 from .rounding import add, fma, mul, negate, sub
 from .spec import Formula, Grid, Rotation, Tiling, View
 from .stream import Statistics, normalise, scan, statistics
@@ -84,8 +84,8 @@ def _angles(cos: "View", sin: "View", place: "Place", rotation: "Rotation") -> "
     pairs: tl.constexpr = rotation.pairs
     if rotation.per_channel and rotation.interleaved:
         block = block_at(place, 0, 2 * size, 2 * pairs, size != pairs)
-        cos_a, cos_b = _unzip(load(cos, block))
-        sin_a, sin_b = _unzip(load(sin, block))
+        cos_a, cos_b = unzip(load(cos, block))
+        sin_a, sin_b = unzip(load(sin, block))
     else:
         block = block_at(place, 0, size, pairs, size != pairs)
         cos_a, sin_a = load(cos, block), load(sin, block)
@@ -93,11 +93,6 @@ def _angles(cos: "View", sin: "View", place: "Place", rotation: "Rotation") -> "
         if rotation.per_channel:
             cos_b, sin_b = load(cos, _channels(place, pairs, pairs)), load(sin, _channels(place, pairs, pairs))
     return cos_a, sin_a, cos_b, sin_b
-
-
-@triton.jit
-def _unzip(values: tensor) -> "tuple[tensor, tensor]":
-    return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
 
 
 @triton.jit
@@ -113,7 +108,7 @@ def _rotate_heads(
     if rotation.interleaved:
         block = _channels(place, 0, rotation.head_size)
         y = _normalised(load(x, block) if loaded is None else loaded, weight, bias, block, stats, formula)
-        a, b = _unzip(y)
+        a, b = unzip(y)
         u, v = _rotate(a, b, angles, rotation)
         if rest:
             turned = tl.arange(0, a.shape[1])[None, :] < pairs

@@ -131,3 +131,38 @@ class Sweep:
     looped: bool = False  # a program takes more than one block
     prefetch: int = 1  # blocks in flight in that loop
     spares_cache: bool = False  # the cache should first drop results, and values that were read for the last time
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """The options of the backward that its operands do not show."""
+
+    kind: str | None  # of the norm. Only "layer" differs from the others here
+    unit_offset: bool
+    adds: bool  # the stream does not include the branch yet
+    summed: tuple[str, ...]  # the gradients that programs sum over their rows, in the order that they are stored
+    steady: tuple[str, ...]  # the halves of gate and scale that are the same for all of a program's rows
+    rotation: Rotation | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """How programs share a backward. Each takes every n-th tile, so this fixes the order of the tables' sums."""
+
+    width: int
+    rows: int  # per tile
+    warps: int
+    size: int  # columns per piece
+    pieces: int  # per program
+    splits: int  # programs per row, when there is no norm
+    prefetch: int  # tiles in flight
+    inner: int = 1  # if more, the rows count this many heads for each token
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The tile in which partial sums are added up."""
+
+    width: int
+    rows: int
+    columns: int

@@ -46,7 +46,7 @@ def dimensions_of(options: Any, operands: Operands) -> Dimensions:
         return _of_row(options, operands)
     if isinstance(operands, WeightOperands):
         return _of_weight(options, operands)
-    if isinstance(options, RopeOptions):
+    if isinstance(options, RopeOptions) and isinstance(operands, RopeOperands):
         return _of_rope(options, operands)
     return Dimensions({"out": tuple(operands.x.shape)}, list(range(-operands.x.ndim, -1)), _AXIS_TABLES)
 

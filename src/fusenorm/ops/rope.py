@@ -20,6 +20,7 @@ from ..runtime.layout import Memory, rope_launch, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
 from ..runtime.selfcheck import Postponed
 from ..runtime.trace import Call
+from .backward import recording
 from .dispatch import Operation, Plan, dispatch, kernel_step, norm_parts, torch_plan
 from .verdict import require_arithmetic, require_order
 
@@ -67,6 +68,10 @@ def _describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, 
 
 
 def _plan(options: RopeOptions, operands: RopeOperands, checked: None) -> Plan:
+    return recording(ROPE, _forward_plan(options, operands), options, operands)
+
+
+def _forward_plan(options: RopeOptions, operands: RopeOperands) -> Plan:
     x = operands.x
     if reason := too_large(x.shape):
         return torch_plan(ROPE, options, reason)
@@ -106,4 +111,4 @@ def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
     return y if o.out is None else o.out.copy_(y)
 
 
-ROPE = Operation(RopeOptions, RopeOperands, check_rope, _reference, _plan)
+ROPE = Operation(RopeOptions, RopeOperands, check_rope, _reference, _plan, ("norm_rope",))

@@ -20,8 +20,11 @@ from ..runtime.layout import Memory, row_launch, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
 from ..runtime.selfcheck import Postponed
 from ..runtime.trace import Call
+from .backward import recording
 from .dispatch import Operation, Plan, dispatch, kernel_step, torch_plan
 from .verdict import require_order
+
+_OPS = ("gated_add", "norm_modulate", "add_norm_modulate")
 
 
 def _describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[Launch, dict[str, Memory]]:
@@ -49,6 +52,10 @@ def _describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[L
 
 
 def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan:
+    return recording(ROW, _forward_plan(options, operands, shapes), options, operands)
+
+
+def _forward_plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan:
     if reason := too_large(shapes.result):
         return torch_plan(ROW, options, reason)
     try:
@@ -107,4 +114,4 @@ def _into(out: Tensor | None, value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.to(dtype) if out is None else out.copy_(value)
 
 
-ROW = Operation(RowOptions, RowOperands, check_row, _reference, _plan)
+ROW = Operation(RowOptions, RowOperands, check_row, _reference, _plan, _OPS)

@@ -55,6 +55,20 @@ def identity(device: torch.device) -> str:
     return f"{name}, Triton {importlib.import_module('triton').__version__}"
 
 
+def processors(device: torch.device) -> int:
+    """How many multiprocessors the GPU has."""
+    return int(_property(device, "multi_processor_count", 1 if device.type == "cpu" else 64))
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use."""
+    return int(_property(device, "shared_memory_per_block_optin", 48 * 1024))
+
+
+def _property(device: torch.device, name: str, default: int) -> int:
+    return getattr(torch.cuda.get_device_properties(device), name, default) if device.type == "cuda" else default
+
+
 def capturing(device: torch.device) -> bool:
     """Whether the device's current stream is recording a CUDA graph."""
     if device.type != "cuda":

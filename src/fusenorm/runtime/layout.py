@@ -88,7 +88,7 @@ def row_launch(
 
     streams = [field for field in _STREAMS if field in memory]
     across = [f for f in streams if strides[f][-1] > 1 and 1 in strides[f][:-1]]
-    dimensions = _merge(shape[:-1], strides, (across or streams)[0])
+    dimensions = merge(shape[:-1], strides, (across or streams)[0])
     family = "transposed " * bool(across) + "row" + " with add" * (operands.residual is not None)
     pick = _picker(family, operands.stream, width, formula)
     if across:
@@ -151,7 +151,7 @@ def _picker(family: str, x: Tensor, width: int, formula: Formula) -> Pick:
     return picker(x.device, f"{family}, width {width}, {8 * x.itemsize} bits, {norm}")
 
 
-def _merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[Dimension]:
+def merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[Dimension]:
     """The leading dimensions, the leader's fastest first, joined wherever every operand steps evenly across two."""
     merged: list[Dimension] = []
     for d in sorted((d for d, n in enumerate(sizes) if n > 1), key=lambda d: (strides[leader][d] or math.inf, -d)):
@@ -167,11 +167,11 @@ def grid_of(dimensions: Sequence[Dimension], tiling: Tiling | Sweep, vectors: bo
     """The grid and its number of tiles. With `vectors`, loads run along the rows, so their mask must be even too."""
     rows = dimensions[0].size
     extents = [-(-rows // tiling.rows), *(d.size for d in dimensions[1:])]
-    grid = Grid(Integer(rows, 8 if vectors and rows % 8 == 0 else 1), tuple(map(_divisor, extents[:-1])))
+    grid = Grid(Integer(rows, 8 if vectors and rows % 8 == 0 else 1), tuple(map(divisor_of, extents[:-1])))
     return grid, math.prod(extents)
 
 
-def _divisor(extent: int) -> tuple[Integer, Integer, Integer]:
+def divisor_of(extent: int) -> tuple[Integer, Integer, Integer]:
     """n // extent == (umulhi(n, multiplier) + n) >> shift for n < 2^31 (Granlund and Montgomery, 1994)."""
     shift = (extent - 1).bit_length()
     multiplier = (2**32 * (2**shift - extent)) // extent + 1

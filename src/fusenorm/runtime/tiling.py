@@ -23,7 +23,7 @@ def row_tiling(width: int, order: Order | None, pick: Pick) -> Tiling:
         size = min(ceil_power(width), _TILE)
         return _elementwise(width, size, *pick(_TILE // size, 4))
     if width <= 256:
-        rows, warps = _TILE // ceil_power(width), 2
+        rows, warps = max(_TILE // ceil_power(width), 8), 2
     elif width < 1024:
         rows, warps = 2, 1  # few threads share the fixed cost of folding their sums
     else:

@@ -1,0 +1,44 @@
+"""Launch shapes of the backward and fold kernels. They fix the order of sums, so the tuning file has no say."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..kernels.spec import Fold, Run
+from .device import processors, shared_memory
+from .orders import ceil_power, floor_power
+
+WIDEST = 16384  # a program holds a whole row
+_TILE = 2048  # elements, where rows are short
+_IN_FLIGHT = 50_000  # bytes per multiprocessor. On an H100, both fewer and more are slower
+
+
+class Rows(NamedTuple):
+    width: int
+    whole: bool  # a program needs all of a row
+    loaded: int  # bytes per column
+    inner: int
+
+
+def run_of(rows: Rows, device: torch.device) -> tuple[Run, int]:
+    """The launch shape, and how many programs to aim for. They should all fit on the GPU at once."""
+    held = rows.width if rows.whole else min(rows.width, 512)
+    size, warps = (min(ceil_power(held), 512), 4) if held <= 2048 else (1024, 8) if held <= 8192 else (2048, 16)
+    pieces = -(-held // size)
+    height = floor_power(max(_TILE // (size * pieces), 1))
+    if rows.inner > 1:  # heads share their tables through the first cache, which a prefetch passes by
+        resident, prefetch = 5, 1
+    else:
+        tile = height * size * pieces * rows.loaded
+        resident = min(max(_IN_FLIGHT // (2 * tile), 1), 3)
+        prefetch = min(shared_memory(device) * 7 // 8 // (resident * tile), 2) + 1
+    run = Run(rows.width, height, warps, size, pieces, -(-rows.width // (size * pieces)), prefetch, rows.inner)
+    return run, processors(device) * resident
+
+
+def fold_of(width: int, device: torch.device) -> tuple[Fold, int]:
+    """The tile and its warps."""
+    columns = min(ceil_power(max(width // processors(device), 8)), 1024)
+    return Fold(width, 8192 // columns, columns), 8
