@@ -84,6 +84,15 @@ def test_the_stream_broadcasts_too():
         check("add_norm_modulate", rand(1, L, D), rand(2, L, D), Norm(kind), scale=rand(2, 1, D))
 
 
+@pytest.mark.parametrize("rounding", ["eager", "once"])
+def test_where_the_residual_is_broadcast_the_other_operands_decide_the_strides(rounding):
+    x, gate = rand(3, 2, 8).transpose(0, 1), rand(8, 3, 2).permute(2, 1, 0)
+    for residual in (rand(8), rand(1, 3, 8), rand(2, 1, 8).expand(2, 3, 8)):
+        for given in ((x,), (x[0], gate), (x[0, 0], (gate[0], x))):
+            result = check("gated_add", residual, *given, rounding=rounding)
+            assert result.stride() == reference.gated_add(residual, *given, rounding=rounding).stride()
+
+
 @pytest.mark.parametrize("per_token", [False, True])
 @pytest.mark.parametrize("rounding", ["eager", "once"])
 @pytest.mark.parametrize("dtypes", [(FP32, BF16), (BF16, BF16), (FP32, FP32)], ids=str)

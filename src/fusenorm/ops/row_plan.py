@@ -19,6 +19,7 @@ from ..runtime.launch import Launch
 from ..runtime.layout import Memory, row_launch, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
 from ..runtime.selfcheck import Postponed
+from ..runtime.strides import row_results
 from ..runtime.trace import Call
 from .backward import recording
 from .dispatch import Operation, Plan, dispatch, kernel_step, torch_plan
@@ -40,13 +41,10 @@ def _describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[L
         )
     formula = replace(formula, plain_gate=options.plain_gate)
 
-    # Eager's layouts: later operations, a matrix product for one, can round differently on another.
-    dtype, fused = options.dtype or o.stream.dtype, norm is not None and norm.kind != "rms_unfused"
-    results = {"out": Memory.dense(shapes.result, dtype, None if fused else o.stream)}
-    if both:
-        results["residual_out"] = Memory.dense(shapes.stream, dtype, o.stream)
+    out, stream = row_results(options, o, norm, shapes)
+    results = {"out": out, "residual_out": stream} if both else {"out": out}
     if o.passed is not None:
-        results["passed_out"] = Memory.dense(shapes.result, dtype)
+        results["passed_out"] = Memory.dense(shapes.result, out.dtype)
     results |= {field: Memory.of(t) for field in results if (t := getattr(o, field)) is not None}
     return row_launch(o, results, shapes.result, formula, norm.eps if norm else 0.0, options.scale_offset), results
 
