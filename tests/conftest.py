@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -37,6 +38,17 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """How many of the property tests' cases took each path. Reports carry the counts back from xdist's workers."""
+    totals = defaultdict(Counter)
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for title, paths in getattr(report, "user_properties", ()):
+            totals[title].update(paths)
+    for title, paths in sorted(totals.items()):
+        counts = ", ".join(f"{count} {path}" for path, count in paths.most_common())
+        terminalreporter.write_line(f"{paths.total()} {title} passed: {counts}")
 
 
 @pytest.fixture(autouse=True, scope="session")
