@@ -1,19 +1,17 @@
 """The command line and the demo."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from support import BF16, GPU
 from tiny import TINY, changed
 
-from fusenorm.bench import demo, tables
+from fusenorm.bench import demo
 from fusenorm.bench.case import least_bytes
 from fusenorm.bench.cases import CASES
 from fusenorm.cli import main
 
-RESULTS = Path(__file__).parent.parent / "docs" / "results"
 no_gpu = pytest.mark.skipif(GPU, reason="tests what happens with no GPU")
 
 
@@ -34,7 +32,17 @@ def test_bench_with_no_gpu(capsys):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(["--only", "nothing"], "no case contains"), (["--json", "absent/out.json"], "--json")]
+    ("arguments", "message"),
+    [
+        (["--only", "Wan", "--only", "nothing"], "no case contains 'nothing'"),
+        (["--json", "absent/out.json"], "--json"),
+        (["ops", "--json", __file__], "--json: cannot make the folder"),
+        (["--plot", __file__], "--plot: cannot make the folder"),
+        (["--only", "Flux", "--first-call", "Wan"], "--first-call: no model"),
+        (["--from", "absent.json"], "--from: "),
+        (["--from", __file__], "is not JSON"),
+        (["--from", __file__, "--only", "Wan"], "--from measures nothing"),
+    ],
 )
 def test_bench_refuses_bad_arguments_before_it_measures(arguments, message, capsys):
     with pytest.raises(SystemExit):
@@ -48,7 +56,7 @@ def test_bench_ops_as_json(capsys):
     results = json.loads(capsys.readouterr().out)
     (case,) = results["cases"]
     assert (results["format"], case["path"], case["differing"]["fusenorm"]) == (1, "kernel", 0)
-    assert set(case["us"]) == {"copy", "eager", "compile", "fusenorm"}
+    assert set(case["us"]) >= {"copy", "eager", "compile", "fusenorm"}
 
 
 def test_least_bytes_counts_each_operand_once():
@@ -77,12 +85,3 @@ def test_the_demo_names_a_folder_that_holds_no_checkpoint(tmp_path, capsys):
     with pytest.raises(SystemExit):
         demo.main([str(tmp_path)])
     assert f"checkpoint: cannot load {tmp_path}" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.name)
-def test_stored_results_of_format_1_show_as_a_table(path, capsys):
-    results = json.loads(path.read_text())
-    tables.show(results)
-    shown = capsys.readouterr().out
-    assert results["format"] == 1
-    assert all(case["case"] in shown for case in results["cases"])

@@ -37,11 +37,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     verify.add_argument("--steps", metavar="N", type=int, default=4, help="denoising steps, or new tokens (default: 4)")
     verify.add_argument("--offload", action="store_true", help="keep a pipeline's idle components on the CPU")
     bench = commands.add_parser("bench", help="time eager, torch.compile and fusenorm in one run")
-    bench.add_argument("suite", choices=["ops", "models"], help="single operations, or a few blocks of real models")
-    bench.add_argument("--only", metavar="TEXT", default="", help="run only the cases whose name contains TEXT")
     bench.add_argument(
-        "--json", metavar="FILE", nargs="?", const="-", help="write the results to FILE, or print them and no table"
+        "suite",
+        nargs="+",
+        choices=["ops", "sweep", "models", "training", "all"],
+        help="single operations; many widths and row counts; a few blocks of real models; backward and LoRA steps",
     )
+    bench.add_argument(
+        "--only", metavar="TEXT", action="append", help="run only the cases whose name contains TEXT; can be repeated"
+    )
+    bench.add_argument(
+        "--json",
+        metavar="FILE",
+        nargs="?",
+        const="-",
+        help="write the results to FILE, a folder for several suites; without one, print them and no table",
+    )
+    bench.add_argument("--plot", metavar="FOLDER", help="draw the results as SVG files in FOLDER")
+    bench.add_argument(
+        "--from", metavar="PATH", dest="stored", action="append", help="read stored results in place of measuring"
+    )
+    first = bench.add_mutually_exclusive_group()
+    first.add_argument(
+        "--first-call", metavar="TEXT", default="", help="time the first call only of models whose name contains TEXT"
+    )
+    first.add_argument("--no-first-call", action="store_true", help="time no model's first call")
     tune = commands.add_parser("tune", help="time launch shapes on this GPU, and save those that beat the rules")
     tune.add_argument("--only", metavar="TEXT", help="tune for the benchmark's cases whose name contains TEXT")
     tune.add_argument("--width", metavar="N", type=int, nargs="+", default=[], help="tune the norms at these widths")
@@ -54,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "verify":
         return _verify(verify, args)
     if args.command == "bench":
-        return _bench(bench, args.suite, args.only, args.json)
+        return _bench(bench, args)
     if args.command == "tune":
         return _tune(tune, args.only, args.width)
     if args.command == "export-solution":
@@ -73,26 +93,71 @@ def _verify(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error(str(error))
 
 
-def _bench(parser: argparse.ArgumentParser, suite: str, only: str, destination: str | None) -> int:
-    from .bench import results
-
-    cases = _cases(parser, suite, only)
-    needed = ["rich"] * (destination != "-") + sorted({c.cls.partition(".")[0] for c in cases if suite == "models"})
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        parser.error(f"it needs {' and '.join(missing)}, which the bench extra installs")
-    if destination is not None:
-        _check_destination(parser, "--json", destination)
-    if not _has_gpu(parser):
-        return 1
-    measured = results.measure(suite, cases)
-    if destination is not None:
-        _write(measured, destination)
-    if destination == "-":
-        return 0
+def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    from .bench.suites import SUITES
     from .bench.tables import show
 
-    show(measured)
+    suites = [name for name in SUITES if name in args.suite or "all" in args.suite]
+    if args.plot is not None:
+        _check_installed(parser, ["matplotlib"])
+        _make_folder(parser, "--plot", Path(args.plot))
+    if (measured := _stored(parser, args, suites) if args.stored else _measured(parser, args, suites)) is None:
+        return 1
+    if args.json == "-":
+        _write(measured if len(suites) > 1 else measured[0], "-")
+    else:
+        for results in measured:
+            show(results)
+    if args.plot is not None:
+        from .bench.plots import draw
+
+        for path in [path for results in measured for path in draw(results, Path(args.plot))]:
+            print(f"Drew {path}", file=sys.stderr)
+    failures = sum(len(results.get("failures", ())) for results in measured)
+    if failures and not args.stored:
+        print(f"{parser.prog}: {failures} of the cases failed", file=sys.stderr)
+        return 1
     return 0
+
+
+def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any] | None:
+    from .bench import run
+    from .bench.suites import matching, packages_for
+
+    chosen = _cases(parser, suites, args.only or [""])
+    first_calls = [] if args.no_first_call else matching(chosen.get("models", []), [args.first_call])
+    if args.first_call and not first_calls:
+        parser.error(f"--first-call: no model that is run contains {args.first_call!r}")
+    _check_installed(parser, packages_for(chosen))
+    files = {} if args.json in (None, "-") else dict.fromkeys(suites, args.json)
+    if len(files) > 1:
+        _make_folder(parser, "--json", Path(args.json))
+        files = {suite: str(Path(args.json, f"{suite}.json")) for suite in suites}
+    for file in files.values():
+        _check_destination(parser, "--json", file)
+    if not _has_gpu(parser):
+        return None
+    _make_folder(parser, "the cache, which FUSENORM_CACHE can move", run.cache_folder())
+    measured = {}
+    for results in run.run(chosen, first_calls, "cuda"):
+        measured[results["suite"]] = results
+        if files:
+            _write(results, files[results["suite"]])
+    return list(measured.values())
+
+
+def _stored(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any]:
+    from .bench.results import load
+
+    if args.only or args.json is not None or args.first_call or args.no_first_call:
+        parser.error("--from measures nothing, so it goes only with --plot")
+    try:
+        found = [results for path in args.stored for results in load(Path(path))]
+    except (OSError, ValueError) as error:
+        parser.error(f"--from: {error}")
+    if not (stored := [results for suite in suites for results in found if results["suite"] == suite]):
+        parser.error(f"--from: there are no results of {' or '.join(suites)} in {' or '.join(args.stored)}")
+    return stored
 
 
 def _tune(parser: argparse.ArgumentParser, only: str | None, widths: list[int]) -> int:
@@ -102,7 +167,7 @@ def _tune(parser: argparse.ArgumentParser, only: str | None, widths: list[int]) 
         parser.error("--width: a width must be at least 1")
     cases = [case for width in widths for case in width_cases(width)]
     if only is not None or not widths:
-        cases += _cases(parser, "ops", only or "")
+        cases += _cases(parser, ["ops"], [only or ""])["ops"]
     if not _has_gpu(parser):
         return 1
     device = torch.device("cuda", torch.cuda.current_device())
@@ -129,12 +194,28 @@ def _export(parser: argparse.ArgumentParser, destination: str, name: str, author
     return 0
 
 
-def _cases(parser: argparse.ArgumentParser, suite: str, only: str) -> list[Any]:
-    from .bench.results import cases_of
+def _cases(parser: argparse.ArgumentParser, suites: list[str], texts: list[str]) -> dict[str, list[Any]]:
+    from .bench.suites import SUITES, matching
 
-    if not (cases := cases_of(suite, only)):
-        parser.error(f"--only: no case contains {only!r}. They are:\n" + "\n".join(c.name for c in cases_of(suite)))
-    return cases
+    every = [case for suite in suites for case in SUITES[suite].cases]
+    for text in texts:
+        if not matching(every, [text]):
+            parser.error(f"--only: no case contains {text!r}. They are:\n" + "\n".join(case.name for case in every))
+    return {suite: cases for suite in suites if (cases := matching(SUITES[suite].cases, texts))}
+
+
+def _check_installed(parser: argparse.ArgumentParser, packages: list[str]) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        parser.error(f"it needs {' and '.join(missing)}, which the bench extra installs")
+
+
+def _make_folder(parser: argparse.ArgumentParser, flag: str, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{flag}: cannot make the folder {folder}: {error.strerror}")
+    if not os.access(folder, os.W_OK):
+        parser.error(f"{flag}: {folder} cannot be written")
 
 
 def _has_gpu(parser: argparse.ArgumentParser) -> bool:

@@ -13,7 +13,7 @@ from .case import FP32, Arguments, Case, Maker
 from .compat_cases import COMPAT_CASES
 
 
-def _row_cases(name: str, make: Callable[[Maker], Arguments]) -> list[Case]:
+def row_cases(name: str, make: Callable[[Maker], Arguments]) -> list[Case]:
     """A block's two row operations, from the arguments of the larger."""
 
     def without_add(new: Maker) -> Arguments:
@@ -37,8 +37,8 @@ def _block(new: Maker, rows: int, width: int, tables: Any, upcast: bool = False)
     } | modulation
 
 
-def _wan(width: int, new: Maker) -> Arguments:
-    return _block(new, 32760, width, new(1, 6, width, dtype=FP32).chunk(6, 1), upcast=True)
+def wan(rows: int, width: int, new: Maker) -> Arguments:
+    return _block(new, rows, width, new(1, 6, width, dtype=FP32).chunk(6, 1), upcast=True)
 
 
 def _ti2v(new: Maker) -> Arguments:
@@ -46,8 +46,8 @@ def _ti2v(new: Maker) -> Arguments:
     return _block(new, 27280, 3072, pairs, upcast=True)
 
 
-def _flux(new: Maker) -> Arguments:
-    return _block(new, 4096, 3072, new(1, 1, 6 * 3072).chunk(6, 2))
+def flux(rows: int, new: Maker) -> Arguments:
+    return _block(new, rows, 3072, new(1, 1, 6 * 3072).chunk(6, 2))
 
 
 def _select(new: Maker) -> Arguments:
@@ -68,7 +68,7 @@ def _gated_add(new: Maker) -> Arguments:
     return {"residual": new(1, 32760, 1536), "x": new(1, 32760, 1536), "gate": new(1, 1, 1536, dtype=FP32)}
 
 
-def _rope(tokens: int, heads: int, across: bool, new: Maker) -> Arguments:
+def rope(tokens: int, heads: int, across: bool, new: Maker) -> Arguments:
     """Across heads, the tables are Wan's: every other entry of tables twice as wide."""
     step = 2 if across else 1
     cos, sin = (new(1, tokens, 1, 64 * step, dtype=FP32) for _ in range(2))
@@ -89,18 +89,18 @@ def _add_rms(rows: int, new: Maker) -> Arguments:
 
 ADD_RMS = "Add + RMSNorm"
 CASES = [
-    *_row_cases("Wan {}, 32760 x 1536", partial(_wan, 1536)),
-    *_row_cases("Wan {}, 32760 x 5120", partial(_wan, 5120)),
-    *_row_cases("Wan TI2V {}, 27280 x 3072", _ti2v),
-    *_row_cases("Flux {}, 4096 x 3072", _flux),
-    *_row_cases("Select-0/1 {}, 8192 x 3072", _select),
-    *_row_cases("Transposed {}, 118800 x 3072", partial(_transposed, 118800)),
-    *_row_cases("Transposed {}, 32760 x 3072", partial(_transposed, 32760)),
+    *row_cases("Wan {}, 32760 x 1536", partial(wan, 32760, 1536)),
+    *row_cases("Wan {}, 32760 x 5120", partial(wan, 32760, 5120)),
+    *row_cases("Wan TI2V {}, 27280 x 3072", _ti2v),
+    *row_cases("Flux {}, 4096 x 3072", partial(flux, 4096)),
+    *row_cases("Select-0/1 {}, 8192 x 3072", _select),
+    *row_cases("Transposed {}, 118800 x 3072", partial(_transposed, 118800)),
+    *row_cases("Transposed {}, 32760 x 3072", partial(_transposed, 32760)),
     Case("Scale and shift, 32760 x 5120", "norm_modulate", _scale_shift),
     Case("Gated add, 32760 x 1536", "gated_add", _gated_add),
-    Case("RoPE, norm per head, 4608 x 24 x 128", "norm_rope", partial(_rope, 4608, 24, False)),
-    Case("RoPE, norm across heads, 32760 x 5120", "norm_rope", partial(_rope, 32760, 40, True)),
-    Case("RoPE, norm across heads, 32760 x 1536", "norm_rope", partial(_rope, 32760, 12, True)),
+    Case("RoPE, norm per head, 4608 x 24 x 128", "norm_rope", partial(rope, 4608, 24, False)),
+    Case("RoPE, norm across heads, 32760 x 5120", "norm_rope", partial(rope, 32760, 40, True)),
+    Case("RoPE, norm across heads, 32760 x 1536", "norm_rope", partial(rope, 32760, 12, True)),
     Case("RoPE, split halves, 8192 x 32 x 128", "norm_rope", _llm_rope),
     *(
         Case(f"{ADD_RMS}, {rows} x 7168", "add_norm_modulate", partial(_add_rms, rows), results=2)

@@ -26,15 +26,22 @@ class Example:
     def build(self, dtype: torch.dtype, device: str) -> Any:
         """The model, with the dtypes that `from_pretrained` gives: buffers and a few modules stay fp32."""
         cls = self._class()
-        with torch.random.fork_rng([torch.cuda.current_device()] if device == "cuda" else []), torch.device(device):
+        with torch.random.fork_rng([torch.cuda.current_device()] if device == "cuda" else []):
             torch.manual_seed(0)
-            model: nn.Module = cls(**self.config) if self.is_diffusers else cls(cls.config_class(**self.config))
+            model = self.unprepared(device)
             kept = set(cls._keep_in_fp32_modules or ()) if self.is_diffusers else set()
             for name, parameter in model.named_parameters():
                 if parameter.ndim == 1 or not parameter.any():  # ones and zeros would hide a wrong rounding
                     parameter.data += 0.1 * torch.randn_like(parameter)
                 parameter.data = parameter.data.to(torch.float32 if kept & set(name.split(".")) else dtype)
         return model.eval().requires_grad_(False)
+
+    def unprepared(self, device: str) -> nn.Module:
+        """The model as its constructor leaves it."""
+        cls = self._class()
+        with torch.device(device):
+            model: nn.Module = cls(**self.config) if self.is_diffusers else cls(cls.config_class(**self.config))
+        return model
 
     def inputs(self, dtype: torch.dtype, device: str) -> dict[str, Any]:
         """The same values on every call and every device. Raises `LookupError` if their layout is not known."""

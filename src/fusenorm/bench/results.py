@@ -1,31 +1,33 @@
-"""Running a suite, and the form of its results. docs/benchmarks.md describes it."""
+"""The stored form of a suite's results. docs/benchmarks.md describes it."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
+import json
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from . import models, ops
-from .cases import CASES
-from .check import environment
-
 FORMAT = 1
+Results = dict[str, Any]
 
 
-def cases_of(suite: str, only: str = "") -> list[Any]:
-    cases: Sequence[Any] = CASES if suite == "ops" else models.MODELS
-    return [case for case in cases if only.lower() in case.name.lower()]
+def load(path: Path) -> list[Results]:
+    """The results in a file, or in a folder's JSON files. Raises `OSError` or `ValueError` if there are none."""
+    if not path.is_dir():
+        return _read(path)
+    if not (files := sorted(path.glob("*.json"))):
+        raise ValueError(f"{path} holds no JSON file")
+    return [results for file in files for results in _read(file)]
 
 
-def measure(suite: str, cases: Sequence[Any]) -> dict[str, Any]:
-    results: dict[str, Any] = {"format": FORMAT, "suite": suite, "environment": environment(), "cases": []}
-    if suite == "ops":
-        results["host_us"] = ops.host_cost()
-    for number, case in enumerate(cases, 1):
-        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-        results["cases"].append(ops.measure(case) if suite == "ops" else models.measure(case))
-        torch.cuda.empty_cache()
-    return results
+def _read(file: Path) -> list[Results]:
+    try:
+        content = json.loads(file.read_text())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON: {error}") from error
+    suites = content if isinstance(content, list) else [content]
+    for results in suites:
+        if not isinstance(results, dict) or not results.keys() >= {"format", "suite", "environment", "cases"}:
+            raise ValueError(f"{file} does not hold the results of `fusenorm bench`")
+        if results["format"] != FORMAT:
+            raise ValueError(f"{file} has format {results['format']}, and this release reads format {FORMAT}")
+    return suites

@@ -1,68 +1,199 @@
-"""Benchmark results as tables."""
+"""Benchmark results as Markdown."""
 
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from .cases import ADD_RMS
+from .results import Results
 
-_NAMES = {"eager": "Eager", "compile": "torch.compile", "fusenorm": "fusenorm"}
+NAMES = {
+    "eager": "Eager",
+    "compile": "`torch.compile`",
+    "liger": "Liger",
+    "comfy_kitchen": "comfy-kitchen",
+    "fusenorm": "fusenorm",
+}
+_LARGE = 100e6  # bytes, from which a case should come close to the limit
 
-
-def show(results: dict[str, Any]) -> None:
-    console = Console(width=180, highlight=False, markup=False)
-    console.print(", ".join(f"{name} {value}" for name, value in results["environment"].items()))
-    (_show_ops if results["suite"] == "ops" else _show_models)(console, results)
-
-
-def _show_ops(console: Console, results: dict[str, Any]) -> None:
-    table = _table("Case", "Copy, us", *(f"{name}, us (differ)" for name in _NAMES.values()), "Of the limit", "Path")
-    for case in results["cases"]:
-        us = case["us"]
-        times = [f"{us[name]:.1f} ({_share(case['differing'][name])})" for name in _NAMES]
-        table.add_row(case["case"], f"{us['copy']:.1f}", *times, f"{us['copy'] / us['fusenorm']:.1%}", case["path"])
-    console.print(table)
-    if ratios := [c["us"]["fusenorm"] / c["us"]["compile"] for c in results["cases"] if c["case"].startswith(ADD_RMS)]:
-        mean = statistics.geometric_mean(ratios)
-        console.print(
-            f"{ADD_RMS}: {mean:.2f} of torch.compile's time in the geometric mean, {max(ratios):.2f} at worst"
-        )
-    ours, theirs = results["host_us"]["norm_modulate"], results["host_us"]["F.rms_norm"]
-    console.print(f"Host time per call: norm_modulate {ours:.1f} us, F.rms_norm {theirs:.1f} us, {ours / theirs:.2f}x")
+Entry = dict[str, Any]
 
 
-def _show_models(console: Console, results: dict[str, Any]) -> None:
-    table = _table("Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", "First call, s", "Differ", "Path")
-    for case in results["cases"]:
-        for name, label in _NAMES.items():
-            if name not in case["ms"]:
-                continue
-            ms, first = case["ms"][name], case["first_call_s"].get(name)
-            table.add_row(
-                case["case"] if name == "eager" else "",
-                label,
-                f"{ms:.1f}",
-                f"{case['ms']['eager'] / ms:.2f}x",
-                f"{case['glue_ms'][name]:.1f}",
-                f"{case['peak_mb'][name]:.0f}",
-                "" if first is None else f"{first:.1f}",
-                _share(case["differing"][name]),
-                case["path"] if name == "fusenorm" else "",
-            )
-    console.print(table)
+def show(results: Results) -> None:
+    parts = [f"## {results['suite']}", ", ".join(f"{name} {value}" for name, value in results["environment"].items())]
+    notes = [f"Failed: {name}: {why}" for name, why in results.get("failures", {}).items()]
+    if cases := results["cases"]:
+        parts += {"ops": _ops, "sweep": _sweep, "models": _models, "training": _training}[results["suite"]](cases)
+        notes += [f"Left out: {c['case']}, {NAMES[n]}: {why}" for c in cases for n, why in c.get("skipped", {}).items()]
+        notes += _exceptions(cases)
+    if host := results.get("host_us"):
+        ours, theirs = host["norm_modulate"], host["F.rms_norm"]
+        notes += [f"Host time per call: norm_modulate {ours:.1f} us, F.rms_norm {theirs:.1f} us, {ours / theirs:.2f}x"]
+    print("\n\n".join([*parts, _list(notes)]) + "\n")
 
 
-def _table(first: str, *others: str) -> Table:
-    return Table(first, *(Column(name, justify="right") for name in others), box=box.MARKDOWN)
+def of_the_limit(case: Entry, name: str = "fusenorm") -> float:
+    return float(case["us"]["copy"] / case["us"][name])
 
 
-def _share(share: float) -> str:
+def speed_up(case: Entry, name: str = "fusenorm") -> float:
+    times = case.get("us") or case["ms"]
+    return float(times["eager"] / times[name])
+
+
+def grouped(cases: Iterable[Entry], key: str) -> dict[Any, list[Entry]]:
+    groups: dict[Any, list[Entry]] = {}
+    for case in cases:
+        groups.setdefault(case[key], []).append(case)
+    return groups
+
+
+def share(part: float) -> str:
     """A share that is not zero never prints as zero."""
     return (
-        "none" if share == 0 else "<0.01%" if share < 1e-4 else f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"
+        "none" if part == 0 else "<0.01%" if part < 1e-4 else f"{100 * part:.2g}%" if part < 0.0995 else f"{part:.0%}"
     )
+
+
+def _ops(cases: list[Entry]) -> list[str]:
+    parts = [_times(cases, "differing")]
+    if ratios := [
+        c["us"]["fusenorm"] / c["us"]["compile"]
+        for c in cases
+        if c["case"].startswith(ADD_RMS) and "compile" in c["us"]
+    ]:
+        mean = statistics.geometric_mean(ratios)
+        parts += [f"{ADD_RMS}: {mean:.2f} of `torch.compile`'s time in the geometric mean, {max(ratios):.2f} at worst."]
+    return parts
+
+
+def _times(cases: list[Entry], beside: str) -> str:
+    """Each contender's time, with its share of differing outputs or its error in brackets."""
+
+    def cell(case: Entry, name: str) -> str:
+        if name not in case["us"]:
+            return ""
+        if beside == "error":
+            return f"{_us(case['us'][name])} ({case[beside][name]:.1e})"
+        return _us(case["us"][name]) + (f" ({share(case[beside][name])})" if name not in ("eager", "fusenorm") else "")
+
+    names = [name for name in NAMES if any(name in case["us"] for case in cases)]
+    heads = [
+        NAMES[n] + (" (error)" if beside == "error" else " (differ)" * (n not in ("eager", "fusenorm"))) for n in names
+    ]
+    rows = [[c["case"], _us(c["us"]["copy"]), *(cell(c, n) for n in names), f"{of_the_limit(c):.1%}"] for c in cases]
+    return _table(["Case, us", "Copy", *heads, "Of the limit"], rows)
+
+
+def _sweep(cases: list[Entry]) -> list[str]:
+    def summary(own: list[Entry]) -> str:
+        """For one formula at one width."""
+        large = [f"{of_the_limit(case):.0%}" for case in own if case["bytes"] > _LARGE]
+        return " ".join([*large, f"({min(map(speed_up, own)):.1f}x)"]) if own else ""
+
+    parts = []
+    if widths := [case for case in cases if case["usual_rows"] is None]:
+        series = list(grouped(widths, "series"))
+        rows = [
+            [str(width), *(summary(grouped(own, "series").get(name, [])) for name in series)]
+            for width, own in sorted(grouped(widths, "width").items())
+        ]
+        parts += ["The share of the limit at 200 MB, and in brackets the least speed-up over eager at any row count."]
+        parts += [_table(["Width", *series], rows)]
+    if lengths := [case for case in cases if case["usual_rows"] is not None]:
+        rows = [
+            [c["case"], *(_us(c["us"][name]) for name in ("copy", "eager", "fusenorm")), f"{of_the_limit(c):.1%}"]
+            for c in lengths
+        ]
+        parts += [_table(["Case, us", "Copy", "Eager", "fusenorm", "Of the limit"], rows)]
+    return [*parts, _list(_sweep_checks(cases))]
+
+
+def _sweep_checks(cases: list[Entry]) -> list[str]:
+    checks = []
+    if large := sorted((case for case in cases if case["bytes"] > _LARGE), key=of_the_limit):
+        below = sum(of_the_limit(case) < 0.9 for case in large)
+        least = "; ".join(f"{of_the_limit(case):.1%} ({case['case']})" for case in large[:5])
+        checks += [f"Of {len(large)} cases over 100 MB, {below} are below 90% of the limit. The least: {least}"]
+    worst, slower = min(cases, key=speed_up), sum(speed_up(case) < 1 for case in cases)
+    checks += [
+        f"Of {len(cases)} cases, {slower} are slower than eager. "
+        f"The worst takes {1 / speed_up(worst):.2f} of eager's time ({worst['case']})"
+    ]
+    for series, own in grouped(cases, "series").items():
+        times, usual = {case["rows"]: case["us"]["fusenorm"] for case in own}, own[0]["usual_rows"]
+        if usual in times and 10 * usual in times:
+            checks += [f"{series}: ten times {usual} rows take {times[10 * usual] / times[usual]:.2f} times as long"]
+    most = max(cases, key=lambda case: case["extra_bytes"])
+    extra = f"up to {most['extra_bytes']} bytes ({most['case']})" if most["extra_bytes"] else "none"
+    return [*checks, f"Memory beyond the outputs: {extra}"]
+
+
+def _models(cases: list[Entry]) -> list[str]:
+    def figures(case: Entry, name: str) -> list[str]:
+        first = case["first_call_s"].get(name)
+        return [
+            f"{case['glue_ms'][name]:.1f}",
+            f"{case['peak_mb'][name]:.0f}",
+            "" if first is None else f"{first:.1f}",
+            "" if name == "eager" else share(case["differing"][name]),
+        ]
+
+    rows = [[*_run(case, name), *figures(case, name)] for case in cases for name in NAMES if name in case["ms"]]
+    return [
+        _table(["Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", "First call, s", "Differ"], rows, 2)
+    ]
+
+
+def _training(cases: list[Entry]) -> list[str]:
+    def figures(case: Entry, name: str) -> list[str]:
+        loss, want = case["loss"][name], case["loss"]["eager"]
+        verdict = f"{loss:.6f}" if name == "eager" else "equal" if loss == want else f"{loss - want:+.1e}"
+        return [f"{case['peak_mb'][name]:.0f}", verdict]
+
+    parts = []
+    if operations := [case for case in cases if "us" in case]:
+        parts += [_times(operations, "error")]
+    for case in operations:
+        if case["case"].startswith("Forward"):
+            us = case["us"]
+            ratios = [f"{us[n] / us['fusenorm']:.2f}x {NAMES[n]}" for n in NAMES if n in us and n != "fusenorm"]
+            parts += [f"{case['case']}. fusenorm's speed is {', '.join(ratios)}."]
+    if rows := [[*_run(c, name), *figures(c, name)] for c in cases for name in NAMES if name in c.get("ms", ())]:
+        parts += [_table(["Model", "Run", "Wall, ms", "Speed-up", "Peak, MB", "First loss"], rows, 2)]
+    return parts
+
+
+def _run(case: Entry, name: str) -> list[str]:
+    first = name == "eager"
+    return [
+        case["case"] * first,
+        NAMES[name],
+        f"{case['ms'][name]:.1f}",
+        "" if first else f"{speed_up(case, name):.2f}x",
+    ]
+
+
+def _exceptions(cases: list[Entry]) -> list[str]:
+    """What the tables leave out, since it is the same in every case unless something is wrong."""
+    paths = [f'{case["case"]}: path "{case["path"]}"' for case in cases if case["path"] != "kernel"]
+    parts = {case["case"]: case["differing"]["fusenorm"] for case in cases if "differing" in case}
+    differ = [f"{name}: {share(part)} of fusenorm's outputs DIFFER" for name, part in parts.items() if part]
+    same = ["None of fusenorm's outputs differ"] if parts else []
+    return [*(paths or ['Every case took the "kernel" path']), *(differ or same)]
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1) -> str:
+    """The first `texts` columns are aligned to the left."""
+    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (heads, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * texts + "--:|" * (len(heads) - texts), *lines[1:]])
+
+
+def _list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def _us(time: float) -> str:
+    return f"{time:.0f}" if time >= 1000 else f"{time:.1f}"

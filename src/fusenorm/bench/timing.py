@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
+_IDLE_BYTES = 4e9
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 9, 2000
 
 
 def rotation(moved: int) -> int:
@@ -20,32 +24,92 @@ def rotation(moved: int) -> int:
 
 
 def event_ms(work: Work) -> float:
-    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     work()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end)
+    return float(start.elapsed_time(end))
 
 
-def gpu_us(calls: Sequence[Work], repeats: int = 15) -> float:
-    """The GPU time of one call: the median over replays of a CUDA graph that holds them all."""
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = [call() for call in calls]  # kept, so that each call writes to memory of its own
-
-    def timed_replay() -> float:
-        graph.replay()  # the GPU is busy while the host launches the replay that counts
-        return event_ms(graph.replay)
-
-    return statistics.median(timed_replay() for _ in range(repeats)) * 1e3 / len(results)
+@contextlib.contextmanager
+def capturing_stream() -> Iterator[None]:
+    """Work on the stream that `gpu_us` captures. A backward runs on its forward's stream, so that must be this one."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_side_stream()):
+        yield
+    torch.cuda.synchronize()
 
 
-def copy_us(moved: int) -> float:
-    """The time of the faster of two plain copies that read and write this many bytes in all."""
-    sources = [torch.randn(max(8, moved // 4), device="cuda", dtype=torch.bfloat16) for _ in range(rotation(moved))]
+def gpu_us(calls: Sequence[Work], repeats: int = 15, rehearse: bool = True) -> float:
+    """The GPU time of one call: the median over replays of a CUDA graph that holds them all.
+
+    Without `rehearse`, each call is made only once, and one like it must have been made before.
+    """
+    with capturing_stream():
+        if rehearse:
+            calls[0]()
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _IDLE_BYTES:
+            torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        graph.capture_begin()  # `torch.cuda.graph` would empty the allocator's cache every time
+        try:
+            results = [call() for call in calls]  # kept, so that each call writes to memory of its own
+        finally:
+            graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        graph.replay()
+        for event in events:
+            graph.replay()  # the GPU is busy while the host launches the next
+            event.record()
+    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) * 1e3 / len(results)
+
+
+def copy_us(moved: int, device: str) -> float:
+    """The time of the faster of two plain copies that read and write this many bytes in all.
+
+    Byte counts that agree in three digits share one measurement.
+    """
+    rounded = int(float(f"{moved:.3g}"))
+    return _copy_us(rounded, device) * moved / rounded
+
+
+@cache
+def _copy_us(moved: int, device: str) -> float:
+    count = max(8, moved // 4)
+    sources = [torch.randn(count, device=device, dtype=torch.bfloat16) for _ in range(rotation(moved))]
     return min(gpu_us([partial(copy, source) for source in sources]) for copy in (torch.clone, torch.neg))
+
+
+@cache
+def _side_stream() -> Any:
+    return torch.cuda.Stream()
+
+
+def passes_ms(runs: Mapping[str, Work]) -> dict[str, float]:
+    """Each run's median time, over as many rounds as fit in a few seconds.
+
+    A GPU's clock follows its load. So each timed pass follows one of its own kind, and the runs take turns.
+    """
+    names, spent = list(runs), 0.0
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(_MOST_ROUNDS):
+        if turn >= _FEWEST_ROUNDS and spent > _ROUNDS_MS:
+            break
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            runs[name]()
+            times[name].append(event_ms(runs[name]))
+            spent += 2 * times[name][-1]
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def peak_bytes(work: Work) -> int:
+    """The most memory that the work asks for beyond what is in use already, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    work()
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
 def host_us(calls: Sequence[Work], count: int = 1000, rounds: int = 9) -> list[float]:

@@ -1,0 +1,67 @@
+"""Who runs a case: eager PyTorch, `torch.compile`, fusenorm and the peers."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..patching import patch
+from .case import Arguments, Case
+from .peers import PEERS
+from .timing import Work
+
+OWN = ("eager", "compile", "fusenorm")
+
+
+def names_for(case: Case, peers: Iterable[str] = PEERS) -> list[str]:
+    return [*OWN, *(name for name in peers if PEERS[name].installed and PEERS[name].computes(case))]
+
+
+def contender_for(case: Case, name: str) -> Callable[[Arguments], Work]:
+    """A function that makes a call ready, given its arguments."""
+    if name in PEERS:
+        return partial(PEERS[name].bind, case.op)
+    function = case.fused if name == "fusenorm" else case.eager
+    if name == "compile":
+        torch.compiler.reset()  # or each case would count towards the limit on recompiling
+        function = torch.compile(function, dynamic=False, fullgraph=True)
+    return lambda arguments: partial(function, **arguments)
+
+
+def as_contender(model: Any, name: str) -> Any:
+    """The model, changed in place."""
+    if name == "compile":
+        torch.compiler.reset()
+        model.compile_repeated_blocks(dynamic=False)
+    elif name == "fusenorm":
+        patch(model, strict=True)
+    return model
+
+
+def each_of(names: Iterable[str], measure: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+    """The contenders' figures, by measure and then by name.
+
+    A case is worth having without `torch.compile` or a peer, so their errors go under "skipped".
+    """
+    measured: dict[str, Any] = {}
+    for name in names:
+        try:
+            figures = measure(name)
+        except Exception as error:
+            if name in ("eager", "fusenorm"):
+                raise
+            figures = {"skipped": reported(error)}
+        for key, figure in figures.items():
+            measured.setdefault(key, {})[name] = figure
+    return measured
+
+
+def reported(error: BaseException) -> str:
+    """Print the traceback, and return one line for the results."""
+    traceback.print_exception(error, file=sys.stderr)
+    return f"{type(error).__name__}: {error}".splitlines()[0]

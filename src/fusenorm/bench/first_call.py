@@ -1,0 +1,67 @@
+"""The time of a model's first pass. Each contender gets a new process, whose compiler caches are empty."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from . import models
+from .example import Example
+from .workers import Job, Worker, close_all, side_by_side
+
+_AT_ONCE = 3  # models whose processes wait for their turn
+
+
+class FirstCalls:
+    def __init__(self, examples: Sequence[Example], device: str, memory: float) -> None:
+        self.examples, self._device, self._memory = examples, device, memory
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._workers: dict[Example, dict[str, Worker]] = {}
+        self._start(examples[:_AT_ONCE])
+
+    def jobs(self) -> list[Job]:
+        """What the waiting processes must do before they are timed, which they may do beside other work.
+
+        Importing, and starting cuBLAS and cuDNN, is no contender's cost.
+        """
+        return [
+            Job(example.name, partial(models.warm, example, "eager", self._device), models.footprint(example), worker)
+            for example, workers in self._workers.items()
+            for worker in workers.values()
+        ]
+
+    def seconds(self, example: Example) -> dict[str, float]:
+        """Call it for the examples in order, on an idle machine."""
+        if example not in self._workers:
+            self._start(self.examples[self.examples.index(example) :][:_AT_ONCE])
+            side_by_side(self.jobs(), [], self._memory)
+        workers = self._workers.pop(example)
+        try:
+            return {name: worker(partial(_seconds, example, name, self._device)) for name, worker in workers.items()}
+        finally:
+            close_all(list(workers.values()))
+
+    def close(self) -> None:
+        close_all([worker for workers in self._workers.values() for worker in workers.values()])
+        self._folder.cleanup()
+
+    def _start(self, examples: Sequence[Example]) -> None:
+        for example in examples:
+            self._workers[example] = {}
+            for name in models.names_for(example)[:0:-1]:
+                folder = tempfile.mkdtemp(dir=self._folder.name)
+                caches = {"TRITON_CACHE_DIR": f"{folder}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+                self._workers[example][name] = Worker(caches)
+
+
+def _seconds(example: Example, name: str, device: str) -> float:
+    run = models.prepare(example, name, device)
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started

@@ -1,0 +1,132 @@
+"""Running suites: warm the compilers' caches in many processes, then time one case at a time in a single one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..runtime import tuning
+from . import ops, peers
+from .check import environment
+from .example import Example
+from .first_call import FirstCalls
+from .results import FORMAT, Results
+from .suites import SUITES, packages_for
+from .workers import Failed, Job, Worker, close_all, side_by_side
+
+_CONTEXT_BYTES = 0.8e9  # what a process takes on the GPU before its first tensor
+_PROCESS_BYTES = 4e9  # and in the host's memory
+
+
+def cache_folder() -> Path:
+    return tuning.path().parent / "bench"
+
+
+def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], device: str) -> Iterator[Results]:
+    """Yields a suite's results whenever they have grown. `first_calls` are the models whose first pass is timed."""
+    started = time.perf_counter()
+
+    def say(text: str) -> None:
+        print(f"{time.perf_counter() - started:4.0f} s  {text}", file=sys.stderr, flush=True)
+
+    inductor = cache_folder() / "inductor"
+    variables = {
+        "TORCHINDUCTOR_CACHE_DIR": str(inductor),
+        "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR") or str(cache_folder() / "triton"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
+    count, memory = _capacity(2 * sum(map(len, chosen.values())), device)
+    with contextlib.ExitStack() as stack:
+        timer, pool = Worker(variables), [Worker(variables | {"OMP_NUM_THREADS": "1"}) for _ in range(count)]
+        stack.callback(close_all, [timer, *pool])
+        first = stack.enter_context(contextlib.closing(FirstCalls(first_calls, device, memory)))
+        say(f"Compiling in {count} processes")
+        classes = {case.cls for cases in chosen.values() for case in cases if isinstance(case, Example)}
+        for worker in (timer, *pool):
+            worker.submit(partial(_import, [*packages_for(chosen), *classes]))
+        jobs = [*_jobs(chosen, device), *first.jobs()]  # which needs the same imports here
+        for worker in (timer, *pool):
+            with contextlib.suppress(Failed):  # the cases that need the import will say so
+                worker.result()
+        side_by_side(jobs, pool, memory)
+        close_all(pool)
+        # Inductor chose these launch shapes on a busy GPU. Without the files, it chooses again.
+        for choice in inductor.rglob("*.best_config"):
+            choice.unlink()
+
+        found = timer(_environment)
+        for suite, cases in chosen.items():
+            results: Results = {"format": FORMAT, "suite": suite, "environment": found, "cases": [], "failures": {}}
+            if suite == "ops":
+                with _noting_failure(results, "Host time"):
+                    results["host_us"] = timer(partial(ops.host_cost, device))
+            for number, case in enumerate(cases, 1):
+                say(f"{suite} [{number}/{len(cases)}] {case.name}")
+                with _noting_failure(results, case.name):
+                    results["cases"].append(timer(partial(_measure, suite, case.name, device)))
+                if suite == "models" and case in first_calls:
+                    with _noting_failure(results, f"{case.name}, first call"):
+                        seconds = first.seconds(case)
+                        if case.name not in results["failures"]:
+                            results["cases"][-1]["first_call_s"] = seconds
+                yield results
+        say("Done")
+
+
+def _capacity(wanted: int, device: str) -> tuple[int, float]:
+    """How many processes may compile at once, and how many bytes of the GPU's memory their tensors may take."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4 * _PROCESS_BYTES
+    total = torch.cuda.get_device_properties(device).total_memory
+    count = max(1, int(min(wanted, cores, host / _PROCESS_BYTES, total / 4 / _CONTEXT_BYTES)))
+    return count, 0.85 * total - count * _CONTEXT_BYTES
+
+
+def _jobs(chosen: Mapping[str, Sequence[Any]], device: str) -> list[Job]:
+    """The longest compiles come first, so that none is left to run alone at the end."""
+    ranked = []
+    for suite in reversed(list(chosen)):
+        for case in chosen[suite]:
+            with contextlib.suppress(Exception):  # measuring the case will report it
+                for name, memory in SUITES[suite].warm_ups(case).items():
+                    job = Job(f"{case.name} ({name})", partial(_warm, suite, case.name, name, device), memory)
+                    ranked.append(((not isinstance(case, Example), name != "compile"), job))
+    return [job for _, job in sorted(ranked, key=lambda pair: pair[0])]
+
+
+@contextlib.contextmanager
+def _noting_failure(results: Results, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Failed as error:
+        results["failures"][name] = str(error)
+
+
+# What follows runs in the workers. Cases hold closures, so they travel by name.
+
+
+def _import(names: Sequence[str]) -> None:
+    for name in ("torch._inductor.compile_fx", *names):
+        pkgutil.resolve_name(name)
+    peers.versions()
+
+
+def _environment() -> dict[str, str]:
+    return environment() | peers.versions()
+
+
+def _warm(suite: str, case: str, name: str, device: str) -> None:
+    SUITES[suite].warm(SUITES[suite].named(case), name, device)
+
+
+def _measure(suite: str, case: str, device: str) -> dict[str, Any]:
+    return SUITES[suite].measure(SUITES[suite].named(case), device)

@@ -1,0 +1,40 @@
+"""The suites of `fusenorm bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import models, ops, sweep, training
+from .cases import CASES
+from .example import Example
+
+
+class Suite(NamedTuple):
+    cases: Sequence[Any]
+    warm_ups: Callable[[Any], dict[str, float]]  # the contenders that compile, and about how many bytes each takes
+    warm: Callable[[Any, str, str], None]  # takes a case, a contender and the device
+    measure: Callable[[Any, str], dict[str, Any]]
+
+    def named(self, name: str) -> Any:
+        return next(case for case in self.cases if case.name == name)
+
+
+SUITES = {
+    "ops": Suite(CASES, ops.warm_ups, ops.warm, ops.measure),
+    "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),
+    "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
+    "training": Suite(training.CASES, training.warm_ups, training.warm, training.measure),
+}
+
+
+def matching(cases: Sequence[Any], texts: Sequence[str]) -> list[Any]:
+    """The cases whose name contains any of the texts."""
+    return [case for case in cases if any(text.lower() in case.name.lower() for text in texts)]
+
+
+def packages_for(chosen: Mapping[str, Sequence[Any]]) -> list[str]:
+    """What these cases of each suite need beyond PyTorch."""
+    examples = [(suite, case) for suite, cases in chosen.items() for case in cases if isinstance(case, Example)]
+    libraries = {example.cls.partition(".")[0] for _, example in examples}
+    return sorted(libraries | {"peft" for suite, _ in examples if suite == "training"})

@@ -1,0 +1,134 @@
+"""Worker processes. Compiling holds the GIL, and a fault on the GPU ends a process's use of it."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import torch
+
+from .contenders import reported
+
+
+class Failed(Exception):
+    """A call raised, or its process ended."""
+
+
+class Worker:
+    """A process that makes one call at a time. If it ends, the next call starts another."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._start()
+
+    def submit(self, call: Callable[[], Any]) -> None:
+        if self.connection.closed:
+            self._start()
+        with contextlib.suppress(ConnectionError):  # `result` says that it has ended
+            self.connection.send(call)
+
+    def result(self) -> Any:
+        try:
+            value, error, usable = self.connection.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            value, error, usable = None, f"its process ended with status {self._process.exitcode}", False
+        if not usable:
+            self.close()
+        if error is not None:
+            raise Failed(error)
+        return value
+
+    def __call__(self, call: Callable[[], Any]) -> Any:
+        self.submit(call)
+        return self.result()
+
+    def close(self, wait: bool = True) -> None:
+        self._process.kill()  # it has nothing to save, and PyTorch takes seconds to exit
+        self.connection.close()
+        if wait:
+            self._process.join()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        # Libraries read some variables as they are imported, which is before any of our code runs there.
+        ours = dict(os.environ)
+        os.environ.update(self._environment)
+        try:
+            self._process.start()
+        finally:
+            os.environ.clear()
+            os.environ.update(ours)
+            theirs.close()
+
+
+class Job(NamedTuple):
+    name: str
+    call: Callable[[], Any]
+    memory: float = 0  # an estimate of the bytes that it takes on the GPU
+    worker: Worker | None = None  # if only this one will do
+
+
+def side_by_side(jobs: Sequence[Job], pool: Sequence[Worker], memory: float) -> None:
+    """Run the jobs, the earliest first, as many at a time as there are workers and as fit in `memory`.
+
+    A job that fits beside no other runs alone. One that fails is reported and dropped.
+    """
+    waiting = list(jobs)
+    running: dict[Worker, Job] = {}
+    while waiting or running:
+        for job in list(waiting):
+            worker = next((w for w in ([job.worker] if job.worker else pool) if w not in running), None)
+            if worker and (not running or job.memory + sum(other.memory for other in running.values()) <= memory):
+                worker.submit(job.call)
+                running[worker] = job
+                waiting.remove(job)
+        ready = wait([worker.connection for worker in running])
+        for worker in [worker for worker in running if worker.connection in ready]:
+            job = running.pop(worker)
+            try:
+                worker.result()
+            except Failed as error:
+                print(f"Could not warm up {job.name}: {error}", file=sys.stderr, flush=True)
+
+
+def close_all(workers: Sequence[Worker]) -> None:
+    for waits in (False, True):
+        for worker in workers:
+            worker.close(waits)
+
+
+def outcome(call: Callable[[], Any]) -> tuple[Any, str | None, bool]:
+    """The call's value, its error, and whether this process can go on."""
+    value, error = None, None
+    try:
+        value = call()
+    except Exception as raised:
+        error = reported(raised)
+    return value, error, _tidied()
+
+
+def _serve(connection: Connection) -> None:
+    os.dup2(2, 1)  # standard output is for the results
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        while True:
+            connection.send(outcome(connection.recv()))
+
+
+def _tidied() -> bool:
+    """Hand the GPU's memory back. False if this process can no longer use the GPU."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            torch.randn(1, device="cuda").item()  # a capture that failed leaves the generator unusable
+    except RuntimeError:
+        return False
+    return True
