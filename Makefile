@@ -10,7 +10,7 @@ ready = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1))
 # pip compiles nothing, so Python must keep the bytecode of the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint pytest demo
+.PHONY: test lint pytest demo package
 
 test: lint pytest
 
@@ -24,6 +24,9 @@ lint: $(call ready,test)
 
 demo: $(call ready,bench)
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m fusenorm.bench.demo $(CHECKPOINT) $(if $(STEPS),--steps $(STEPS))
+
+package:
+	.ci/package $(TORCH)
 
 .venv/torch:
 	python3 -m venv .venv

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import shutil
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -76,6 +77,15 @@ def fresh(monkeypatch):
 def plain_cpu(fresh, monkeypatch):
     """CPU tensors take the "torch" path, as they do for users."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory, pytestconfig):
+    """A copy of the project, which a build may write to."""
+    made = shutil.ignore_patterns(
+        ".*_cache", ".git", ".hypothesis", ".venv", "__pycache__", "*.egg-info", "build", "dist"
+    )
+    return shutil.copytree(pytestconfig.rootpath, tmp_path_factory.mktemp("checkout") / "fusenorm", ignore=made)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import UniPCMultistepScheduler, WanTransformer3DModel
 from torch import Tensor
 
 from .. import patch, trace
@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
+    if importlib.util.find_spec("diffusers") is None:
+        parser.error("it needs diffusers, which the bench extra installs")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     whole = replace(WAN_1_3B, name="Wan 1.3B", config=WAN_1_3B.config | {"num_layers": 30})
     wan = whole if device == "cuda" else TINY_WAN
@@ -53,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _load(checkpoint: str) -> Any:
     """From a pipeline's repository or folder, or from the transformer's own folder."""
+    from diffusers import WanTransformer3DModel
+
     subfolder = None if Path(checkpoint, "config.json").is_file() else "transformer"
     return WanTransformer3DModel.from_pretrained(checkpoint, subfolder=subfolder, torch_dtype=torch.bfloat16)
 
@@ -69,6 +73,8 @@ def _timed(label: str, model: Any, wan: Example, steps: int) -> tuple[Tensor, fl
 
 
 def _denoise(model: Any, inputs: dict[str, Tensor], steps: int) -> Tensor:
+    from diffusers import UniPCMultistepScheduler
+
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
     scheduler.set_timesteps(steps, device=model.device)
     # An image-to-video model takes its conditioning in further channels.

@@ -22,6 +22,7 @@ from .example import Example
 from .inputs import Sizes
 
 Run = Callable[[], Sequence[Tensor]]
+_OF_EXTRA = ("diffusers", "huggingface_hub", "transformers")
 _PROMPT = "A lighthouse on a cliff at dawn, with waves breaking below"
 
 
@@ -36,6 +37,8 @@ def verify(checkpoint: str, subfolder: str, dtype: torch.dtype, steps: int, offl
         model, run = _load(checkpoint, subfolder, dtype, device, steps, offload)
         first, (stock, stock_s) = run(), _timed(run)
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (package := (error.name or "").partition(".")[0]) in _OF_EXTRA:
+            raise Unusable(f"it needs {package}, which the bench extra installs") from error
         raise Unusable(f"cannot run {checkpoint}: {type(error).__name__}: {error}") from error
     print(f"{type(model).__name__} from {checkpoint}, in {dtype} on {device}")
     print(patch(model))
