@@ -3,17 +3,19 @@
 import inspect
 import pkgutil
 import shutil
+import sys
 from types import FunctionType
 
 import mock_driver
 import offline
 import pytest
 import torch
+import triton
 import triton_changes
 from accelerate.hooks import ModelHook as AccelerateHook
 from accelerate.hooks import add_hook_to_module
 from diffusers.hooks import HookRegistry, ModelHook
-from support import BF16, DEVICE, GPU
+from support import BF16, DEVICE, GPU, check, rand
 from tiny import TINY, assert_same_results, run
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -22,6 +24,7 @@ import fusenorm
 from fusenorm import Norm
 from fusenorm.patching import slots
 from fusenorm.patching.registry import FUNCTIONS
+from fusenorm.runtime import device
 from fusenorm.runtime.launch import CompileFailure, Integer, Pointer
 
 mocks_the_driver = pytest.mark.skipif(GPU or not shutil.which("cc"), reason="builds a mock of the GPU's driver")
@@ -71,6 +74,21 @@ def test_a_triton_that_cannot_be_used_is_found_out_before_any_launch(change, mes
     """test_paths.py shows that this exception leads to the "torch" path."""
     with pytest.raises(CompileFailure, match=message):
         compiling_process(mock_driver.launched, *a_launch(), getattr(triton_changes, change))
+
+
+@pytest.mark.parametrize(("release", "doubted"), [("3.6.0", False), ("3.7.1", True), ("3.60.0", True)])
+def test_a_triton_that_has_run_on_no_gpu_must_pass_the_self_check(release, doubted, plain_cpu, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", release)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert device.facts(torch.device("cuda")).doubted_rounding == doubted
+
+
+def test_a_triton_that_cannot_be_imported_leaves_the_torch_path(fresh, monkeypatch, tmp_path):
+    (tmp_path / "triton.py").write_text("raise OSError('libtriton.so: undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "triton")
+    check("gated_add", x := rand(2, 8), x, path="torch")
+    assert "undefined symbol" in device.facts(x.device).no_kernels
 
 
 def test_a_call_of_a_module_looks_at_no_other_hooks():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_TRIED_TRITON = "3.6."  # the release whose code has run on a GPU
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,18 @@ def facts(device: torch.device) -> Facts:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (device.type == "cpu" if interpreted else _may_have_triton(device.type)):
         return Facts(no_kernels=f"the tensors are on {device.type}" + (" under TRITON_INTERPRET" * interpreted))
-    if importlib.util.find_spec("triton") is None:
-        return Facts(no_kernels="Triton is not installed")
+    try:
+        tried = importlib.import_module("triton").__version__.startswith(_TRIED_TRITON)
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+        return Facts(no_kernels="Triton is not installed" if absent else f"Triton cannot be imported: {error}")
     if interpreted:
         return Facts(interpreted=True)
     if device.type != "cuda" or torch.version.hip is not None:
         where = "AMD GPUs" if device.type == "cuda" else device.type
         return Facts(unknown_order=f"PyTorch's summation order on {where} is not known", doubted_rounding=True)
     native = torch.cuda.get_device_capability(device) >= (8, 0)
-    return Facts(packed_bf16=native, doubted_rounding=not native)
+    return Facts(packed_bf16=native, doubted_rounding=not (native and tried))
 
 
 def _may_have_triton(kind: str) -> bool:
