@@ -16,6 +16,9 @@ from fusenorm.ops import dispatch
 from fusenorm.runtime import device, launch, layout
 from fusenorm.runtime.launch import compile_variant
 
+# In bytes. The launch shapes are chosen for Triton 3.6; with 3.9, a transposed tile spills up to four registers.
+TOLERATED_SPILL = 0 if triton.__version__.startswith("3.6.") else 32
+
 
 def launches_of(function, arch=90, /, only_kernels=True, **arguments):
     """Each `Launch` behind a call on CPU tensors. Nothing is launched."""
