@@ -286,12 +286,26 @@ def test_the_modules(kind, affine, bias, shape):
     ours.load_state_dict(stock.state_dict())
     assert isinstance(ours, type(stock)) and repr(ours) == repr(stock)
     x = leaf(2, TOKENS, *stock.normalized_shape, dtype=FP32)
-    incoming, outcomes = rand(*x.shape, dtype=FP32), []
-    for module in (stock, ours):
-        with cuda_arithmetic(), fusenorm.trace() as calls:
-            y = module(x)
-        with torch.autograd.set_multithreading_enabled(False), fusenorm.trace() as later:
-            outcomes.append((y, torch.autograd.grad(y, [x, *module.parameters()], incoming)))
-    assert [call.path for call in calls + later] == ["kernel", "kernel"]
-    assert_same_bits(outcomes[1][0], outcomes[0][0])
-    torch.testing.assert_close(outcomes[1][1], outcomes[0][1], **LOOSE)
+    incoming = rand(*x.shape, dtype=FP32)
+    with cuda_arithmetic(), torch.autograd.set_multithreading_enabled(False), fusenorm.trace() as calls:
+        got = torch.autograd.grad(y := ours(x), [x, *ours.parameters()], incoming)
+        with torch.no_grad():
+            assert_same_bits(y, stock(x))
+    assert [call.path for call in calls] == ["kernel", "kernel"]
+    torch.testing.assert_close(got, torch.autograd.grad(stock(x), [x, *stock.parameters()], incoming), **LOOSE)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("weight", "dtype"), [(FP32, FP32), (FP32, BF16), (BF16, BF16)], ids=str)
+@pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm"])
+def test_the_modules_follow_pytorchs_rules_for_dtypes(kind, weight, dtype, autocast):
+    stock, ours = (getattr(package, kind)(64, device=DEVICE, dtype=weight) for package in (torch.nn, fusenorm.nn))
+    x = rand(2, 3, 64, dtype=dtype)
+    if GPU and kind == "LayerNorm" and weight != dtype and not autocast:
+        with pytest.raises(RuntimeError, match="BFloat16"):
+            ours(x)
+        return
+    with cuda_arithmetic(), torch.no_grad(), torch.autocast(DEVICE, BF16, autocast), fusenorm.trace() as calls:
+        assert_same_bits(ours(x), stock(x))
+    fused = {"LayerNorm": GPU if autocast else weight == dtype, "RMSNorm": not autocast or dtype == FP32}[kind]
+    assert [call.path for call in calls] == ["kernel" if fused else "torch"]

@@ -7,7 +7,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, DTYPES, FP32, GPU, TOKENS, assert_same_bits, check_contract, rand, tensor
+from support import (
+    BF16,
+    DEVICE,
+    DTYPES,
+    FP32,
+    GPU,
+    TOKENS,
+    assert_same_bits,
+    check_contract,
+    cuda_arithmetic,
+    rand,
+    tensor,
+)
 from torch import nn
 
 import fusenorm

@@ -41,7 +41,8 @@ OPERATIONS = {
     "wav2vec2": (0, 0, 0, 0, 1),
     "oobleck": (0, 0, 0, 0, 18),
 }
-NAMES = ("norm_modulate", "add_norm_modulate", "gated_add", "norm_rope", "weight_norm")
+ACTIVATIONS = {"flux": 2, "flux2": 4, "hunyuan_video": 2, "hunyuan_video_token_replace": 2, "minimax_h3": 2}
+NAMES = ("norm_modulate", "add_norm_modulate", "gated_add", "norm_rope", "weight_norm", "activation")
 PATH = "kernel" if GPU else "torch"
 
 
@@ -68,7 +69,7 @@ def test_equal_to_stock(family, dtype):
     counts, expected = Counter(call.op for call in calls), list(OPERATIONS[family])
     if family == "wan_i2v" and dtype == FP32:
         expected[0] -= 2  # with nothing to cast, the image's norms are PyTorch's single kernel
-    assert [counts[name] for name in NAMES] == expected
+    assert [counts[name] for name in NAMES] == [*expected, ACTIVATIONS.get(family, 0) * (dtype != FP32)]
 
 
 @pytest.mark.parametrize("cast", [False, True], ids=["from_pretrained", "to"])
@@ -165,9 +166,9 @@ def test_a_hooked_norm_is_called_and_the_rest_stays_fused(name):
     assert ["hooks" in call.reason for call in calls if call.path != "kernel"] == [True]
 
 
-@pytest.mark.parametrize(("family", "cats"), [("flux", 2 + 1 + 2), ("hunyuan_video", 2 + 1 + 2)])
-def test_q_k_and_the_single_blocks_stream_are_not_concatenated(family, cats, monkeypatch):
-    """What is left: v in each double block, the stream once, and each single block's input to its last layer."""
+@pytest.mark.parametrize("family", ["flux", "hunyuan_video"])
+def test_q_k_and_the_single_blocks_tensors_are_not_concatenated(family, monkeypatch):
+    """What is left: v in each of two double blocks, and the stream once."""
     example, seen, cat = changed(TINY[family], {"batch": 1}), [], torch.cat
     model = example.build(BF16, DEVICE)
     fusenorm.patch(model)
@@ -178,7 +179,7 @@ def test_q_k_and_the_single_blocks_stream_are_not_concatenated(family, cats, mon
     last.register_forward_hook(lambda *_: monkeypatch.undo())
     with fusenorm.trace() as calls:
         example.run(model, example.inputs(BF16, DEVICE))
-    assert (len(seen), paths(call for call in calls if call.op in NAMES)) == (cats, {"kernel"})
+    assert (len(seen), paths(call for call in calls if call.op in NAMES)) == (3, {"kernel"})
 
 
 @pytest.mark.parametrize("family", [*DIFFUSION, "qwen3"])

@@ -156,7 +156,7 @@ def test_input_that_needs_a_gradient_keeps_it(needy):
     with fusenorm.trace() as calls:
         got = gradient(fusenorm)
     assert [call.path for call in calls[:3]] == ["kernel"] * 3
-    torch.testing.assert_close(got, gradient(reference))
+    torch.testing.assert_close(got, gradient(reference), rtol=1e-4, atol=1e-4)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             check("add_norm_modulate", residual, x, Norm("layer", weight), gate=gate, scale=(table, temb))

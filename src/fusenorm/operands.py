@@ -69,6 +69,13 @@ class WeightOperands(NamedTuple):
         return self.v
 
 
+class ActivationOperands(NamedTuple):
+    x: Tensor
+    factor: Tensor | None = None
+    out: Tensor | None = None
+    table: Tensor | None = None  # the function's value at each of x's bit patterns
+
+
 class GradientOperands(NamedTuple):
     """The tensors of the backward of a row or rope operation. Those that it does not read are left out."""
 
@@ -94,7 +101,7 @@ class GradientOperands(NamedTuple):
         return grad
 
 
-Operands = RowOperands | RopeOperands | WeightOperands | GradientOperands
+Operands = RowOperands | RopeOperands | WeightOperands | ActivationOperands | GradientOperands
 
 
 class NormOptions(NamedTuple):
@@ -134,6 +141,11 @@ class RopeOptions(NamedTuple):
 class WeightOptions(NamedTuple):
     op: str
     dim: int
+
+
+class ActivationOptions(NamedTuple):
+    op: str
+    function: str | None
 
 
 class GradientOptions(NamedTuple):

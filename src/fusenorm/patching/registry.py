@@ -9,10 +9,10 @@ from torch import nn
 
 from .families import REWRITES as FAMILIES
 from .heads import SHARED_ATTENTION
-from .leaves import adaln, norm, rope, weight_norm
+from .leaves import adaln, norm, rope, swiglu, weight_norm
 from .rewrite import Rewrite
 
-REWRITES = (*FAMILIES, *adaln.REWRITES, weight_norm.PARAMETRIZATION)
+REWRITES = (*FAMILIES, *adaln.REWRITES, swiglu.REWRITE, weight_norm.PARAMETRIZATION)
 FUNCTIONS = sorted({weight_norm.HOOK, *(name for rewrite in REWRITES for name in rewrite.functions)})
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..checks import table_shape
 from ..kernels.spec import Formula, Grid, Rotation, Strides, Sweep, Tiling, View
-from ..operands import MODULATIONS, RopeOperands, RowOperands, Shape, present
+from ..operands import MODULATIONS, ActivationOperands, RopeOperands, RowOperands, Shape, present
 from .device import facts
 from .launch import Integer, Launch, Pointer
 from .orders import mean_factor
@@ -143,6 +143,21 @@ def rope_launch(
     factor = mean_factor(math.prod(tokens) * tiled, tiling.width)
     arguments = (grid, float(eps), factor, Integer(first_head) if rotation.axes else None, formula, rotation, tiling)
     return Launch("rope", tuple(map(views.get, operands._fields)), arguments, programs, tiling.warps, formula.order)
+
+
+def activation_launch(operands: ActivationOperands, result: Memory) -> Launch:
+    memory = {field: Memory.of(t) for field, t in present(operands)} | {"out": result}
+    *leading, width = shape = result.shape or (1,)
+    strides = {field: m.broadcast(len(shape)) for field, m in memory.items() if field != "table"}
+    dimensions = merge(tuple(leading), strides, "x")
+    tiling = row_tiling(width, None, _picker("activation", operands.x, width, Formula()))
+    grid, programs = grid_of(dimensions, tiling, vectors=False)
+    views = {f: view_of(memory[f], [d.strides[f] for d in dimensions], s[-1], width) for f, s in strides.items()}
+    views |= {"table": view_of(memory["table"], [], 1, 1)} if "table" in memory else {}
+    arguments = (grid, tiling)
+    return Launch(
+        "activation", tuple(map(views.get, operands._fields)), arguments, programs * tiling.splits, tiling.warps
+    )
 
 
 def _picker(family: str, x: Tensor, width: int, formula: Formula) -> Pick:

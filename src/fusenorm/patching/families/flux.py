@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..activations import activated
 from ..heads import ADAPTER_KEYWORDS, attend, diffusers_rope, joined_then_rotated, projected, rotated
 from ..rewrite import Rewrite
 from ..streams import add, clipped, feed_forward, normed, rejoined
@@ -37,9 +38,9 @@ def single_block(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     h, boundary = rejoined(encoder_hidden_states, hidden_states, self.norm), encoder_hidden_states.shape[1]
     y, gate = self.norm(h, emb=temb)
-    mlp = self.act_mlp(self.proj_mlp(y))
+    mlp = activated(self.proj_mlp(y), self.act_mlp)
     y = self.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})
-    y = torch.cat([y, mlp], 2)
+    y = mlp.after(y)
     h = clipped(add(h, self.proj_out(y), gate[:, None]))
     return h[:, :boundary], h[:, boundary:]
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..activations import Activated, activated
 from ..heads import attend, diffusers_rope, projected, rotated
 from ..rewrite import Rewrite
+from ..slots import is_plain
 from ..streams import add, clipped, feed_forward, normed
 from .flux import attend_jointly
 
@@ -69,11 +71,24 @@ def parallel_attention(
     rope = diffusers_rope(image_rotary_emb, v)
     q, k = rotated(normed(q, self.norm_q), rope), rotated(normed(k, self.norm_k), rope)
     y = attend(self, UPSTREAM, q, k, v, attention_mask)
-    return self.to_out(torch.cat([y, self.mlp_act_fn(wide[..., boundary:])], -1))
+    act, mlp = self.mlp_act_fn, wide[..., boundary:]
+    fused = not torch.compiler.is_compiling() and is_plain(act) and not _SWIGLU.obstacle(act)
+    return self.to_out((_gated(act, mlp) if fused else Activated(act(mlp))).after(y))
+
+
+def swiglu(self: Any, x: Tensor) -> Tensor:
+    return _gated(self, x).computed()
+
+
+def _gated(self: Any, x: Tensor) -> Activated:
+    gate, value = x.tensor_split([x.shape[-1] // 2], -1)
+    return activated(gate, self.gate_fn, value)
 
 
 _ROPE = (f"{UPSTREAM}.apply_rotary_emb",)
+_SWIGLU = Rewrite(f"{UPSTREAM}.Flux2SwiGLU", swiglu)
 REWRITES = (
+    _SWIGLU,
     Rewrite(f"{UPSTREAM}.Flux2TransformerBlock", double_block),
     Rewrite(f"{UPSTREAM}.Flux2SingleTransformerBlock", single_block),
     Rewrite(f"{UPSTREAM}.Flux2Attention", attention, _ROPE, f"{UPSTREAM}.Flux2AttnProcessor"),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..activations import activated
 from ..heads import (
     ADAPTER_KEYWORDS,
     DEFAULTS,
@@ -79,12 +80,12 @@ def single_block(
     else:
         y, gate = self.norm(h, emb=temb)
         gate = gate[:, None]
-    mlp = self.act_mlp(self.proj_mlp(y))
+    mlp = activated(self.proj_mlp(y), self.act_mlp)
     y = self.attn(
         hidden_states=y[:, :boundary], encoder_hidden_states=y[:, boundary:],
         attention_mask=attention_mask, image_rotary_emb=image_rotary_emb,
     )  # fmt: skip
-    y = torch.cat([rejoined(*y), mlp], 2)
+    y = mlp.after(rejoined(*y))
     h = add(h, self.proj_out(y), gate, index)
     return h[:, :boundary], h[:, boundary:]
 

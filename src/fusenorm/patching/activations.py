@@ -1,0 +1,49 @@
+"""Activations that are gated, or that end up beside an attention's result."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.activation import FUNCTIONS, activation
+from ..recognition import is_pytorchs
+from .slots import is_plain
+from .streams import are_plain
+
+
+class Activated(NamedTuple):
+    """`function(x) * factor`, left for the next operation to compute. With no function, x is the result."""
+
+    x: Tensor
+    function: str | None = None
+    factor: Tensor | None = None
+
+    def computed(self) -> Tensor:
+        return self.x if self.function is None else activation(self.function, self.x, self.factor)
+
+    def after(self, first: Tensor) -> Tensor:
+        """`first` and then this, joined along the last dimension. Both are written straight into the result."""
+        x, width = self.x, first.shape[-1]
+        if self.function is None or first.dtype != x.dtype or first.shape[:-1] != x.shape[:-1] or not are_plain(first):
+            return torch.cat([first, self.computed()], -1)
+        out = x.new_empty((*x.shape[:-1], width + x.shape[-1]))
+        activation(None, first, out=out[..., :width])
+        activation(self.function, x, self.factor, out[..., width:])
+        return out
+
+
+def activated(x: Tensor, module: Any, factor: Tensor | None = None) -> Activated:
+    """A module that cannot be fused is called now, so modules run in upstream's order."""
+    fits = not torch.compiler.is_compiling() and x.itemsize == 2 and (factor is None or factor.shape == x.shape)
+    if fits and are_plain(x, factor) and is_plain(module) and (function := _function_of(module)):
+        return Activated(x, function, factor)
+    return Activated(module(x) if factor is None else module(x) * factor)
+
+
+def _function_of(module: Any) -> str | None:
+    if is_pytorchs(module, nn.SiLU):
+        return None if module.inplace else "silu"
+    name = f"gelu {module.approximate}" if is_pytorchs(module, nn.GELU) else None
+    return name if name in FUNCTIONS else None
