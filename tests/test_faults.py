@@ -11,6 +11,7 @@ import offline
 import pytest
 import torch
 from calls import CALLS, as_tuple, each
+from gradients import check_gradients
 from guarded import Guards
 from support import (
     BF16,
@@ -308,6 +309,11 @@ def test_an_index_outside_the_table_is_an_error_in_the_reference(entry, plain_cp
         with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
             ops.gated_add(x, x, on_cpu(1, 2, D), index=torch.tensor([[entry]]), out=out)
     assert not out.any()
+
+
+def test_an_index_whose_table_the_backward_does_not_read():
+    x, index = rand(2, 3, D, dtype=FP32).requires_grad_(), tensor([[0, 1, 2], [2, 2, 0]], torch.long)
+    check_gradients("norm_modulate", x=x, norm=Norm("rms"), shift=rand(2, 3, D, dtype=FP32), index=index)
 
 
 @pytest.mark.gpu

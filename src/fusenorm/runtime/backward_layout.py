@@ -151,7 +151,7 @@ def _dimensions(
     first = max(shared, key=lambda d: d.size, default=Dimension(1, dict.fromkeys(strides, 0)))
     if shared:
         dimensions.remove(first)
-    if indexed:
+    if o.indices is not None:
         dimensions.insert(0, Dimension(max(options.entries, default=1), entries))
     within = [Dimension(heads, {field: s[2] for field, s in strides.items()})] if heads > 1 else []
     return [*within, first, *dimensions], {field: s[-1] for field, s in strides.items()}, heads
