@@ -90,6 +90,12 @@ class Weight(NamedTuple):
     w_grad: Layout | None
 
 
+class Gradient(NamedTuple):
+    call: Row | Rope
+    needed: list[bool]  # for each floating-point tensor in turn: whether it needs a gradient
+    incoming: list[Layout | None]  # for each result
+
+
 def one_in(n):
     return st.sampled_from([False] * (n - 1) + [True])
 
@@ -219,11 +225,25 @@ def weight_configurations(draw):
     return Weight(counts, others, dim, draw(layouts(dtype, spans)), draw(layouts(dtype, (True,))), w_grad)
 
 
+@st.composite
+def gradient_configurations(draw, op):
+    widths = [n for n in WIDTHS if n <= (8164 if GPU else 1152)]
+    call = draw(rope_configurations(widths, False) if op == "norm_rope" else row_configurations(op, widths, False))
+    needed = [draw(st.booleans()) or draw(one_in(3)) for _ in range(10)]
+    if op == "norm_rope" and not draw(one_in(6)):
+        needed[1:3] = False, False  # or PyTorch would compute the gradients
+    layout = streams(st.none(), len(call.operands["x"].spans)).map(lambda layout: layout._replace(expanded=True))
+    incoming = [draw(layout) for _ in range(1 + (op == "add_norm_modulate"))]
+    if len(incoming) > 1 and draw(one_in(3)):
+        incoming[draw(st.booleans())] = None
+    return Gradient(call, needed, incoming)
+
+
 class Case:
-    """The sizes, addresses and values of one call."""
+    """The sizes, addresses and values of one call. Without `special`, even a short row is well conditioned."""
 
     def __init__(self, seed, special=True):
-        self.random, self.guards = random.Random(seed), Guards()
+        self.random, self.guards, self.special = random.Random(seed), Guards(), special
         self.generator = torch.Generator(DEVICE).manual_seed(seed)
         self.flavour = self.random.choice(["plain", "plain", "special", "magnitudes"]) if special else "plain"
 
@@ -268,7 +288,7 @@ class Case:
         if recipe is None:
             return None
         weight, bias = self.operand(recipe.weight, [width]), self.operand(recipe.bias, [width])
-        eps = self.random.choice([1e-6, 1e-5, 0.0] if self.flavour != "plain" else [1e-6, 1e-5, 0.25])
+        eps = self.random.choice([1e-6, 1e-5, 0.0, 0.25]) if self.special else 0.25
         return recipe.cls(recipe.kind, weight, bias, eps, recipe.upcast, recipe.unit_offset)
 
     def row_arguments(self, row):

@@ -6,11 +6,15 @@
 | PROPERTY_CASES | Calls for each | 16 | 2 |
 | PROPERTY_SEED | Another one draws others | 0 | 0 |
 
-The run ends with the number of cases that took each path.
+Gradients get an eighth as many configurations again. The run ends with the number of cases that took each path.
 """
 
+import itertools
+import math
 import os
+import re
 from collections import Counter
+from dataclasses import dataclass
 
 import hypothesis
 import pytest
@@ -22,7 +26,7 @@ from strategies import Case
 from support import GPU, assert_same_bits, cuda_arithmetic
 
 import fusenorm
-from fusenorm import aten, reference
+from fusenorm import Norm, aten, reference
 from fusenorm.ops.weight import weight_norm_backward
 
 CONFIGURATIONS = int(os.environ.get("PROPERTY_CONFIGURATIONS", 440 if GPU else 50))
@@ -158,6 +162,88 @@ def check_weight(weight, seed):
     return path
 
 
+def in_fp64(arguments):
+    """The same formula on new leaves, with none of the options that would round to fp32 on the way."""
+
+    def widened(t):
+        if isinstance(t, tuple):
+            return tuple(map(widened, t))
+        floating = isinstance(t, torch.Tensor) and t.is_floating_point()
+        return t.detach().double().requires_grad_(t.requires_grad) if floating else t
+
+    exact = {name: widened(value) for name, value in arguments.items() if name not in ("rounding", "arithmetic")}
+    if norm := arguments.get("norm"):
+        kind = "layer" if norm.kind == "layer" else "rms"
+        exact["norm"] = ExactNorm(Norm(kind, eps=norm.eps), widened(norm.weight), widened(norm.bias), norm.unit_offset)
+    return exact
+
+
+@dataclass
+class ExactNorm:
+    plain: Norm
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    unit_offset: bool
+
+    def __call__(self, x):
+        y = self.plain(x) if self.weight is None else self.plain(x) * (self.weight + self.unit_offset)
+        return y if self.bias is None else y + self.bias
+
+
+def gradients_of(results, incoming, arguments):
+    """Straight from autograd's engine: `torch.autograd.grad` would switch the guards off while it runs."""
+    inputs = tuple(t for t in tensors_of(arguments) if t.requires_grad)
+    used = [(y, dy.to(y.dtype)) for y, dy in zip(results, incoming, strict=True) if dy is not None and y.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    with torch.autograd.set_multithreading_enabled(False):
+        run = torch.autograd.Variable._execution_engine.run_backward
+        return run(*zip(*used, strict=True), False, False, inputs, allow_unreachable=True, accumulate_grad=False)
+
+
+def check_gradient(gradient, seed):
+    case, rope = Case(seed, special=False), isinstance(gradient.call, strategies.Rope)
+    op = "norm_rope" if rope else gradient.call.op
+    arguments = case.rope_arguments(gradient.call) if rope else case.row_arguments(gradient.call)
+    floats = [t for t in tensors_of(arguments) if t.is_floating_point()]
+    with cuda_arithmetic():
+        want = [t.clone() for t in as_tuple(getattr(reference, op)(**arguments))]
+    for t in list(itertools.compress(floats, gradient.needed)) or floats[:1]:
+        t.requires_grad_()
+
+    def centred(shape, dtype):  # so that long sums stay within fp16
+        return (case.values(shape, torch.float32) - 0.3).to(dtype)
+
+    incoming = [
+        layout and case.operand(layout._replace(dtype=y.dtype), y.shape, centred)
+        for layout, y in zip(gradient.incoming, want, strict=True)
+    ]
+    with case.guards, fusenorm.trace() as calls:
+        with cuda_arithmetic():
+            results = as_tuple(getattr(fusenorm, op)(**arguments))
+        got = gradients_of(results, incoming, arguments)
+    case.guards.assert_intact()
+    paths = [call.path for call in calls]
+    assert [call.op for call in calls] == [op, f"{op}_backward"][: len(calls)]
+    if paths[0] != "torch":
+        for result, expected in zip(results, want, strict=True):
+            assert_same_bits(result.detach(), expected)
+    if paths[1:] == ["torch"]:
+        assert re.search("RoPE table|head size is odd|larger than the stream|no dimensions", calls[1].reason), calls
+
+    exact = in_fp64(arguments)
+    expected = gradients_of(as_tuple(getattr(reference, op)(**exact)), incoming, exact)
+    # A wrong term is as large as a right one. Rounding is far smaller, but grows with the length of a sum.
+    noise = max(2**-16, *(2 * torch.finfo(t.dtype).eps for t in floats)) * (4 if "torch" in paths else 1)
+    for t, grad, right in zip([t for t in floats if t.requires_grad], got, expected, strict=True):
+        assert (grad is None) == (right is None)
+        if grad is not None and want[0].numel():
+            assert (grad.shape, grad.dtype) == (t.shape, t.dtype)
+            size = right.abs().max() + 4 * math.sqrt(want[0].numel() / t.numel())
+            assert (grad - right).abs().max() <= noise * size, (calls, t.shape)
+    return paths[1] if paths[1:] else "torch" if paths == ["torch"] else "passed on"
+
+
 @shards(0.3)
 def test_add_norm_modulate(shard, explore):
     explore(strategies.row_configurations("add_norm_modulate"), check_row)
@@ -181,3 +267,9 @@ def test_weight_norm(shard, explore):
 @shards(0.1)
 def test_gated_add(shard, explore):
     explore(strategies.row_configurations("gated_add"), check_row)
+
+
+@shards(0.125)
+def test_gradients(shard, explore):
+    op = ["add_norm_modulate", "norm_rope", "norm_modulate", "add_norm_modulate", "gated_add"][shard % 5]
+    explore(strategies.gradient_configurations(op), check_gradient, max(CASES // 4, 1), "gradient")
