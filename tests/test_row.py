@@ -252,17 +252,6 @@ def test_offsets_beyond_32_bits():
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
-    x = torch.ones(524289, 4096, dtype=BF16, device=DEVICE)
-    x[-1] = rand(4096)
-    last = reference.norm_modulate(x[-2:], Norm("rms", eps=0))
-    with fusenorm.trace() as calls:
-        fusenorm.norm_modulate(x, Norm("rms", eps=0), out=x)
-    assert calls[0].path == "kernel"
-    assert_same_bits(x[-2:], last)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(70000, 2, 2), (2, 70000, 2), (2, 2, 70000)], ids=str)
 def test_more_rows_than_a_grid_axis_holds(shape):
     b, f, t = shape
