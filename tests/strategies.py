@@ -5,7 +5,9 @@ what it does not: sizes, addresses and values. Compiling is what costs on a GPU,
 """
 
 import math
+import operator
 import random
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,7 +20,7 @@ from fusenorm.norm import ModuleRMSNorm, NarrowedNorm, Norm, RoundedNorm
 # Each width has self-checks of its own to compile, and the wide ones compile slowly.
 ODD = [1, 3, 7, 33, 130]  # most norms take the split path
 NARROW = [4, 12, 64, 72, 80, 100, 128, 256]
-WIDTHS = [*NARROW, 260, 516, 576, 1000, 1152, 1536, 2240, 3072] * 4 + ODD * 2 + [5376, 8164, 16900]
+WIDTHS = [*NARROW, 260, 516, 576, 1000, 1152, 1536, 2240, 3072] * 4 + ODD * 2 + [5376, 8164, 16900] * GPU
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, -6e-8, 1e18, 65504.0, -3e38]
 MAGNITUDES = [1.0, 1.0, 1.0, 0.0, -0.0, 1e-40, 1e-20, 1e-6, 300.0, 1e18, 1e20]
 
@@ -170,14 +172,14 @@ def row_configurations(draw, op, widths=WIDTHS, fp64=True):
     rank = draw(st.sampled_from([3, 3, 3, 4] if indexed else [2, 2, 3, 3, 3, 3, 4, 4, 5, 1]))
     names = ["x"] if op == "norm_modulate" else ["residual", "x"]
     operands = {name: draw(streams(dtype, rank)) for name in names}
-    table = broadcast(dtype, rank)
+    table = term = broadcast(dtype, 3 if indexed else rank)
     if indexed:
-        table = st.booleans().flatmap(lambda batch: layouts(dtype, (batch, True, True)))
+        table = st.tuples(st.booleans(), st.just(True), one_in(10).map(operator.not_)).flatmap(partial(layouts, dtype))
     for name in ["gate"] * (op != "norm_modulate") + ["scale", "shift"] * (op != "gated_add"):
         if not draw(one_in(4)):
-            operands[name] = (draw(table), draw(table)) if draw(one_in(5)) else draw(table)
+            operands[name] = tuple(draw(st.permutations([draw(table), draw(term)]))) if draw(one_in(5)) else draw(table)
     integers = st.sampled_from([torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool])
-    index = draw(layouts(integers, (draw(st.booleans()), True))) if indexed else None
+    index = draw(layouts(integers, (draw(st.booleans()), not draw(one_in(10))))) if indexed else None
     norm = None if op == "gated_add" or draw(one_in(8)) else draw(norms(dtype))
     options = {"rounding": "once" if draw(one_in(3)) else "eager"}
     if op == "norm_modulate":  # on a CPU, PyTorch rounds a number such as 0.3 to 16 bits first
@@ -213,11 +215,11 @@ def rope_configurations(draw, widths=WIDTHS, fp64=True):
 
 @st.composite
 def weight_configurations(draw):
-    long = [(1100,), (50, 101), (8192,), (20001,), (7, 5003)]
+    long = [(1100,), (50, 101), *[(8192,), (20001,), (7, 5003)] * GPU]
     others = draw(st.sampled_from([(), (1,), (7,), (1, 7), (300,), (8, 3, 24), (64, 16), (1000,)] * 2 + long))
     # Kernels are shared between counts that round up to one power of two.
     counts = [range(1, 2), range(3, 4), range(5, 8, 2), range(17, 32, 2), range(40, 65, 8), range(257, 512, 2)]
-    most = (2**22 if GPU else 2**15) // math.prod(others)
+    most = (2**22 if GPU else 2**13) // math.prod(others)
     counts = draw(st.sampled_from([c for c in [*counts, range(1032, 2049, 8)] if c[-1] <= max(most, 3)][: 5 + 2 * GPU]))
     dim = draw(st.sampled_from([0, len(others)] * 6 + [-1, len(others) // 2]))
     dtype, spans = st.just(draw(st.sampled_from([FP32, *DTYPES]))), (True,) * (len(others) + 1)
@@ -227,7 +229,7 @@ def weight_configurations(draw):
 
 @st.composite
 def gradient_configurations(draw, op):
-    widths = [n for n in WIDTHS if n <= (8164 if GPU else 1152)]
+    widths = [n for n in WIDTHS if n <= 8164]
     call = draw(rope_configurations(widths, False) if op == "norm_rope" else row_configurations(op, widths, False))
     needed = [draw(st.booleans()) or draw(one_in(3)) for _ in range(10)]
     if op == "norm_rope" and not draw(one_in(6)):
@@ -249,10 +251,9 @@ class Case:
 
     def leading(self, sizes, width):
         shape = [self.random.choice([2, 2, 3, 5][: 3 + GPU]) if varied else 1 for varied in sizes.varied]
-        if sizes.few or not shape:
+        if sizes.few or not shape or (not GPU and (width > 1000 or len(shape) > 3)):  # the interpreter is slow
             return [2 if d == sizes.long or (n > 1 and d == 0) else 1 for d, n in enumerate(shape)]
         shape[sizes.long] = 1
-        # The interpreter's time goes by the row.
         most = min(600, 2**20 // width // math.prod(shape)) if GPU else 24 // math.prod(shape) // (1 + width // 256)
         lengths = [n for n in range(17 if GPU else 2, max(most, 33 if GPU else 3)) if (n % 8 == 0) == sizes.even]
         shape[sizes.long] = 0 if self.random.random() < 0.01 else self.random.choice(lengths or [2])
