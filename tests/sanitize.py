@@ -10,6 +10,7 @@ With no caching each tensor is an allocation of its own, so a step outside it is
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from fusenorm.bench import contracts
 from fusenorm.compat import sglang, wangp
 from fusenorm.operands import RopeOperands, RopeOptions
 from fusenorm.ops import forms, rope
+from fusenorm.ops.activation import FUNCTIONS, activation
 
 
 class Case(NamedTuple):
@@ -86,6 +88,12 @@ def cases(device):
     def weight(name, shape, dim):
         return op("weight_norm", name, v=leaf(*shape), g=leaf(shape[dim]), dim=dim)
 
+    def activated(name, function, **arguments):
+        def eager(x, factor=1):
+            return (FUNCTIONS[function](x) if function else x) * factor
+
+        return Case(f"activation: {name}", partial(activation, function), eager, arguments)
+
     yield op("gated_add", "split along the row", residual=new(3, 1031), x=new(3, 1031), gate=new(1031))
     yield op("gated_add", "transposed", residual=new(70, 131).T, x=new(131, 70), gate=(wide(70), new(131, 1)))
     yield block("many rows to a program", Norm("layer", new(72), new(72)), 9, 72)
@@ -116,6 +124,10 @@ def cases(device):
     yield per_channel(False)
     yield by_axes((2, 1, 3), 5, 24, 7)
     yield by_axes((3,), 3, 6, 0)
+
+    yield activated("gated", "silu", x=new(3, 1031), factor=new(3, 1031))
+    yield activated("into a slice", "gelu tanh", x=new(19, 72), out=new(19, 80)[:, 8:])
+    yield activated("a copy", None, x=new(19, 7), out=new(19, 9)[:, 2:])
 
     yield weight("first", (5, 300), 0)
     yield weight("first, looped", (2, 8200), 0)

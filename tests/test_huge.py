@@ -16,6 +16,7 @@ import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.bench import contracts
 from fusenorm.compat import flaggems
+from fusenorm.ops.activation import activation
 
 LIMIT, D, PIECES = 2**31, 4096, 171
 BATCH, LENGTH = 64 * PIECES, 48
@@ -140,6 +141,11 @@ def test_rope_with_huge_tables_and_heads_first(interleaved, across_heads):
     options = {"interleaved": interleaved, "across_heads": across_heads}
     norm = affine("rms", D if across_heads else D // 32)
     check("norm_rope", {"x": x, "cos": cos, "sin": sin, "norm": norm} | options, out=out)
+
+
+def test_a_gated_activation():
+    arguments = dict(zip(("x", "factor"), new(ROWS, 2 * D).chunk(2, 1), strict=True))
+    check_huge(partial(activation, "silu"), lambda x, factor: torch.nn.functional.silu(x) * factor, arguments)
 
 
 @pytest.mark.parametrize(
