@@ -3,6 +3,7 @@
 The processes are forked once everything is imported, since importing takes longer than most cases.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -65,7 +66,9 @@ def main(folder, wanted=""):
     import interpreter
 
     interpreter.mend()
-    for processes in sorted({count for count, _ in cases().values()}):
+    counts = sorted({count for count, _ in cases().values()})
+    gc.freeze()  # or each process would copy the imported modules' memory as it looks for garbage
+    for processes in counts:
         if names := [name for name, (count, _) in CASES.items() if count == processes and wanted in name]:
             torch.multiprocessing.start_processes(_rank, (processes, names, folder), processes, start_method="fork")
 
