@@ -7,7 +7,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, FluxTransformer2DModel, WanTransformer3DModel  # noqa: F401, before the fork
-from distributed_ops import GRADIENT_PATH
 from ranks import case
 from support import BF16, FP32, cuda_arithmetic
 from tiny import TINY, assert_same_results, changed, run
@@ -48,16 +47,16 @@ def own_inputs(example, dtype):
     return inputs | {"hidden_states": inputs["hidden_states"] + dist.get_rank()}
 
 
-def assert_path(calls, path):
-    """Every operation of the blocks took it. Other records are of norms outside them."""
-    assert {(call.op, call.path) for call in calls if call.op in OPERATIONS} == {(op, path) for op in OPERATIONS}, calls
-    assert all(call.op in OPERATIONS or "Norm" in call.op for call in calls), calls
+def assert_fused(calls):
+    """Every operation of the blocks took the kernel. Other records are of norms outside them."""
+    assert {call.op for call in calls if call.path == "kernel"} >= OPERATIONS, calls
+    assert all(call.path == "kernel" or "Norm" in call.op for call in calls), calls
 
 
 def check_inference(example, stock, model, inputs):
     (want, unfused), (got, calls) = run(example, stock, inputs), run(example, model, inputs)
     assert not unfused
-    assert_path(calls, "kernel")
+    assert_fused(calls)
     assert_same_results(got, want)
     return got
 
@@ -69,7 +68,7 @@ def check_training(stock, model, inputs, tolerance):
             loss = each(**inputs)[0].float().square().mean()
         loss.backward()
         steps.append((loss.detach(), [p.grad for p in each.parameters()]))
-    assert_path(calls, GRADIENT_PATH)
+    assert_fused(calls)
     (want_loss, want), (loss, got) = steps
     assert_same_results([loss], [want_loss])
     assert [type(t) for t in got] == [type(t) for t in want]

@@ -19,7 +19,6 @@ from fusenorm.ops.axis_rope import axis_rope
 
 R, P, S0, S1, S2, S3 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2), Shard(3)
 B, L, H, D = 2, 3, 3, 8  # two ranks get 2 and 1 of the tokens or heads
-GRADIENT_PATH = "torch"
 
 
 @functools.cache
@@ -41,6 +40,10 @@ def listed(results):
     return list(results) if isinstance(results, tuple) else [results]
 
 
+def assert_path(calls, result):
+    assert [call.path for call in calls] == ["kernel" if result.to_local().numel() else "torch"], calls
+
+
 def check(function, operands, placements, result, *, quiet=True, mesh=None, gradients=None):
     """Compare a call on DTensors with the same call on whole tensors. Operands with no placement are replicated.
 
@@ -55,7 +58,7 @@ def check(function, operands, placements, result, *, quiet=True, mesh=None, grad
         want = listed(function(**operands))
     with fusenorm.trace() as calls:
         got = listed(function(**sharded))
-    assert [call.path for call in calls] == ["kernel" if got[0].to_local().numel() else "torch"], calls
+    assert_path(calls, got[0])
     assert got[0].placements == result
     for t, expected in zip(got, want, strict=True):
         assert t.shape == expected.shape
@@ -76,10 +79,12 @@ def check_gradients(function, operands, sharded, placements, quiet):
     leaves = [sharded[name].requires_grad_() for name in names]
     with fusenorm.trace() as calls:
         results = listed(function(**sharded))
-    path = "kernel" if calls[0].op == "weight_norm" else GRADIENT_PATH
-    assert [call.path for call in calls] == [path if results[0].to_local().numel() else "torch"], calls
+    assert_path(calls, results[0])
     incoming = [placed(t, like.placements, like.device_mesh) for t, like in zip(incoming, results, strict=True)]
-    got = torch.autograd.grad(results, leaves, incoming, retain_graph=True)
+    with fusenorm.trace() as calls:
+        got = torch.autograd.grad(results, leaves, incoming, retain_graph=True)
+    if results[0].to_local().numel():
+        assert_path(calls, results[0])
     for name, t, expected in zip(names, got, want, strict=True):
         if (placement := placements.get(name)) is not None:
             assert t.placements == (placement if isinstance(placement, tuple) else (placement,)), name
@@ -221,11 +226,11 @@ def results_keep_the_order_of_the_dimensions():
 def an_unfinished_collective_is_awaited():
     x = rand(2, D, dtype=FP32)
     leaf = placed(x, S1).requires_grad_()
-    for recording, path in ((False, "kernel"), (True, GRADIENT_PATH)):
+    for recording in (False, True):
         with torch.set_grad_enabled(recording), fusenorm.trace() as calls:
             gathered = leaf.redistribute(placements=[R], async_op=True)
             got = fusenorm.gated_add(gathered, gathered)
-        assert [call.path for call in calls] == [path] and "Collective" not in calls[0].reason
+        assert_path(calls, got)
         assert_same_bits(got.full_tensor().detach(), x + x)
     got.sum().backward()
     assert_same_bits(leaf.grad.full_tensor(), torch.full_like(x, 2))
