@@ -6,14 +6,16 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from diffusers import ContextParallelConfig, FluxTransformer2DModel, WanTransformer3DModel  # noqa: F401, before the fork
 from ranks import case
-from support import BF16, FP32, cuda_arithmetic
+from support import BF16, FP32
 from tiny import TINY, assert_same_results, changed, run
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from written_orders import CudaArithmetic
 
 import fusenorm
 
@@ -23,6 +25,17 @@ EXAMPLES = {
     "flux": changed(TINY["flux"], {"batch": 1, "grid": (1, 1, 2), "text": 2}, **SMALL, num_single_layers=1),
 }
 OPERATIONS = {"norm_modulate", "add_norm_modulate", "gated_add", "norm_rope"}
+
+
+class RecordedCudaArithmetic(CudaArithmetic):
+    """It also gives CUDA's bits to the norms that autograd records."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in (F.layer_norm, F.rms_norm) and result.requires_grad:
+            with torch.no_grad():
+                result.data.copy_(super().__torch_function__(func, types, args, kwargs))
+        return result
 
 
 def pair(example, dtype, prepare, when):
@@ -64,13 +77,15 @@ def check_inference(example, stock, model, inputs):
 def check_training(stock, model, inputs, tolerance):
     steps = []
     for each in (stock, model):
-        with cuda_arithmetic(), fusenorm.trace() as calls:
-            loss = each(**inputs)[0].float().square().mean()
-        loss.backward()
-        steps.append((loss.detach(), [p.grad for p in each.parameters()]))
+        with RecordedCudaArithmetic(), fusenorm.trace() as calls:
+            y = each(**inputs)[0]
+        with fusenorm.trace() as backward_calls:
+            (loss := y.float().square().mean()).backward()
+        steps.append(([y.detach(), loss.detach()], [p.grad for p in each.parameters()]))
     assert_fused(calls)
-    (want_loss, want), (loss, got) = steps
-    assert_same_results([loss], [want_loss])
+    assert {call.path for call in backward_calls} == {"kernel"}, backward_calls
+    (want_results, want), (results, got) = steps
+    assert_same_results(results, want_results)
     assert [type(t) for t in got] == [type(t) for t in want]
     want, got = ([t.to_local() if isinstance(t, DTensor) else t for t in ts if t is not None] for ts in (want, got))
     floor = 1e-3 * max(t.norm() for t in want)  # some gradients are zero but for rounding

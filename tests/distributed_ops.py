@@ -15,6 +15,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.ops import forms, weight
+from fusenorm.ops.activation import activation
 from fusenorm.ops.axis_rope import axis_rope
 
 R, P, S0, S1, S2, S3 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2), Shard(3)
@@ -185,7 +186,9 @@ def a_stream_smaller_than_the_result_gets_its_gradient_once():
 
     operands = tensors(residual=(1, 1, D), x=(1, 1, D), scale=(B, 1, D))
     sharded = {name: placed(t, S0 if name == "scale" else R).requires_grad_() for name, t in operands.items()}
-    y, h = spread(**sharded)
+    with fusenorm.trace() as calls:
+        y, h = spread(**sharded)
+    assert len(calls) == 1 and calls[0].path != "kernel" and y.placements == h.placements == (R,), calls
     (y.sum() + h.sum()).backward()
     torch.testing.assert_close(sharded["x"].grad.full_tensor(), (1 + operands["scale"]).sum(0, keepdim=True) + 1)
 
@@ -338,6 +341,11 @@ def internal_row_forms():
 
 
 @case()
+def gated_activation():
+    check(functools.partial(activation, "silu"), tensors(BF16, x=(2, 2 * D), factor=(2, 2 * D)), {"x": S1}, S1)
+
+
+@case()
 def weight_norm():
     first, last = tensors(v=(3, 2, 4), g=(3, 1, 1)), tensors(v=(3, 2, 4), g=[4])
     check(fusenorm.weight_norm, first, {"v": S0, "g": S0}, S0, gradients={"v": S0, "g": S0})
@@ -348,7 +356,9 @@ def weight_norm():
     backward = first | tensors(w_grad=(3, 2, 4), norms=[3])
     check(functools.partial(weight.weight_norm_backward, dim=0), backward, {"v": S0}, S0)
     v, g = rand(3, 4, dtype=FP32), rand(dtype=FP32)
-    got = fusenorm.weight_norm(placed(v, S1), placed(g, R), -1)
+    with fusenorm.trace() as calls:
+        got = fusenorm.weight_norm(placed(v, S1), placed(g, R), -1)
+    assert [call.path for call in calls] == ["torch"]
     assert_same_bits(got.full_tensor(), reference.weight_norm(v, g, -1))
 
 

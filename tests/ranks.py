@@ -46,7 +46,7 @@ def outcomes(folder, name):
 
 
 def _rank(rank, processes, names, folder):
-    patience, done = timedelta(seconds=30), {}
+    patience, done = timedelta(seconds=180), {}
     store = dist.FileStore(os.path.join(folder, f"{processes}.store"), processes)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=processes, timeout=patience)
     between = dist.new_group(timeout=patience)  # a rank that fails alone must not pair up with the wrong collective

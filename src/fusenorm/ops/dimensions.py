@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..checks import check_row
 from ..operands import (
     MODULATIONS,
+    ActivationOperands,
     Operands,
     RopeOperands,
     RopeOptions,
@@ -46,9 +47,11 @@ def dimensions_of(options: Any, operands: Operands) -> Dimensions:
         return _of_row(options, operands)
     if isinstance(operands, WeightOperands):
         return _of_weight(options, operands)
-    if isinstance(options, RopeOptions) and isinstance(operands, RopeOperands):
-        return _of_rope(options, operands)
-    return Dimensions({"out": tuple(operands.x.shape)}, list(range(-operands.x.ndim, -1)), _AXIS_TABLES)
+    if isinstance(operands, RopeOperands):
+        return _of_rope(options, operands) if isinstance(options, RopeOptions) else _of_axis_rope(operands)
+    if isinstance(operands, ActivationOperands):
+        return Dimensions({"out": tuple(operands.x.shape)}, list(range(-operands.x.ndim, 0)), {})
+    raise TypeError(f"{options.op}: its operands cannot be DTensors")
 
 
 def options_of_part(options: Any, starts: dict[int, int]) -> Any:
@@ -56,11 +59,6 @@ def options_of_part(options: Any, starts: dict[int, int]) -> Any:
     if "first_head" in options._fields:
         return options._replace(first_head=options.first_head + starts.get(HEADS, 0))
     return options
-
-
-_AXIS_TABLES: dict[str, tuple[int | None, ...]] = {
-    name + number: (-6, -5, -4, -3, None, None) for name in ("cos", "sin") for number in ("", "1", "2")
-}
 
 
 def _of_row(options: RowOptions, o: RowOperands) -> Dimensions:
@@ -84,6 +82,11 @@ def _of_rope(options: RopeOptions, o: RopeOperands) -> Dimensions:
     if options.norm is not None and options.across_heads:
         return Dimensions(results, [-4, -3], {"weight": (-4, -3, None), "bias": (-4, -3, None)})
     return Dimensions(results, [-4, -3, HEADS], {})
+
+
+def _of_axis_rope(o: RopeOperands) -> Dimensions:
+    grid, tables = [-6, -5, -4, -3], ("cos", "sin", "cos1", "sin1", "cos2", "sin2")
+    return Dimensions({"out": tuple(o.x.shape)}, [*grid, HEADS], dict.fromkeys(tables, (*grid, None, None)))
 
 
 def _of_weight(options: WeightOptions, o: WeightOperands) -> Dimensions:
