@@ -140,6 +140,23 @@ def test_rope_tables_whose_entries_do_not_repeat(family):
     assert paths(check(changed(one_block(TINY[family]), {"batch": 1}), FP32, perturb)) == {"kernel"}
 
 
+@pytest.mark.parametrize("dim", [96, 64, 2048])
+@pytest.mark.parametrize("given", ["sizes", "coordinates"])
+def test_ltxs_rope_tables(given, dim, monkeypatch):
+    module = diffusers.models.transformers.transformer_ltx.LTXVideoRotaryPosEmbed(dim)
+    x, coordinates = torch.zeros(2, 1, device=DEVICE), torch.randint(500, (2, 3, 30), device=DEVICE)
+    arguments = (x, 2, 3, 5, (0.32, 32, 32)) if given == "sizes" else (x, None, None, None, None, coordinates)
+    want = module(*arguments)
+    assert fusenorm.patch(module).patched == [""]
+    monkeypatch.delattr(torch, "cat")  # which the stock code pads with
+    with fusenorm.trace() as calls:
+        got = module(*arguments)
+    assert not calls
+    for table, expected in zip(got, want, strict=True):
+        assert_same_bits(table, expected)
+        assert table.stride() == expected.stride()
+
+
 @pytest.mark.parametrize("family", DIFFUSION)
 def test_every_module_is_called_in_upstreams_order(family, plain_cpu):
     """A hook on each. Offloading with prefetch learns the order, and then relies on it."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
@@ -58,7 +61,29 @@ def interleaved(tables: Sequence[Tensor] | None, heads: int) -> Rope | None:
     return Rope(cos, sin, widened=True, per_channel=True)
 
 
+def tables(
+    self: Any, hidden_states: Tensor, num_frames: int | None = None, height: int | None = None,
+    width: int | None = None, rope_interpolation_scale: Any = None, video_coords: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The tables are as large as the stream. So the positions are repeated and the rates padded, and not they."""
+    device, pad = hidden_states.device, self.dim % 6
+    if video_coords is None:
+        sizes = hidden_states.shape[0], num_frames, height, width
+        grid = self._prepare_video_coords(*sizes, rope_interpolation_scale=rope_interpolation_scale, device=device)
+    else:
+        bases = self.base_num_frames, self.base_height, self.base_width
+        grid = torch.stack([video_coords[:, axis] / base for axis, base in enumerate(bases)], -1)
+    exponents = torch.linspace(0.0, 1.0, self.dim // 6, dtype=torch.float32, device=device)
+    rates = F.pad(self.theta**exponents * math.pi / 2.0, (int(pad > 0), 0))
+    positions = (grid * 2 - 1).repeat_interleave(2, -1)
+    angles = (positions[:, :, None] * rates[:, None]).flatten(2)[..., -self.dim :]
+    cos, sin = angles.cos(), angles.sin()
+    cos[..., :pad], sin[..., :pad] = 1.0, 0.0
+    return cos, sin
+
+
 REWRITES = (
+    Rewrite(f"{UPSTREAM}.LTXVideoRotaryPosEmbed", tables),
     Rewrite(f"{UPSTREAM}.LTXVideoTransformerBlock", block),
     Rewrite(
         f"{UPSTREAM}.LTXAttention", attention, (f"{UPSTREAM}.apply_rotary_emb",), f"{UPSTREAM}.LTXVideoAttnProcessor"
