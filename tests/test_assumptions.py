@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import shutil
 import sys
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 
 import mock_driver
 import offline
@@ -15,13 +15,13 @@ import triton_changes
 from accelerate.hooks import ModelHook as AccelerateHook
 from accelerate.hooks import add_hook_to_module
 from diffusers.hooks import HookRegistry, ModelHook
-from support import BF16, DEVICE, GPU, check, rand
+from support import BF16, DEVICE, FP32, GPU, check, rand
 from tiny import TINY, assert_same_results, run
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 import fusenorm
-from fusenorm import Norm
+from fusenorm import Norm, aten
 from fusenorm.patching import slots
 from fusenorm.patching.registry import FUNCTIONS
 from fusenorm.runtime import device
@@ -89,6 +89,21 @@ def test_a_triton_that_cannot_be_imported_leaves_the_torch_path(fresh, monkeypat
     monkeypatch.delitem(sys.modules, "triton")
     check("gated_add", x := rand(2, 8), x, path="torch")
     assert "undefined symbol" in device.facts(x.device).no_kernels
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((5, 3, 4), 0), ((5, 3, 4), 2), ((6,), 0)])
+def test_without_pytorchs_weight_norm_operators_their_formulas_run(shape, dim, monkeypatch):
+    v, w_grad, g = rand(*shape, dtype=FP32), rand(*shape, dtype=FP32), rand(shape[dim], dtype=FP32)
+
+    def results():
+        w, norms = aten.weight_norm_interface(v, g, dim)
+        whole = aten.weight_norm(v, g[:1], -1)
+        return aten.weight_norm(v, g, dim), whole, w, norms, *aten.weight_norm_backward(w_grad, v, g, norms, dim)
+
+    want = results()
+    public = {name: value for name, value in vars(torch).items() if not name.startswith("_")}
+    monkeypatch.setattr(aten, "torch", SimpleNamespace(**public | {"ops": SimpleNamespace(aten=None)}))
+    torch.testing.assert_close(results(), want)
 
 
 def test_a_call_of_a_module_looks_at_no_other_hooks():
