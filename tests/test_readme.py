@@ -16,6 +16,7 @@ from support import BF16, DEVICE, GPU, assert_same_bits
 from tiny import TINY
 
 import fusenorm
+from fusenorm.bench.suites import SUITES
 from fusenorm.cli import main
 
 README = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
@@ -25,7 +26,9 @@ LINES = [line for language, block in BLOCKS if language == "sh" for line in bloc
 OFFERED = [found for line in LINES for found in re.findall(r"#.*: ((?:fusenorm|make|pip) .*)", line)]
 COMMANDS = [words for line in LINES + OFFERED if (words := shlex.split(line, comments=True))]
 # With a GPU, a suite of the benchmark is cut to one case.
-ONE_CASE = {"ops": "RMSNorm, 64 x", "all": "RMSNorm, 64 x", "models": "Wan 1.3B, 4 blocks"}
+ONE_CASE = {name: suite.cases[0].name for name, suite in SUITES.items()} | dict.fromkeys(
+    ["ops", "all"], "RMSNorm, 64 x"
+)
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 
