@@ -7,6 +7,7 @@ import pickle
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo  # before anything is replaced: it keeps parts of torch.cuda
 
 from fusenorm.bench import models, timing, workers
 
@@ -32,10 +33,14 @@ def _nothing(*args):
     pass
 
 
+class Graph:
+    capture_begin = capture_end = replay = _nothing
+
+
 def install(setattr):
     for name, value in {
         "Event": Event,
-        "CUDAGraph": lambda: SimpleNamespace(capture_begin=_nothing, capture_end=_nothing, replay=_nothing),
+        "CUDAGraph": Graph,
         "stream": contextlib.nullcontext,
         "synchronize": _nothing,
         "reset_peak_memory_stats": _nothing,

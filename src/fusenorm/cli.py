@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_argument(
         "suite",
         nargs="+",
-        choices=["ops", "sweep", "models", "training", "all"],
-        help="single operations; many widths and row counts; a few blocks of real models; backward and LoRA steps",
+        choices=["ops", "sweep", "training", "models", "all"],
+        help="single operations; many widths and row counts; backward and LoRA steps; a few blocks of real models",
     )
     bench.add_argument(
         "--only", metavar="TEXT", action="append", help="run only the cases whose name contains TEXT; can be repeated"

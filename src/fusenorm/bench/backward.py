@@ -105,8 +105,8 @@ def measure(case: Differentiated, device: str) -> dict[str, Any]:
     moved, paths = moved_bytes(case), set[str]()
     with capturing_stream():
         want = _gradients(contender_for(case, "eager"), Problem(case, Maker(device), FP32))
-        measured = each_of(_names(case), one)
-    measured["us"] = {"copy": copy_us(moved, device)} | measured["us"]
+        copy, measured = copy_us(moved, device), each_of(_names(case), one)
+    measured["us"] = {"copy": copy} | measured["us"]
     return {"case": case.name, "bytes": moved, "path": "+".join(sorted(paths))} | measured
 
 

@@ -23,11 +23,11 @@ _RANK, _TARGETS = 16, ["to_q", "to_k", "to_v", "to_out.0"]
 
 
 def warm_ups(example: Example) -> dict[str, float]:
-    return {name: models.footprint(example, activations=2) for name in OWN[1:]}
+    return {name: models.footprint(example, activations=2.5) for name in OWN[1:]}
 
 
 def warm(example: Example, name: str, device: str) -> None:
-    prepare(models.shortened(example), name, device)()
+    models.rehearse(prepare(models.shortened(example), name, device))
     models.release()
 
 

@@ -20,7 +20,7 @@ from .zoo import DIFFUSION, LANGUAGE
 CASES = [*DIFFUSION, *LANGUAGE]
 _NOT_GLUE = re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|convol", re.IGNORECASE)
 _DEPTHS = ("num_layers", "num_single_layers", "num_hidden_layers")
-_TOKEN_BYTES = 150e3  # about the most that the examples' activations take
+_TOKEN_BYTES = 120e3  # about what the widest examples' activations take
 
 
 def names_for(example: Example) -> list[str]:
@@ -33,7 +33,7 @@ def warm_ups(example: Example) -> dict[str, float]:
 
 
 def warm(example: Example, name: str, device: str) -> None:
-    prepare(shortened(example), name, device)()
+    rehearse(prepare(shortened(example), name, device))
     release()
 
 
@@ -75,7 +75,12 @@ def footprint(example: Example, activations: float = 1) -> float:
     sizes = example.sizes
     tokens = sizes.batch * (sizes.text + sizes.tokens * example.is_diffusers)
     weights = sum(parameter.nbytes for parameter in shortened(example).unprepared("meta").parameters())
-    return float(weights + activations * tokens * _TOKEN_BYTES)
+    return float(max(weights, weights / 2 + activations * tokens * _TOKEN_BYTES))
+
+
+def rehearse(run: Work) -> None:
+    torch.cuda.empty_cache()  # other processes can use what the fp32 weights took
+    run()
 
 
 def release() -> None:

@@ -32,8 +32,8 @@ def measure(case: Case, device: str) -> dict[str, Any]:
     sets = [case.make(Maker(device)) for _ in range(rotation(moved))]
     with trace() as calls:
         case.fused(**case.make(Maker(device)))
-    measured = each_of(names_for(case), one)
-    measured["us"] = {"copy": copy_us(moved, device)} | measured["us"]
+    copy, measured = copy_us(moved, device), each_of(names_for(case), one)
+    measured["us"] = {"copy": copy} | measured["us"]
     return {"case": case.name, "bytes": moved, "path": calls[0].path} | measured
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pkgutil
 import sys
@@ -88,13 +89,13 @@ def _capacity(wanted: int, device: str) -> tuple[int, float]:
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4 * _PROCESS_BYTES
     total = torch.cuda.get_device_properties(device).total_memory
     count = max(1, int(min(wanted, cores, host / _PROCESS_BYTES, total / 4 / _CONTEXT_BYTES)))
-    return count, 0.85 * total - count * _CONTEXT_BYTES
+    return count, 0.9 * total - count * _CONTEXT_BYTES
 
 
 def _jobs(chosen: Mapping[str, Sequence[Any]], device: str) -> list[Job]:
     """The longest compiles come first, so that none is left to run alone at the end."""
     ranked = []
-    for suite in reversed(list(chosen)):
+    for suite in chosen:
         for case in chosen[suite]:
             with contextlib.suppress(Exception):  # measuring the case will report it
                 for name, memory in SUITES[suite].warm_ups(case).items():
@@ -118,6 +119,7 @@ def _import(names: Sequence[str]) -> None:
     for name in ("torch._inductor.compile_fx", *names):
         pkgutil.resolve_name(name)
     peers.versions()
+    gc.freeze()  # or each collection would walk through all of that
 
 
 def _environment() -> dict[str, str]:

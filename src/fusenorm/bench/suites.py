@@ -20,11 +20,12 @@ class Suite(NamedTuple):
         return next(case for case in self.cases if case.name == name)
 
 
+# In the order in which they run. The models come last, since the profiler can slow later launches in its process.
 SUITES = {
     "ops": Suite(CASES, ops.warm_ups, ops.warm, ops.measure),
     "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),
-    "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
     "training": Suite(training.CASES, training.warm_ups, training.warm, training.measure),
+    "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
 }
 
 

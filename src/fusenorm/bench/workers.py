@@ -117,6 +117,7 @@ def outcome(call: Callable[[], Any]) -> tuple[Any, str | None, bool]:
 
 def _serve(connection: Connection) -> None:
     os.dup2(2, 1)  # standard output is for the results
+    multiprocessing.set_start_method(None, force=True)  # under "spawn", libraries' locks would outlive a kill
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             connection.send(outcome(connection.recv()))
