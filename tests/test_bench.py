@@ -136,7 +136,7 @@ def test_comfy_kitchens_rotation_matrices_give_the_references_rotation():
     torch.testing.assert_close(got, ROPE.eager(**arguments | {"norm": None}).float(), atol=0.05, rtol=0.02)
 
 
-def test_a_worker_outlives_an_error_and_is_replaced_if_it_ends():
+def test_a_worker_outlives_an_error_and_is_replaced_if_it_ends(monkeypatch):
     worker = workers.Worker({"FUSENORM_TEST": "set"})
     try:
         assert (worker(partial(os.getenv, "FUSENORM_TEST")), os.getenv("FUSENORM_TEST")) == ("set", None)
@@ -146,7 +146,9 @@ def test_a_worker_outlives_an_error_and_is_replaced_if_it_ends():
         assert worker(os.getpid) == first
         with pytest.raises(workers.Failed, match="ended with status 3"):
             worker(partial(os._exit, 3))
-        assert worker(os.getpid) not in (first, os.getpid())
+        monkeypatch.setattr(worker, "_start", partial(sys.exit, "starting another"))  # which would take seconds
+        with pytest.raises(SystemExit, match="starting another"):
+            worker(os.getpid)
     finally:
         worker.close()
 
