@@ -40,13 +40,18 @@ def _describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[L
             NormOptions(*options.norm), o, NormInput(sources, shapes.stream, once, o.residual is not None)
         )
     formula = replace(formula, plain_gate=options.plain_gate)
-
-    out, stream = row_results(options, o, norm, shapes)
-    results = {"out": out, "residual_out": stream} if both else {"out": out}
-    if o.passed is not None:
-        results["passed_out"] = Memory.dense(shapes.result, out.dtype)
+    results = new_results(options, o, shapes)
     results |= {field: Memory.of(t) for field in results if (t := getattr(o, field)) is not None}
     return row_launch(o, results, shapes.result, formula, norm.eps if norm else 0.0, options.scale_offset), results
+
+
+def new_results(options: RowOptions, o: RowOperands, shapes: RowShapes) -> dict[str, Memory]:
+    """The layout of each result that has no destination. It reads no address."""
+    out, stream = row_results(options, o, norm_of(options, o), shapes)
+    results = {"out": out, "residual_out": stream} if options.op == "add_norm_modulate" else {"out": out}
+    if o.passed is not None:
+        results["passed_out"] = Memory.dense(shapes.result, out.dtype)
+    return results
 
 
 def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan:

@@ -44,7 +44,7 @@ class Memory(NamedTuple):
         """A new tensor whose dimensions lie in the order of `like`'s, as an elementwise result's do."""
         order = list(range(len(shape)))
         if like is not None:
-            strides = Memory.of(like).broadcast(len(shape))
+            strides = Memory(tuple(like.shape), like.stride(), like.dtype).broadcast(len(shape))
             moving = [d for d in order if strides[d]]
             for slot, d in zip(moving, sorted(moving, key=lambda d: -strides[d]), strict=True):
                 order[slot] = d
