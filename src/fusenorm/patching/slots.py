@@ -51,13 +51,12 @@ def holding(module: nn.Module, *tests: Callable[[nn.Module, Any], bool]) -> list
 
 
 def is_patched(module: nn.Module, forward: Any) -> bool:
-    return isinstance(getattr(forward, "__self__", None), Patch)
+    return isinstance(forward, MethodType) and isinstance(forward.__self__, Patch)
 
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling the module would run its class's `forward`, or fusenorm's stand-in for it, and nothing else."""
-    state = vars(module)
-    if any(state.get(name, True) or getattr(torch_module, "_global" + name, True) for name in _HOOKS):
+    if any(getattr(module, name, True) or getattr(torch_module, "_global" + name, True) for name in _HOOKS):
         return False
     forward = module.forward
     compiled = getattr(module, "_compiled_call_impl", True) is not None
