@@ -155,7 +155,7 @@ def test_under_torch_compile():
         for frames in (2, 3):
             given = rand(2, 6, D), *rand(2, 2, frames, D), False
             assert_same_bits(shift(*given), contracts.scale_shift(*given))
-    assert not calls
+    assert [call.path for call in calls] == ["kernel"] * 3
 
 
 def compact(grid, axes, heads, size, pad, dtype=BF16):

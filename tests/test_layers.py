@@ -10,7 +10,18 @@ import fusenorm
 
 ROOT = Path(fusenorm.__file__).parent
 LAYERS = [
-    {"norm", "expressions", "recognition", "reference", "reference_backward", "aten", "operands", "checks", "overlap"},
+    {
+        "norm",
+        "expressions",
+        "recognition",
+        "reference",
+        "reference_backward",
+        "aten",
+        "operands",
+        "checks",
+        "overlap",
+        "tracing",
+    },
     {"kernels"},
     {"runtime"},
     {"ops"},

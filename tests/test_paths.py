@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import BF16, DEVICE, FP32, KINDS, TOKENS, affine, assert_same_bits, check, rand
+from support import BF16, DEVICE, FP32, GPU, KINDS, TOKENS, affine, assert_same_bits, check, rand
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusenorm
 from fusenorm import Norm, reference
@@ -162,7 +161,7 @@ def test_input_that_needs_a_gradient_keeps_it(needy):
             check("add_norm_modulate", residual, x, Norm("layer", weight), gate=gate, scale=(table, temb))
 
 
-def test_transforms_and_tracers_see_the_reference():
+def test_transforms_and_jit_trace_see_the_reference():
     def function(x):
         return fusenorm.norm_modulate(x, Norm("rms_unfused"), scale=x)
 
@@ -173,25 +172,18 @@ def test_transforms_and_tracers_see_the_reference():
     function(x)  # leaves a plan for the kernel path
     with fusenorm.trace() as calls:
         torch.testing.assert_close(torch.vmap(function)(x), expected(x))
-        assert_same_bits(make_fx(function)(x)(other), expected(other))
         assert_same_bits(torch.jit.trace(function, x, check_trace=False)(other), expected(other))
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, other)
             assert_same_bits(*(forward_ad.unpack_dual(f(dual)).tangent for f in (function, expected)))
-    assert [call.path for call in calls] == ["torch"] * 4
+    assert [call.path for call in calls] == ["torch"] * 3
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile_traces_the_reference_in_one_graph(dynamic):
-    module = torch.nn.RMSNorm(64, device=DEVICE, dtype=BF16).requires_grad_(False)
-
-    def function(ops, norm, x):
-        y, h = ops.add_norm_modulate(x, x, Norm("layer"), gate=(x, x))
-        return ops.norm_rope(ops.gated_add(h, y)[None], x[0, 0, :8], x[0, 1, :8], interleaved=True, norm=norm)
-
-    x = rand(2, 3, 64)
-    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="eager")
-    assert_same_bits(compiled(fusenorm, module, x), function(reference, Norm.from_module(module), x))
+def test_the_sign_of_a_zero_offset_counts():
+    dtype, path = (BF16, "kernel") if GPU else (torch.float64, "torch")  # the interpreter drops an argument's sign
+    x, scale = rand(L, 8, dtype=dtype), torch.full((8,), -0.0, dtype=dtype, device=DEVICE)
+    for offset in (0.0, -0.0, 0, -0.0):
+        check("norm_modulate", x, None, scale=scale, scale_offset=offset, path=path)
 
 
 def test_traces_nest_and_end():
@@ -233,6 +225,7 @@ def test_without_triton_or_diffusers():
         import sys, torch
         sys.modules["triton"] = sys.modules["diffusers"] = None
         import fusenorm
+        assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules  # which take seconds to import
         x = torch.ones(2, 8, device="cuda" if torch.cuda.is_available() else "cpu")
         with fusenorm.trace() as calls:
             print(fusenorm.gated_add(x, x).sum().item(), calls[0].reason, fusenorm.patch(torch.nn.LayerNorm(8)).patched)

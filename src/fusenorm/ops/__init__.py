@@ -1,5 +1,6 @@
 """The public operations: choose a path, allocate, launch."""
 
+from . import library  # noqa: F401 - it registers the operators
 from .rope import norm_rope
 from .row import add_norm_modulate, gated_add, norm_modulate
 from .verdict import configure

@@ -10,21 +10,22 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import copysign
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..norm import FUSABLE, ModuleRMSNorm, Norm, width_of
-from ..operands import OUTPUTS, Operands, present, public_name, slots_of
+from ..operands import OUTPUTS, Operands, RowOptions, present, public_name, slots_of
 from ..runtime import selfcheck
 from ..runtime.device import DTYPES, facts
 from ..runtime.launch import CompileFailure, Launch, launcher_of
 from ..runtime.layout import Memory
-from ..runtime.private import interference
-from ..runtime.trace import Call, listeners, record
+from ..runtime.private import STAND_INS, interference, needs_plain_operations, switched_off
+from ..runtime.trace import Call, listeners, record, record_fallback
 from .outputs import OutputGuard
 from .sharded import has_dtensor, run_sharded
 
@@ -32,6 +33,8 @@ Step = Callable[[Sequence[Any], list[int]], Any]  # takes the operands, and the 
 
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_PLANS = 4096
+_OFFSET = RowOptions._fields.index("scale_offset")
+_NOT_STRIDED = "an operand is not a plain strided tensor"
 
 
 class Plan(NamedTuple):
@@ -39,6 +42,7 @@ class Plan(NamedTuple):
     step: Step
     lasting: bool = True  # False if the next call with this signature may do better
     guard: OutputGuard | None = None
+    zero: float = 0.0  # 1 or -1 if the scale offset is a zero of that sign, which a key cannot tell
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,37 +79,38 @@ def norm_parts(norm: Norm | nn.Module | None, x: Tensor) -> tuple[Any, Tensor | 
     return (type(norm), norm.kind, norm.eps, norm.upcast, norm.unit_offset, width, autocast), norm.weight, norm.bias
 
 
-def dispatch(operation: Operation, options: tuple[Any, ...], tensors: Sequence[Any], traced: bool = True) -> Any:
-    if is_compiling():
+def dispatch(
+    operation: Operation, options: tuple[Any, ...], tensors: Sequence[Any], traced: bool = True, inside: bool = False
+) -> Any:
+    """`traced` is False for a step of another call, and `inside` is True when an operator makes the call."""
+    if not inside and (is_compiling() or interference()):
         return _unplanned(operation, options, tensors, None)
-    if reason := interference():
-        return _unplanned(operation, options, tensors, reason)
     key: tuple[Any, ...] = options, is_grad_enabled()
-    addresses, slot = [], 0
+    addresses, slot, plain, reason = [], 0, True, None
     try:
         for t in tensors:
             slot += 1
             if t is not None:
                 if type(t) not in _PLAIN:
-                    reason = f"an operand is a {type(t).__name__}"
+                    plain = False
                     break
                 addresses.append(address := t.data_ptr())
                 key += slot, t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), address & 15
         plan = _plans.get(key)
     except (RuntimeError, TypeError):  # no address, or an option that cannot be a key and that the checks will name
-        reason = "an operand is not a plain strided tensor"
-    if reason:
+        plain, reason = False, _NOT_STRIDED
+    if not plain:
         return _unplanned(operation, options, tensors, reason)
 
-    if plan is None:
+    if plan is None or (plan[4] and plan[4] != copysign(1, options[_OFFSET])):
         plan = _plan(operation, operation.options(*options), operation.operands(*tensors))
         if plan.lasting:
             if len(_plans) >= _MOST_PLANS:
                 _plans.clear()  # a plan is cheap to make again: the compiled kernels are kept elsewhere
             _plans[key] = plan
-    call, step, _, guard = plan
+    call, step, _, guard, _ = plan
     if guard is not None and (copied := guard.protect(tensors, addresses)) is not None:
-        return dispatch(operation, options, copied, traced)
+        return dispatch(operation, options, copied, traced, inside)
     if listeners.get() and traced:
         record(call)
     return step(tensors, addresses)
@@ -162,20 +167,44 @@ def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
     except CompileFailure as failure:
         warnings.warn(f"fusenorm: {options.op} runs in plain PyTorch. {failure}", stacklevel=4)
         plan = torch_plan(operation, options, str(failure))
-    return plan._replace(guard=guard)
+    zero = isinstance(options, RowOptions) and options.scale_offset == 0
+    return plan._replace(guard=guard, zero=copysign(1, options.scale_offset) if zero else 0.0)
 
 
 def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[Any], reason: str | None) -> Any:
-    """The reference, for a call that has no signature. Under `torch.compile` there is no reason and no record."""
+    """A call that has no signature, or that something must see. Without a reason against it, an operator makes it."""
+    from .library import call_text, through_operator  # whose operators call `dispatch`
+
     options, operands = operation.options(*given), operation.operands(*tensors)
+    if has_dtensor(tensors):
+        operation.check(options, operands)
+        _gradient(options.op, operands)
+        return run_sharded(dispatch, operation, options, operands)
+    reason = switched_off() or needs_plain_operations() or reason or _foreign(operands)
+    if reason is None and (text := call_text(options, operands)) is not None:
+        _gradient(options.op, operands)
+        return through_operator(text, options, operands)
+    return in_pytorch(operation, options, operands, reason or "no operator can carry this call")
+
+
+def in_pytorch(operation: Operation, options: Any, operands: Operands, reason: str) -> Any:
+    """The reference, with every check and with no plan."""
     operation.check(options, operands)
     _gradient(options.op, operands)
-    if has_dtensor(tensors):
-        return run_sharded(dispatch, operation, options, operands)
-    if reason is not None:
+    if not is_dynamo_compiling():
         OutputGuard.check_once(options.op, operands)
-        record(Call(options.op, "torch", reason))
+    record_fallback(options.op, reason)
     return operation.reference(options, operands)
+
+
+def _foreign(operands: Operands) -> str | None:
+    """Why an operator cannot take these operands. A subclass has rules for PyTorch's operators, and none for ours."""
+    for t in (operands.x, *[t for t in operands if t is not None]):
+        if type(t) not in _PLAIN and type(t) not in STAND_INS:
+            return f"an operand is a {type(t).__name__}"
+        if t.is_nested or t.layout != torch.strided:
+            return _NOT_STRIDED
+    return None
 
 
 def _gradient(op: str, operands: Operands) -> str | None:

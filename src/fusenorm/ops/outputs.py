@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..operands import OUTPUTS, Operands, present, public_name, slots_of
 from ..overlap import Footprint, overlap, overlaps_itself
+from ..runtime.private import example_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,25 @@ class OutputGuard:
                 addresses = [t.data_ptr() for _, t in present(operands)]
                 if guard := OutputGuard.of(op, operands):
                     guard.protect(operands, addresses)
+
+    @staticmethod
+    def check_fake(op: str, operands: Operands) -> None:
+        """For fake tensors, at the sizes that are being traced. A compiler may part them before the real call."""
+        if all(getattr(operands, field, None) is None for field in OUTPUTS):
+            return
+        storages = [t.untyped_storage() for _, t in present(operands)]
+        twins: dict[str, Any] = {}
+        addresses = []
+        for field, t in present(operands):
+            shape, strides, offset = (
+                [*map(example_of, sizes)] for sizes in (t.shape, t.stride(), [t.storage_offset()])
+            )
+            if None in (*shape, *strides, *offset):
+                return
+            twins[field] = torch.empty_strided(shape, strides, dtype=t.dtype, device="meta")
+            addresses.append(storages.index(t.untyped_storage()) * 2**64 + offset[0] * t.itemsize)
+        operands = operands._replace(**twins)
+        OutputGuard(op, operands).protect(operands, addresses)
 
     def protect(self, tensors: Sequence[Any], addresses: Sequence[Any]) -> list[Any] | None:
         """Raise on an overlap. If an output is a table, which kernels read late, return operands with a copy of it."""

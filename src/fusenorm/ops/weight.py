@@ -13,8 +13,9 @@ from .. import aten
 from ..checks import check_weight
 from ..operands import WeightOperands, WeightOptions
 from ..runtime.launch import launcher_of
-from ..runtime.layout import too_large
+from ..runtime.layout import Memory, too_large
 from ..runtime.orders import NoKernelOrder
+from ..runtime.private import needs_plain_operations
 from ..runtime.trace import Call
 from ..runtime.weight_layout import WeightLaunches, weight_launches
 from .dispatch import Operation, Plan, Step, dispatch, torch_plan
@@ -45,32 +46,63 @@ def weight_norm_backward(w_grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, di
     return results
 
 
+def result_layouts(options: WeightOptions, o: WeightOperands) -> dict[str, Memory]:
+    """Where PyTorch computes the weight from separate operations, it decides the layout, and there are no norms."""
+    if not _is_fused(options, o.v):
+        w, norms = _reference(options, o)
+        per_norm = Memory.dense((0,), w.dtype) if norms is None else Memory.dense(tuple(norms.shape), norms.dtype)
+        return {"out": Memory.dense(tuple(w.shape), w.dtype, w), "row_out": per_norm}
+    per_row = torch.promote_types(o.v.dtype, torch.float32) if o.w_grad is None else o.v.dtype
+    return {"out": Memory.dense(tuple(o.v.shape), o.v.dtype), "row_out": Memory.dense(tuple(o.g.shape), per_row)}
+
+
+def has_backward(options: WeightOptions, operands: WeightOperands) -> bool:
+    return operands.w_grad is None and _is_fused(options, operands.v)
+
+
+def keep(ctx: Any, options: WeightOptions, o: WeightOperands, results: Sequence[Tensor], needed: Any) -> None:
+    """Save what `gradients` reads."""
+    _keep(ctx, o.v, o.g, results[1], options.dim)
+
+
+def gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Those of v and g."""
+    (v, g, norms), w_grad = ctx.saved_tensors, incoming[0]
+    if w_grad is None:
+        return None, None
+    if not torch.is_grad_enabled():
+        return weight_norm_backward(w_grad, v, g, norms, ctx.dim)
+    # The gradients need a graph of their own. Aliases keep each from flowing on where g was computed from v.
+    v, g = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (v, g))
+    return torch.autograd.grad(aten.weight_norm(v, g, ctx.dim), (v, g), w_grad, create_graph=True)
+
+
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, v: Tensor, g: Tensor, dim: int, step: Step, addresses: list[int]) -> Any:
         w, norms = step((v, g), addresses)
-        ctx.save_for_backward(v, g, norms)
-        ctx.mark_non_differentiable(norms)
-        ctx.set_materialize_grads(False)
-        ctx.dim = dim
+        _keep(ctx, v, g, norms, dim)
         return w, norms
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        (v, g, norms), w_grad = ctx.saved_tensors, incoming[0]
-        if w_grad is None:
-            return (None,) * 5
-        if not torch.is_grad_enabled():
-            return *weight_norm_backward(w_grad, v, g, norms, ctx.dim), None, None, None
-        # The gradients need a graph of their own. Aliases keep each from flowing on where g was computed from v.
-        v, g = (t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (v, g))
-        grads = torch.autograd.grad(aten.weight_norm(v, g, ctx.dim), (v, g), w_grad, create_graph=True)
-        return *grads, None, None, None
+        return *gradients(ctx, incoming), None, None, None
+
+
+def _keep(ctx: Any, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> None:
+    ctx.save_for_backward(v, g, norms)
+    ctx.mark_non_differentiable(norms)
+    ctx.set_materialize_grads(False)
+    ctx.dim = dim
+
+
+def _is_fused(options: WeightOptions, v: Tensor) -> bool:
+    return options.dim in (0, v.ndim - 1) and v.ndim > 0
 
 
 def _plan(options: WeightOptions, operands: WeightOperands, checked: None) -> Plan:
     v, dim, backward = operands.v, options.dim, operands.w_grad is not None
-    if dim not in (0, v.ndim - 1) or v.ndim == 0:
+    if not _is_fused(options, v):
         return torch_plan(WEIGHT, options, f"PyTorch computes dim={dim} from separate operations")
     if reason := too_large((v.shape[dim], v.numel() // v.shape[dim])):
         return torch_plan(WEIGHT, options, reason)
@@ -125,8 +157,8 @@ def _reference(options: WeightOptions, o: WeightOperands) -> tuple[Tensor, Tenso
         return v * g.sum().to(v.dtype), zeros
     if o.w_grad is not None and o.norms is not None:
         return aten.weight_norm_backward(o.w_grad, v, g, o.norms, dim)
-    if options.op == "weight_norm_interface":
-        return aten.weight_norm_interface(v, g, dim)
+    if options.op == "weight_norm_interface" or (_is_fused(options, v) and not needs_plain_operations()):
+        return aten.weight_norm_interface(v, g, dim)  # an operator's backward reads the norms
     return aten.weight_norm(v, g, dim), None
 
 

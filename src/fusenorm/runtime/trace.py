@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
+from ..tracing import constant
+
 Path = Literal["kernel", "split", "torch"]
 
 
@@ -37,3 +39,9 @@ def trace() -> Iterator[list[Call]]:
 def record(call: Call) -> None:
     for calls in listeners.get():
         calls.append(call)
+
+
+@constant
+def record_fallback(op: str, reason: str) -> None:
+    """That PyTorch's own code runs. Under `torch.compile` it is heard while the graph is traced, and not again."""
+    record(Call(op, "torch", reason))
