@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from . import ops
 from .norm import ModuleRMSNorm, Norm, result_dtype
 from .ops.forms import norm_modulate_as
-from .runtime.trace import Call, record
+from .runtime.trace import record_fallback
+from .tracing import autocasts
 
 __all__ = ["LayerNorm", "RMSNorm", "weight_norm"]
 
@@ -23,7 +24,7 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         autocast, alike = _autocast(input), _has_dtype(self, input.dtype)
         if reason := _obstacle(self, input, alike if not autocast else input.is_cuda):
-            record(Call("LayerNorm", "torch", reason))
+            record_fallback("LayerNorm", reason)
             return super().forward(input)
         return _normalise(self, input, Norm("layer", _flat(self.weight), _flat(self.bias), self.eps, upcast=autocast))
 
@@ -35,7 +36,7 @@ class RMSNorm(nn.RMSNorm):
         fp32 = x.dtype == torch.float32 and _has_dtype(self, x.dtype)
         known = fp32 if _autocast(x) else len(self.normalized_shape) == 1 or _has_dtype(self, x.dtype)
         if reason := _obstacle(self, x, known):
-            record(Call("RMSNorm", "torch", reason))
+            record_fallback("RMSNorm", reason)
             return super().forward(x)
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
         return _normalise(self, x, (Norm if fp32 else ModuleRMSNorm)("rms", _flat(self.weight), None, eps))
@@ -65,7 +66,7 @@ def _has_dtype(module: nn.LayerNorm | nn.RMSNorm, dtype: torch.dtype) -> bool:
 
 
 def _autocast(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return autocasts(x.device.type)
 
 
 class _WeightNorm(nn.Module):
