@@ -285,7 +285,7 @@ def test_training_with_gradient_checkpointing(family, patch_first):
 
     with fusenorm.trace() as calls:
         (loss, got), (stock_loss, want) = loss_and_gradients(model), loss_and_gradients(stock)
-    assert any("needs a gradient" in call.reason for call in calls)
+    assert {call.path for call in calls if hasattr(fusenorm, call.op)} == {PATH}
     assert_same_bits(loss, stock_loss)
     torch.testing.assert_close(got, want)
 

@@ -222,18 +222,17 @@ def test_recognition_is_unseen_by_selective_checkpointing():
     context = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.rsqrt.default])
     with fusenorm.trace() as calls:
         y = checkpoint.checkpoint(module, x, use_reentrant=False, context_fn=context)
-    assert calls[0].reason == "it needs a gradient"
-    assert_same_bits(torch.autograd.grad(y.square().sum(), x)[0], want)
+    assert calls[0].path == "kernel"
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], want, rtol=0.02, atol=0.1)
 
 
-def test_further_arguments_and_gradients_go_to_the_stock_code():
+def test_further_arguments_go_to_the_stock_code():
     class Gated(modeling_llama.LlamaRMSNorm):
         def forward(self, x, gate=None):
             return super().forward(x if gate is None else x * gate)
 
     module, x = trained(Gated(D)), rand(3, D)
     assert [compare(module, x, **more)[0].path for more in ({}, {"gate": x})] == ["kernel", "torch"]
-    assert compare(module.requires_grad_(), x)[0].reason == "it needs a gradient"
 
 
 ADALN = {

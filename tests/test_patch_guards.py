@@ -256,18 +256,3 @@ def test_fp64_runs_the_stock_block():
     got, calls = run(model, torch.float64)
     assert_same_bits(got, want)
     assert {call.path for call in calls} == {"torch"}
-
-
-def test_compile_repeated_blocks_compiles_the_stock_block(model):
-    want, _ = run(model)
-    fusenorm.patch(model)
-    graphs = []
-    model.compile_repeated_blocks(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
-    check_same(model, want, operations=0)
-    assert len(graphs) == 1
-
-
-def test_torch_compile_of_the_whole_model(model):
-    want, _ = run(model)
-    fusenorm.patch(model)
-    check_same(torch.compile(model, fullgraph=True, backend="eager"), want, operations=0)

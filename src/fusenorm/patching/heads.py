@@ -79,9 +79,9 @@ def cut(y: Normed, boundary: int) -> list[Normed]:
     """The tokens before and after a boundary. The norm is computed first where its bits follow the number of rows."""
     y = y.shared()
     batch, length, heads, size = y.x.shape
-    few = batch * heads * min(boundary, length - boundary) < MANY_ROWS
-    if y.norm is not None and y.norm.kind == "rms_unfused" and (few or size & (size - 1)):
-        y = Normed(y.modulated())
+    if y.norm is not None and y.norm.kind == "rms_unfused":
+        few = batch * heads * min(boundary, length - boundary) < MANY_ROWS
+        y = Normed(y.modulated()) if few or size & (size - 1) else y
     return [Normed(part, y.norm) for part in y.x.tensor_split([boundary], 1)]
 
 

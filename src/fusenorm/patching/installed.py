@@ -7,10 +7,11 @@ loaded beside another diffusers is checked against that one.
 
 from __future__ import annotations
 
+import functools
 import weakref
+from types import FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 
 from .leaves import weight_norm
@@ -28,9 +29,11 @@ class Site(Patch):
     on its identity, and `compile_repeated_blocks` would compile every block anew.
     """
 
+    def __new__(cls, module: nn.Module, version: int = FORMAT) -> Site:
+        return super().__new__(_site_class(type(module).__name__))
+
     def __init__(self, module: nn.Module, version: int = FORMAT) -> None:
         self.module, self.version = weakref.ref(module), version
-        self.stock = type(module).forward  # Dynamo cannot look this up on a class that diffusers allows in graphs
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Site, (self.module(), self.version)
@@ -39,8 +42,6 @@ class Site(Patch):
         module = self.module()
         if module is None:
             raise ReferenceError("the module of this patched forward no longer exists")
-        if torch.compiler.is_compiling():
-            return self.stock(module, *args, **kwargs)
         if self.version > FORMAT:
             return run_stock(module, "a newer fusenorm patched it", *args, **kwargs)
         if (rewrite := rewrite_of(module)) is None:
@@ -48,6 +49,13 @@ class Site(Patch):
         if reason := rewrite.obstacle(module):
             return run_stock(module, reason, *args, **kwargs)
         return rewrite.run(module, args, kwargs)
+
+
+@functools.cache
+def _site_class(name: str) -> type[Site]:
+    """Dynamo limits the graphs of each code object, so each class of module gets a `forward` of its own."""
+    code = Site.forward.__code__.replace(co_name=f"forward_of_{name}")
+    return type("Site", (Site,), {"forward": FunctionType(code, globals(), "forward")})
 
 
 class HookSite(Patch):
@@ -60,6 +68,6 @@ class HookSite(Patch):
         return HookSite, (self.hook, self.version)
 
     def compute_weight(self, module: nn.Module) -> Any:
-        if torch.compiler.is_compiling() or self.version > FORMAT or weight_norm.hook_obstacle(self.hook):
+        if self.version > FORMAT or weight_norm.hook_obstacle(self.hook):
             return type(self.hook).compute_weight(self.hook, module)
         return weight_norm.hooked_weight(self.hook, module)

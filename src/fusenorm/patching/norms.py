@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..norm import Norm, width_of
 from ..recognition import Reads, is_pytorchs, norm_of_module, setting, tensor_names, tensors_of
-from ..runtime.trace import Call, record
+from ..runtime.trace import record_fallback
+from ..tracing import autocasts
 from .slots import is_plain
 
 _MOST_KEPT = 4096
@@ -30,14 +31,11 @@ _recipes: dict[tuple[Any, ...], list[_Recipe]] = {}
 
 def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None) -> Norm | None:
     """`norm_of_module`, or None where that raises. Modules of one class with the same settings share the answer."""
-    if torch.compiler.is_compiling():
-        norm: Norm | None = torch.compiler.disable(recognised)(module, dtype, shape)
-        return norm
-    if is_pytorchs(module, nn.LayerNorm) or is_pytorchs(module, nn.RMSNorm):
+    if is_dynamo_compiling() or is_pytorchs(module, nn.LayerNorm) or is_pytorchs(module, nn.RMSNorm):
         return _attempt(module, dtype, shape, {})
     tensors = tensors_of(module, names := tensor_names(module))
     kinds = [None if t is None else (t.shape, t.dtype) for t in tensors]
-    key = (type(module), type(module).forward, dtype, shape and (len(shape), shape[-1]), names, *kinds)
+    key = (type(module), type(module).forward, dtype, shape and (len(shape), int(shape[-1])), names, *kinds)
     for settings, make in _recipes.get(key, ()):
         if all(setting(module, name) == value for name, value in settings):
             return make(*tensors) if make else None
@@ -55,7 +53,7 @@ def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | Non
 
 def _attempt(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None, reads: Reads) -> Norm | None:
     try:
-        fits = not shape or width_of(module) in (None, shape[-1])
+        fits = shape is None or (width := width_of(module)) is None or width == shape[-1]
         return norm_of_module(module, dtype, shape, reads) if fits else None
     except (TypeError, ValueError):
         return None
@@ -70,11 +68,11 @@ def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> 
     if norm.kind == "rms_unfused" or norm.upcast:
         return norm  # autocast widens some operations, but these are fp32 already
     mixed = any(t is not None and t.dtype != dtype for t in (norm.weight, norm.bias))
-    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+    if autocasts(x.device.type):
         if dtype == torch.float32 and not mixed:
             return norm
         if x.is_cuda and is_pytorchs(module, nn.LayerNorm):
-            return replace(norm, upcast=True)
+            return Norm("layer", norm.weight, norm.bias, norm.eps, upcast=True)
         return "autocast may change the dtype of its result"
     if mixed and is_pytorchs(module, nn.LayerNorm):
         return "its weight has another dtype than its input"
@@ -88,5 +86,5 @@ def bypass(module: nn.Module | None, x: Tensor, dtype: torch.dtype | None = None
     found = norm_for(module, x, dtype) if is_plain(module) else "it has hooks, or its forward was replaced"
     if isinstance(found, Norm):
         return found
-    record(Call(type(module).__name__, "torch", found))
+    record_fallback(type(module).__name__, found)
     return None

@@ -6,7 +6,9 @@ import functools
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from ..tracing import constant_object
 from .families import REWRITES as FAMILIES
 from .heads import SHARED_ATTENTION
 from .leaves import adaln, norm, rope, swiglu, weight_norm
@@ -19,10 +21,21 @@ FUNCTIONS = sorted({weight_norm.HOOK, *(name for rewrite in REWRITES for name in
 def rewrite_of(module: nn.Module) -> Rewrite | None:
     """Where a class has several, the module's attention processor decides."""
     cls: Any = type(module)
+    if is_dynamo_compiling():
+        return _traced_choice(cls, type(getattr(module, "processor", None)))
     rewrites = _rewrites_of(cls, cls.forward)
     if not rewrites or rewrites[0].processor is None:
         return rewrites[0] if rewrites else None
-    processor: Any = type(getattr(module, "processor", None))
+    return _choice(rewrites, type(getattr(module, "processor", None)))
+
+
+@constant_object
+def _traced_choice(cls: Any, processor: type) -> Rewrite | None:
+    rewrites = _rewrites_of(cls, cls.forward)
+    return _choice(rewrites, processor) if rewrites else None
+
+
+def _choice(rewrites: list[Rewrite], processor: Any) -> Rewrite | None:
     processors = _names(processor)
     default = None if rewrites[0].cls == SHARED_ATTENTION else rewrites[0]  # most users of that class are not ours
     return next((rewrite for rewrite in rewrites if rewrite.processor in processors), default)

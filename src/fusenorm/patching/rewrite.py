@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ..runtime.trace import Call, record
+from ..runtime.trace import Call, record, record_fallback
+from ..tracing import constant, constant_object
 from .fingerprints import is_known
 
 
@@ -33,6 +35,10 @@ class Rewrite:
     also: tuple[str, ...] = ()
     processor: str | None = None
     ignored: tuple[str, ...] = ()
+    _parameters: frozenset[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_parameters", frozenset(list(inspect.signature(self.forward).parameters)[1:]))
 
     @property
     def functions(self) -> tuple[str, ...]:
@@ -43,20 +49,21 @@ class Rewrite:
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why it cannot stand in for this module now."""
-        if not is_known(type(module).forward, f"{self.cls}.forward"):
-            return f"the source of {type(module).__name__}.forward is not one that this fusenorm knows"
-        if self.processor and not is_known((cls := type(module.processor)).__call__, f"{self.processor}.__call__"):
-            return f"the source of its processor, {cls.__name__}, is not one that this fusenorm knows"
+        if not knows_method(type(module), "forward", f"{self.cls}.forward"):
+            return f"the source of {_name(type(module))}.forward is not one that this fusenorm knows"
+        if self.processor and not knows_method(cls := type(module.processor), "__call__", f"{self.processor}.__call__"):
+            return f"the source of its processor, {_name(cls)}, is not one that this fusenorm knows"
         for name in self.also:
             owner, _, attribute = name.rpartition(".")
             function = getattr(module if owner == self.cls else sys.modules.get(owner), attribute, None)
-            if not is_known(getattr(function, "__func__", function), name):
+            function = function.__func__ if isinstance(function, MethodType) else function
+            if not (isinstance(function, FunctionType) and _knows_function(function, name)):
                 return f"the source of {attribute} is not one that this fusenorm knows"
         return None
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {name: value for name, value in kwargs.items() if name not in self.ignored}
-        if unknown := given.keys() - self._parameters:
+        if unknown := [name for name in given if name not in self._parameters]:
             return run_stock(module, f"it was given {min(unknown)}", *args, **kwargs)
         if len(args) > len(self._parameters):
             return run_stock(module, "it was given more arguments than usual", *args, **kwargs)
@@ -64,15 +71,26 @@ class Rewrite:
             return run_stock(module, "it runs in float64", *args, **kwargs)
         return self.forward(module, *args, **given)
 
-    @cached_property
-    def _parameters(self) -> frozenset[str]:
-        return frozenset(list(inspect.signature(self.forward).parameters)[1:])
-
 
 def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
     """Run the module's own `forward`, and tell `trace` why."""
-    record(Call(type(module).__name__, "torch", reason))
-    return type(module).forward(module, *args, **kwargs)
+    cls = type(module)
+    if is_dynamo_compiling():
+        record_fallback(_name(cls), reason)
+        return _forward(cls)(module, *args, **kwargs)
+    record(Call(cls.__name__, "torch", reason))
+    return cls.forward(module, *args, **kwargs)
+
+
+# Dynamo can read no attribute of a class that diffusers allows in graphs, and cannot trace a fingerprint.
+_name = constant(lambda cls: cls.__name__)
+_forward = constant_object(lambda cls: cls.forward)
+_knows_function = constant(is_known)
+
+
+@constant
+def knows_method(cls: type, attribute: str, name: str) -> bool:
+    return is_known(getattr(cls, attribute), name)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -100,6 +100,8 @@ def rejoined(first: Tensor, second: Tensor, reader: nn.Module | None = None) -> 
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether nothing records what is done with these, so that their memory can be shared or written to."""
+    if torch.compiler.is_compiling():
+        return False
     plain = all(t is None or type(t) in (Tensor, nn.Parameter) for t in tensors)
     return plain and not needs_gradient(*tensors) and not interference()
 

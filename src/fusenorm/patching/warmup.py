@@ -25,6 +25,8 @@ def warm_up(key: Hashable, x: Tensor, rehearsal: Callable[[], Rehearsal]) -> Non
 
     No user's code runs: a call whose norm has hooks is left out. Errors are left for the real calls to raise.
     """
+    if torch.compiler.is_compiling():
+        return
     key, device = (key, x.device, x.dtype), x.device
     if key in _warm or not x.is_cuda or type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
         return

@@ -49,8 +49,8 @@ def attention(
 def per_head(self: Any, mask: Tensor | None, context: Tensor) -> Tensor | None:
     if mask is None:
         return None
-    prepared: Tensor = self.prepare_attention_mask(mask, context.shape[1], len(context))
-    return prepared.view(len(context), self.heads, -1, prepared.shape[-1])
+    prepared: Tensor = self.prepare_attention_mask(mask, context.shape[1], context.shape[0])
+    return prepared.view(context.shape[0], self.heads, -1, prepared.shape[-1])
 
 
 def interleaved(tables: Sequence[Tensor] | None, heads: int) -> Rope | None:

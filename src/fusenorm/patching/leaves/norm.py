@@ -12,7 +12,7 @@ from ...norm import Norm, result_dtype, width_of
 from ...ops.forms import norm_modulate_as
 from ...recognition import tensor_names, tensors_of
 from ..norms import norm_for, recognised
-from ..rewrite import Rewrite, needs_gradient, run_stock
+from ..rewrite import Rewrite, run_stock
 
 # Below this, PyTorch's single kernel loses less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**23
@@ -56,9 +56,8 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
     norm = norm_for(module, x)
     if isinstance(norm, str):
         return run_stock(module, norm, x)
-    if needs_gradient(x, norm.weight, norm.bias):
-        return run_stock(module, "it needs a gradient", x)
-    if _is_one_kernel(norm, x) and x.numel() < LEAST_ELEMENTS:
+    # A compiler would not run PyTorch's kernel, and so would not give its bits.
+    if _is_one_kernel(norm, x) and not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS:
         return run_stock(module, "PyTorch's own kernel is as quick at this size", x)
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
 

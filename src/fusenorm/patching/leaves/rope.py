@@ -13,14 +13,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ...expressions import apart, expression_of, stand_in
 from ...ops.forms import general_rope
-from ...runtime.trace import Call, record
-from ..rewrite import Rewrite, needs_gradient
+from ...runtime.private import STAND_INS
+from ...runtime.trace import record_fallback
+from ...tracing import constant, constant_object, fixed
+from ..rewrite import Rewrite
 from ..slots import has_hub_kernels
+from ..streams import are_plain
 
 NAME = "apply_rotary_pos_emb"
+_PLAIN = (Tensor, *STAND_INS)
 
 
 def is_called_by(forward: Any) -> bool:
@@ -48,34 +53,40 @@ def _is_formula(function: Any, helper: Any, dtype: torch.dtype, size: int) -> bo
         return False
 
 
-def _knows(names: dict[str, Any], dtype: torch.dtype, size: int) -> bool:
+@constant
+def _knows(forward: Any, dtype: torch.dtype, size: int) -> bool:
+    names = forward.__globals__
     return _is_formula(names.get(NAME), names.get("rotate_half"), dtype, size)
 
 
-def _rotate(names: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+def _rotate(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the function that this `forward` calls."""
     if kwargs or len(args) != 4 or not _fit(*args):
         reason = "its arguments are not q, k, cos and sin of one dtype and head size"
-    elif not _knows(names, args[0].dtype, args[0].shape[3]):
+    elif not _knows(forward, args[0].dtype, fixed(args[0].shape[3])):
         reason = "it is not the rotation that fusenorm knows"
-    elif needs_gradient(*args):
-        reason = "it needs a gradient"
     else:
         cos, sin = args[2].unsqueeze(2), args[3].unsqueeze(2)
         return _rotated(args[0], cos, sin), _rotated(args[1], cos, sin)
-    record(Call(NAME, "torch", reason))
-    return names[NAME](*args, **kwargs)
+    record_fallback(NAME, reason)
+    return (_traced_original(forward) if is_dynamo_compiling() else forward.__globals__[NAME])(*args, **kwargs)
 
 
 def _fit(q: Any, k: Any, cos: Any, sin: Any) -> bool:
-    if not all(type(t) is Tensor and t.dtype == q.dtype for t in (q, k, cos, sin)) or q.ndim != 4 or k.ndim != 4:
+    if not all(type(t) in _PLAIN and t.dtype == q.dtype for t in (q, k, cos, sin)) or q.ndim != 4 or k.ndim != 4:
         return False
     batch, _, length, size = q.shape
-    tables = cos.shape == sin.shape and cos.shape in ((batch, length, size), (1, length, size))
-    return tables and size % 2 == 0 and k.shape[2:] == (length, size) and len(k) == batch
+    tables = cos.shape == sin.shape and cos.shape[1:] == (length, size) and (cos.shape[0] == 1 or cos.shape[0] == batch)
+    return bool(tables and size % 2 == 0 and k.shape[2:] == (length, size) and k.shape[0] == batch)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x is [B, H, L, Dh]. The result is laid out as eager's, because attention may round by the layout."""
+    if not are_plain(x, cos, sin):
+        y = general_rope(x.transpose(1, 2), cos, sin, interleaved=False, per_channel=True).transpose(1, 2)
+        if x.is_contiguous():
+            return y.flatten().view(x.shape)  # which also sets the strides of dimensions of size 1
+        return y if x.stride(0) >= x.stride(2) >= x.stride(1) >= x.stride(3) else torch.empty_like(x).copy_(y)
     y = torch.empty_like(x, memory_format=torch.contiguous_format if x.is_contiguous() else torch.preserve_format)
     general_rope(x.transpose(1, 2), cos, sin, None, y.transpose(1, 2), interleaved=False, per_channel=True)
     return y
@@ -84,23 +95,46 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _Overlay(dict[str, Any]):
     """Globals that differ from a module's in one name. The others are read from the module at each use."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
+    def __init__(self, forward: Any) -> None:
+        names = forward.__globals__
         super().__init__({name: names[name] for name in ("__builtins__", "__name__", "__package__") if name in names})
-        self[NAME], self._names = functools.partial(_rotate, names), names
+        self[NAME], self._names = functools.partial(_rotate, forward), names
 
     def __missing__(self, name: str) -> Any:
         return self._names[name]
 
 
+@functools.cache
+def _snapshot(forward: Any) -> dict[str, Any]:
+    """The same for Dynamo, which reads only a plain dictionary, and would go to the module if that had its name."""
+    return {NAME: functools.partial(_rotate, forward)}
+
+
+@constant_object
+def _traced_copy(cls: Any) -> Any:
+    forward = inspect.unwrap(cls.forward)
+    _snapshot(forward).update({name: value for name, value in forward.__globals__.items() if name not in _LEFT_OUT})
+    return _copy_of(cls.forward, _snapshot)
+
+
+_LEFT_OUT = (NAME, "__name__")
+_traced_original = constant_object(lambda forward: forward.__globals__[NAME])
+
+
+@constant
+def _is_hidden(cls: Any) -> bool:
+    return _copy_of(cls.forward) is None
+
+
 @functools.lru_cache(maxsize=256)
-def _copy_of(function: Any) -> Any:
-    """The function with `_Overlay` as its globals, inside copies of its decorators. None if one of those hides it."""
+def _copy_of(function: Any, make_globals: Any = _Overlay) -> Any:
+    """The function with other globals, inside copies of its decorators. None if one of those hides it."""
     if not inspect.isfunction(function):
         return None
     names, cells = function.__globals__, function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        names = _Overlay(names)
-    elif (copied := _copy_of(inner)) and CellType(inner) in cells:
+        names = make_globals(function)
+    elif (copied := _copy_of(inner, make_globals)) and CellType(inner) in cells:
         cells = tuple(CellType(copied) if cell == CellType(inner) else cell for cell in cells)
     else:
         return None
@@ -112,15 +146,16 @@ def _copy_of(function: Any) -> Any:
 class _Attention(Rewrite):
     def recognises(self, module: nn.Module) -> bool:
         forward = type(module).forward
-        return _copy_of(forward) is not None and _knows(inspect.unwrap(forward).__globals__, torch.bfloat16, 8)
+        return _copy_of(forward) is not None and _knows(inspect.unwrap(forward), torch.bfloat16, 8)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if _copy_of(type(module).forward) is None:
+        if _is_hidden(type(module)):
             return "a decorator hides its forward"
         return "it uses a kernel from the Hub" if has_hub_kernels(module) else None
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _copy_of(type(module).forward)(module, *args, **kwargs)
+        cls = type(module)
+        return (_traced_copy(cls) if is_dynamo_compiling() else _copy_of(cls.forward))(module, *args, **kwargs)
 
 
 REWRITE = _Attention("", _rotate)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ...ops import weight_norm
-from ..fingerprints import is_known
-from ..rewrite import Rewrite
+from ..rewrite import Rewrite, knows_method
 from ..slots import pre_hooks
 
 HOOK = "torch.nn.utils.weight_norm.WeightNorm.compute_weight"
@@ -24,7 +23,7 @@ def hooks_of(module: nn.Module) -> list[WeightNorm]:
 
 
 def hook_obstacle(hook: WeightNorm) -> str | None:
-    known = is_known(type(hook).compute_weight, HOOK)
+    known = knows_method(type(hook), "compute_weight", HOOK)
     return None if known else f"the source of {type(hook).__name__}.compute_weight is not one that this fusenorm knows"
 
 

@@ -1,0 +1,189 @@
+"""Patched models under torch.compile and torch.export run the operations that they run without."""
+
+import copy
+import io
+
+import pytest
+import torch
+from diffusers.models.normalization import AdaLayerNormContinuous
+from support import BF16, DEVICE, GPU, assert_same_bits, rand
+from tiny import DIFFUSION, TINY, assert_same_results, changed
+from torch import nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import fusenorm
+from fusenorm.bench.case import tensors_in
+from fusenorm.patching.leaves import norm as leaf
+from fusenorm.runtime import launch
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")  # the interpreter would add only time
+PATH = "kernel" if GPU else "torch"
+D = 64
+
+
+def slow(*names):
+    """Tracing a model takes seconds, so most are left to the machine with a GPU."""
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(monkeypatch):
+    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)  # as under torch.compile
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+class Graphs(list):
+    """A back end that keeps each graph and runs it as it is, so that the rest of the model keeps its bits too."""
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def run(model, *args, **inputs):
+    """The results, and the trace without activations, which are left to the compiler."""
+    with torch.no_grad(), fusenorm.trace() as calls:
+        results = list(tensors_in(model(*args, **inputs)))
+    return results, [(call.op, call.path) for call in calls if call.op != "activation"]
+
+
+def patched(family, **config):
+    example = changed(TINY[family], **config)
+    fusenorm.patch(model := example.build(BF16, DEVICE), strict=True)
+    return model, example.inputs(BF16, DEVICE) | ({"use_cache": False} if "Causal" in example.cls else {})
+
+
+def assert_same_run(got, want):
+    assert_same_results(got[0], want[0])
+    assert got[1] == want[1]
+    assert {path for _, path in got[1]} == {PATH}
+
+
+def test_wans_blocks_share_one_graph_at_any_length():
+    longer = changed(TINY["wan"], {"grid": (2, 2, 5), "text": 9}).inputs(BF16, DEVICE)
+    (model, inputs), graphs = patched("wan"), Graphs()
+    twin = copy.deepcopy(model)
+    model.compile_repeated_blocks(fullgraph=True, dynamic=True, backend=graphs)
+    for each in (inputs, longer):
+        assert_same_run(run(model, **each), run(twin, **each))
+    assert [graph.code.count("fusenorm.compute") for graph in graphs] == [8]
+
+
+@pytest.mark.parametrize("family", ["llama", *slow(*(name for name in TINY if name not in ("llama", "wav2vec2")))])
+def test_a_whole_model_is_one_graph(family):
+    model, inputs = patched(family, **{"num_hidden_layers": 1} if family == "llama" else {})
+    torch.manual_seed(0)
+    want = run(model, **inputs)
+    torch.manual_seed(0)
+    got = run(torch.compile(model, fullgraph=True, backend=Graphs()), **inputs)
+    assert_same_results(got[0], want[0])
+    assert sorted(got[1]) == sorted(want[1]) != []
+    assert {path for op, path in got[1] if hasattr(fusenorm, op)} == {PATH}
+
+
+@pytest.mark.parametrize("family", ["flux", *slow("wan", "ltx", "llama")])
+def test_an_exported_model_saves_and_loads(family):
+    model, inputs = patched(family, **{"num_layers": 1, "num_single_layers": 1} if family == "flux" else {})
+    inputs["return_dict"], file = False, io.BytesIO()
+    torch.export.save(torch.export.export(model, (), inputs), file)
+    file.seek(0)
+    assert_same_run(run(torch.export.load(file).module(), **inputs), run(model, **inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["wan", "wan_ti2v", "flux", "qwen_image_edit", "ltx"])
+def test_inductor_runs_the_kernels_and_a_second_length_compiles_none(family):
+    example = changed(DIFFUSION[family], {"grid": (2, 4, 4), "text": 24})
+    fusenorm.patch(model := example.build(BF16, DEVICE))
+    twin = copy.deepcopy(model)
+    model.compile_repeated_blocks(fullgraph=True, dynamic=True)
+    for sizes in ({}, {"grid": (2, 4, 7), "text": 37}):
+        inputs, before = changed(example, sizes).inputs(BF16, DEVICE), len(launch._compiled)
+        got, ran = run(model, **inputs)
+        assert not sizes or len(launch._compiled) == before
+        want, expected = run(twin, **inputs)
+        assert sorted(ran) == sorted(expected)
+        assert {path for _, path in ran} == {"kernel"}
+        torch.testing.assert_close(got, want, rtol=0.05, atol=0.1)  # Inductor rounds the rest in its own way
+
+
+@pytest.mark.gpu
+def test_a_training_step_under_inductor():
+    (model, inputs), losses = patched("wan"), []
+    twin = copy.deepcopy(model.requires_grad_())
+    model.compile_repeated_blocks(fullgraph=True)
+    for each in (model, twin):
+        with fusenorm.trace() as calls, torch.autograd.set_multithreading_enabled(False):
+            losses.append(each(**inputs).sample.float().square().mean())
+            losses[-1].backward()
+        assert {call.path for call in calls} == {"kernel"}
+        assert sum(call.op.endswith("_backward") for call in calls) == len(calls) / 2
+    got, want = (torch.cat([p.grad.float().flatten() for p in each.parameters()]) for each in (model, twin))
+    assert (got - want).norm() < 0.05 * want.norm()
+
+
+class Holder(nn.Module):
+    """A module whose graph is shared by all that look alike, as a repeated block's is."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner.to(DEVICE, BF16).requires_grad_(False)
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+@pytest.mark.parametrize("change", ["hook", "forward", "eps"])
+@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)  # without it, Dynamo misses a stock model's hooks too
+def test_a_block_that_differs_does_not_reuse_the_graph(change):
+
+    first, inputs = Holder(AdaLayerNormContinuous(D, 8, norm_type="rms_norm")), (rand(1, 3, D), rand(1, 8))
+    second = copy.deepcopy(first)
+    fusenorm.patch(nn.ModuleList([first, second]))
+    if change == "hook":
+        second.inner.norm.register_forward_hook(lambda module, args, y: y * 2)
+    elif change == "forward":
+        second.inner.norm.forward = torch.tanh
+    else:
+        second.inner.norm.eps = 0.5
+    compiled = torch.compile(Holder.forward, fullgraph=True, backend=(graphs := Graphs()))
+    for each in (first, second):
+        (got,), ran = run(compiled, each, *inputs)
+        assert_same_bits(got, run(each, *inputs)[0][0])
+        assert ("norm_modulate", PATH) in ran
+    assert len(graphs) == 2
+
+
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_each_class_has_a_limit_of_graphs_to_itself():
+    model, x = Holder(nn.Sequential(nn.LayerNorm(D), nn.RMSNorm(D))), rand(3, D)
+    fusenorm.patch(model)
+    want, graphs = run(model, x), Graphs()
+    for norm in model.inner:
+        norm.compile(fullgraph=True, backend=graphs)
+    assert_same_run(run(model, x), want)
+    assert len(graphs) == 2
+
+
+def test_a_site_that_cannot_be_fused_runs_its_own_code_and_says_so():
+    class Indirect(LlamaRMSNorm):
+        variance_epsilon = property(lambda self: self.eps, lambda self, eps: setattr(self, "eps", eps))
+
+    model, x = Holder(nn.Sequential(Indirect(D), fusenorm.nn.LayerNorm(D), nn.LayerNorm(D))), rand(3, D)
+    assert "inner.0" in fusenorm.patch(model).patched
+    (got,), ran = run(torch.compile(model, fullgraph=True, backend=Graphs()), x)
+    assert_same_bits(got, run(model, x)[0][0])
+    assert ran[0] == ("Indirect", "torch")
+    assert [path for op, path in ran if op == "norm_modulate"] == [PATH] * 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("apply", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm], ids=["hook", "new"])
+def test_weight_norm(apply):
+    fusenorm.patch(model := nn.Sequential(apply(nn.Linear(D, 8, device=DEVICE))))
+    x = rand(3, D).float()
+    assert_same_run(run(torch.compile(lambda x: model(x), fullgraph=True, backend=Graphs()), x), run(model, x))

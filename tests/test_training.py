@@ -1,0 +1,141 @@
+"""Patched models train on the kernels: stock's loss exactly, its gradients closely, and no more memory."""
+
+import contextlib
+import inspect
+from collections import Counter
+
+import pytest
+import torch
+from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
+from tiny import TINY, changed
+from torch.overrides import TorchFunctionMode
+from transformers.models.llama import modeling_llama
+
+import fusenorm
+from fusenorm.patching.leaves import norm as leaf
+from fusenorm.patching.leaves import rope
+
+OPERATIONS = ("gated_add", "norm_modulate", "add_norm_modulate", "norm_rope", "weight_norm")
+FAMILIES = [name for name in TINY if name not in ("oobleck", "wav2vec2")]
+
+
+def families(*quick):
+    """The interpreter takes seconds for a step, so most are left to the machine with a GPU."""
+    return pytest.mark.parametrize(
+        "family", [name if name in quick else pytest.param(name, marks=pytest.mark.gpu) for name in FAMILIES]
+    )
+
+
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+
+
+def example_of(family):
+    example = TINY[family]
+    if GPU:
+        return example
+    layers = {name: 1 for name in ("num_layers", "num_single_layers", "num_hidden_layers") if name in example.config}
+    return changed(example, {"batch": 1, "grid": (1, 1, 2), "text": 2, "padded": False}, **layers)
+
+
+def arithmetic():
+    """On a CPU, give PyTorch's results the bits that they have on a GPU, and keep its own gradients."""
+    if GPU:
+        return contextlib.nullcontext()
+    from written_orders import CudaArithmetic
+
+    class Differentiable(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func.__name__ in ("layer_norm", "rms_norm", "mean", "rsqrt"):
+                with torch.no_grad():
+                    exact = CudaArithmetic().__torch_function__(func, types, args, kwargs)
+                result.data.copy_(exact)
+            return result
+
+    return Differentiable()
+
+
+def step(model, inputs, autocast=False):
+    """The loss, the gradients as one vector, the trace, and the bytes that autograd kept besides parameters."""
+    kept, parameters = {}, [p for p in model.parameters() if p.requires_grad]
+
+    def pack(t):
+        kept[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
+        return t
+
+    torch.manual_seed(0)
+    with fusenorm.trace() as calls, torch.autograd.set_multithreading_enabled(False):
+        with arithmetic(), torch.autocast(DEVICE, BF16, autocast):
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+                y = model(**inputs)[0]
+            loss = y.float().square().sum()
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    for parameter in model.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    return loss, torch.cat([t.float().flatten() for t in gradients]), calls, sum(kept.values())
+
+
+def compare(model, inputs, tolerance, autocast=False):
+    """A step of the stock model against one of the patched. Returns the trace, and what both kept."""
+    stock_loss, want, _, stock_bytes = step(model, inputs, autocast)
+    fusenorm.patch(model, strict=True)
+    loss, got, calls, own_bytes = step(model, inputs, autocast)
+    assert_same_bits(loss, stock_loss)
+    assert (got - want).norm() < tolerance * want.norm()
+    assert any(call.op.endswith("_backward") for call in calls)
+    assert {call.path for call in calls if call.op.startswith(OPERATIONS)} <= {"kernel", *["split"] * autocast}, calls
+    return calls, own_bytes, stock_bytes
+
+
+def checkpointed(model, example):
+    if example.is_diffusers:
+        model.enable_gradient_checkpointing()
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+@families("wan", "llama")
+@pytest.mark.parametrize("dtype", [FP32, pytest.param(BF16, marks=pytest.mark.gpu)], ids=str)
+def test_full_fine_tuning(family, dtype):
+    example = example_of(family)
+    model = example.build(dtype, DEVICE).requires_grad_()
+    calls, own_bytes, stock_bytes = compare(model, example.inputs(dtype, DEVICE), 1e-4 if dtype == FP32 else 0.1)
+    assert {call.path for call in calls} == {"kernel"}, calls
+    assert own_bytes <= stock_bytes
+
+
+@families("flux")
+def test_checkpointing_under_autocast(family):
+    example = example_of(family)
+    model = checkpointed(example.build(FP32, DEVICE).requires_grad_(), example)
+    calls, *_ = compare(model, example.inputs(FP32, DEVICE), 0.1, autocast=True)
+    counts = Counter(call.op for call in calls)
+    assert counts["norm_modulate"] > counts["norm_modulate_backward"] > 0  # some ran again
+
+
+@pytest.mark.parametrize("family", ["wan", "qwen3"])
+def test_lora_with_checkpointing(family):
+    peft, example = pytest.importorskip("peft"), example_of(family)
+    targets = ["to_q", "to_k", "to_out.0"] if example.is_diffusers else ["q_proj", "k_proj"]
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, checkpointed(example.build(BF16, DEVICE), example))
+    calls, *_ = compare(model, example.inputs(BF16, DEVICE), 0.1)
+    assert {call.path for call in calls} == {"kernel"}
+    assert "norm_rope_backward" in {call.op for call in calls}
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=str)
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_rotation_that_needs_a_gradient_keeps_eagers_layout(order, length):
+    shape = (2, 2, length, 8)
+    q = rand(*(shape[d] for d in order)).permute(*map(order.index, range(4))).requires_grad_()
+    cos, sin = rand(2, 1, length, 8)
+    with fusenorm.trace() as calls:
+        got, _ = rope._rotate(inspect.unwrap(modeling_llama.LlamaAttention.forward), q, q[:, :1], cos, sin)
+    want, _ = modeling_llama.apply_rotary_pos_emb(q, q, cos, sin)
+    assert [call.path for call in calls] == ["kernel"] * 2
+    assert_same_bits(got, want)
+    assert got.stride() == want.stride()
