@@ -1,6 +1,8 @@
 """What fusenorm assumes of other projects' private names: that it holds today, and the way out when it stops."""
 
+import importlib.util
 import inspect
+import os
 import pkgutil
 import shutil
 import sys
@@ -21,10 +23,11 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 import fusenorm
-from fusenorm import Norm, aten
+from fusenorm import Norm, aten, tracing
+from fusenorm.ops import dispatch
 from fusenorm.patching import slots
 from fusenorm.patching.registry import FUNCTIONS
-from fusenorm.runtime import device
+from fusenorm.runtime import device, private
 from fusenorm.runtime.launch import CompileFailure, Integer, Pointer
 
 mocks_the_driver = pytest.mark.skipif(GPU or not shutil.which("cc"), reason="builds a mock of the GPU's driver")
@@ -89,6 +92,54 @@ def test_a_triton_that_cannot_be_imported_leaves_the_torch_path(fresh, monkeypat
     monkeypatch.delitem(sys.modules, "triton")
     check("gated_add", x := rand(2, 8), x, path="torch")
     assert "undefined symbol" in device.facts(x.device).no_kernels
+
+
+def private_without(owner, name, monkeypatch):
+    """A second copy of the module, imported while the name is gone."""
+    spec = importlib.util.spec_from_file_location(f"{private.__name__}_copy", private.__file__)
+    with monkeypatch.context() as meanwhile:
+        meanwhile.delattr(pkgutil.resolve_name(owner), name)
+        spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+    return copy
+
+
+def test_every_private_name_of_the_hot_path_is_found():
+    assert private.interference() is None
+    assert len(private.STAND_INS) == 2
+    assert private._jit_tracing is torch._C._is_tracing
+    assert private._environment is os.environ._data
+    assert not GPU or private.current_stream is torch._C._cuda_getCurrentRawStream
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("torch:_C", "_len_torch_dispatch_stack"),
+        ("torch:_C", "_are_functorch_transforms_active"),
+        ("torch.autograd.forward_ad", "_current_level"),
+    ],
+)
+def test_where_modes_cannot_be_seen_operations_take_the_torch_path(owner, name, monkeypatch):
+    copy = private_without(owner, name, monkeypatch)
+    for question in ("interference", "needs_plain_operations"):
+        monkeypatch.setattr(dispatch, question, getattr(copy, question))
+    check("gated_add", x := rand(2, 8), x, path="torch")
+    assert "cannot tell" in copy.interference()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [("torch:_C", "_is_tracing"), ("os:environ", "_data"), ("torch._subclasses.fake_tensor", "FakeTensor")],
+)
+def test_other_private_names_of_the_hot_path_can_go(owner, name, monkeypatch):
+    copy = private_without(owner, name, monkeypatch)
+    assert copy.interference() is None
+    monkeypatch.setenv("FUSENORM_DISABLE", "1")
+    assert copy.interference() == copy.switched_off() == "FUSENORM_DISABLE is set"
+
+
+def test_dynamo_marks_a_constant_result_as_fusenorm_does():
+    assert vars(torch.compiler.assume_constant_result(lambda: None)) == vars(tracing.constant(lambda: None))
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((5, 3, 4), 0), ((5, 3, 4), 2), ((6,), 0)])

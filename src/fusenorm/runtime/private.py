@@ -1,35 +1,54 @@
-"""The private names of PyTorch and CPython that a call uses. Each has no public twin, or one that is too slow."""
+"""The private names of PyTorch and CPython that a call uses. Each has no public twin, or one that is too slow.
+
+Where a name is gone its twin takes over. If it has none, every operation runs in plain PyTorch.
+"""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from ..tracing import constant
 
-STAND_INS = (FakeTensor, FunctionalTensor)  # what tracers put in place of a plain tensor
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return None
+
+
+# What tracers put in place of a plain tensor. One that is not found counts as any other subclass.
+_STAND_INS = "torch._subclasses.fake_tensor:FakeTensor", "torch._subclasses.functional_tensor:FunctionalTensor"
+STAND_INS: tuple[type, ...] = tuple(filter(None, map(_find, _STAND_INS)))
 
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforms = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
-_environment = os.environ._data  # type: ignore[attr-defined]
-_SWITCH = os.environ.encodekey("FUSENORM_DISABLE")
-_OFF = (None, os.environ.encodevalue(""), os.environ.encodevalue("0"))
-_SWITCHED_OFF = "FUSENORM_DISABLE is set"
+_jit_tracing = _find("torch:_C._is_tracing") or _find("torch:jit.is_tracing") or (lambda: False)
+_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")
+_transforms = _find("torch:_C._are_functorch_transforms_active")
 _TRANSFORMED = "a torch.func transform or forward-mode differentiation is active"
+if not (_dispatch_modes and _transforms and hasattr(forward_ad, "_current_level")):
+    _dispatch_modes, _transforms = (lambda: 0), (lambda: True)
+    _TRANSFORMED = "fusenorm cannot tell whether a mode or transform of this PyTorch is active"
+
+_environment: Any = os.environ
+_SWITCH: Any = "FUSENORM_DISABLE"
+_OFF: tuple[Any, ...] = None, "", "0"
+if all(hasattr(os.environ, name) for name in ("_data", "encodekey", "encodevalue")):
+    _environment, _SWITCH = _environment._data, os.environ.encodekey(_SWITCH)
+    _OFF = None, os.environ.encodevalue(""), os.environ.encodevalue("0")
+_SWITCHED_OFF = "FUSENORM_DISABLE is set"
 
 
 def interference() -> str | None:
@@ -63,4 +82,4 @@ def needs_plain_operations() -> str | None:
 
 def example_of(size: Any) -> Any:
     """What a symbolic size is in the call that is being traced, or None if that is not known. Asking adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return getattr(getattr(size, "node", None), "hint", None) if isinstance(size, torch.SymInt) else size
