@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 import fusenorm
-from fusenorm import Norm, aten, tracing
+from fusenorm import Norm, aten, recognition, tracing
 from fusenorm.ops import dispatch
 from fusenorm.patching import slots
 from fusenorm.patching.registry import FUNCTIONS
@@ -171,6 +171,14 @@ def test_a_module_whose_hooks_cannot_be_seen_is_not_plain(name, monkeypatch):
     monkeypatch.delattr(next(owner for owner in (module, torch_module, nn.Module) if name in vars(owner)), name)
     assert not slots.is_plain(module)
     assert slots.pre_hooks(module) == []
+
+
+def test_a_modules_attributes_are_found_without_its_registry_of_parameters():
+    module = nn.Module()
+    module.register_buffer("weight", weight := torch.ones(8))
+    del vars(module)["_parameters"]
+    found, absent = recognition.tensors_of(module, recognition.tensor_names(module))
+    assert found is weight and absent is None
 
 
 def diffusers_hook(module, moved):

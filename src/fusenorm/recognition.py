@@ -57,6 +57,8 @@ def _attribute(module: nn.Module, name: str) -> Any:
     if name in state or hasattr(cls, name) or cls.__getattr__ is not nn.Module.__getattr__:
         return getattr(module, name, _MISSING)
     for registry in ("_parameters", "_buffers", "_modules"):
+        if registry not in state:
+            return getattr(module, name, _MISSING)
         if name in state[registry]:
             return state[registry][name]
     return _MISSING
@@ -64,7 +66,7 @@ def _attribute(module: nn.Module, name: str) -> Any:
 
 def tensor_names(module: nn.Module) -> tuple[str, str]:
     """What the module calls its weight and its bias."""
-    others = [name for name in vars(module)["_parameters"] if name not in ("weight", "bias")]
+    others = [name for name in vars(module).get("_parameters", ()) if name not in ("weight", "bias")]
     weight = others.pop(0) if others and not hasattr(module, "weight") else "weight"
     return weight, others[0] if others and not hasattr(module, "bias") else "bias"
 
