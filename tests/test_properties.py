@@ -79,7 +79,8 @@ def tensors_of(arguments):
 
 def is_ordered(t):
     strides = list(t.stride())
-    return 0 not in strides and strides == sorted(strides, reverse=True)
+    tied = len(strides) > 1 and t.shape[-1] > 1 and strides[-1] == strides[-2]
+    return 0 not in strides and strides == sorted(strides, reverse=True) and not tied
 
 
 def sensible_paths(arguments, shape, stream):
