@@ -23,6 +23,7 @@ from .operands import (
     WeightOptions,
     present,
     public_name,
+    stream_of,
 )
 
 
@@ -46,7 +47,7 @@ def check_row(options: RowOptions, operands: RowOperands) -> RowShapes:
         if getattr(o, field) is not None:
             shape = _broadcast(op, public_name(field), getattr(o, field).shape, "x", shape)
     shape = _with_modulation(op, o, "shift", _with_modulation(op, o, "scale", shape))
-    dtype = options.dtype or o.stream.dtype
+    dtype = options.dtype or stream_of(o).dtype
     _check_output(op, "out", o.out, shape, dtype)
     _check_output(op, "residual_out", o.residual_out, stream, dtype)
     return RowShapes(stream, shape)

@@ -37,7 +37,7 @@ class RowOperands(NamedTuple):
     @property
     def stream(self) -> Tensor:
         """The operand whose dtype and layout the results take."""
-        return self.x if self.residual is None else self.residual
+        return stream_of(self)
 
     def modulation(self, name: str) -> Modulation | None:
         table, term = getattr(self, name), getattr(self, name + "_term")
@@ -205,3 +205,12 @@ def present(operands: Operands) -> list[tuple[str, Tensor]]:
 def slots_of(operands: Operands) -> list[int]:
     """The positions of the operands that were given."""
     return [slot for slot, t in enumerate(operands) if t is not None]
+
+
+# For code that Dynamo traces. In torch 2.10 it cannot read a property of a named tuple.
+def x_of(operands: Operands) -> Tensor:
+    return operands.v if isinstance(operands, WeightOperands) else operands.x
+
+
+def stream_of(operands: RowOperands) -> Tensor:
+    return operands.x if operands.residual is None else operands.residual

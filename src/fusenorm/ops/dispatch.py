@@ -19,7 +19,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..norm import FUSABLE, ModuleRMSNorm, Norm, width_of
-from ..operands import OUTPUTS, Operands, RowOptions, present, public_name, slots_of
+from ..operands import OUTPUTS, Operands, RowOptions, present, public_name, slots_of, x_of
 from ..runtime import selfcheck
 from ..runtime.device import DTYPES, facts
 from ..runtime.launch import CompileFailure, Launch, launcher_of
@@ -199,7 +199,7 @@ def in_pytorch(operation: Operation, options: Any, operands: Operands, reason: s
 
 def _foreign(operands: Operands) -> str | None:
     """Why an operator cannot take these operands. A subclass has rules for PyTorch's operators, and none for ours."""
-    for t in (operands.x, *[t for t in operands if t is not None]):
+    for t in (x_of(operands), *[t for t in operands if t is not None]):
         if type(t) not in _PLAIN and type(t) not in STAND_INS:
             return f"an operand is a {type(t).__name__}"
         if t.is_nested or t.layout != torch.strided:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..operands import OUTPUTS, GradientOptions, present
+from ..operands import OUTPUTS, GradientOptions, present, x_of
 from ..runtime.layout import Memory
 from ..runtime.private import switched_off
 from ..tracing import autocasts, constant, fixed
@@ -44,7 +44,7 @@ def call_text(options: Any, operands: Any) -> str | None:
     """The operators' first argument. None if the operation is not in `FAMILIES`, or an option is not a plain value."""
     given = [field for field, _ in present(operands)]
     fields = [field for field in given if field not in OUTPUTS] + [field for field in given if field in OUTPUTS]
-    return _describe(type(options), fixed(options), tuple(fields), operands.x.device.type)
+    return _describe(type(options), fixed(options), tuple(fields), x_of(operands).device.type)
 
 
 def through_operator(text: str, options: Any, operands: Any) -> Any:

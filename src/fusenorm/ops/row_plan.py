@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import reference
 from ..checks import check_row
 from ..kernels.spec import Formula
-from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, norm_of
+from ..operands import NormOptions, RowOperands, RowOptions, RowShapes, norm_of, stream_of
 from ..runtime.launch import Launch
 from ..runtime.layout import Memory, row_launch, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
@@ -92,7 +92,7 @@ def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) ->
 
 def _reference(options: RowOptions, o: RowOperands) -> Any:
     gate, scale, shift = o.modulation("gate"), o.modulation("scale"), o.modulation("shift")
-    norm, dtype, index = norm_of(options, o), options.dtype or o.stream.dtype, o.indices
+    norm, dtype, index = norm_of(options, o), options.dtype or stream_of(o).dtype, o.indices
     if options.plain_gate:
         scale, shift = (None if m is None else reference.rows_of(m, index) for m in (scale, shift))
         index = None
