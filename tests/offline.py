@@ -85,3 +85,7 @@ def amd_code(arch, variant):
     """Triton's IR and the bytes of the binary."""
     compiled = compile_variant(variant, GPUTarget("hip", arch, 64))
     return compiled.asm["ttir"], len(compiled.asm["hsaco"])
+
+
+def ptx(arch, variant):
+    return compile_variant(variant, GPUTarget("cuda", arch, 32)).asm["ptx"]

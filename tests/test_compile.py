@@ -121,3 +121,13 @@ def test_weights_of_about_one_size_share_their_kernels(dim):
         )
 
     assert len(set(map(variants, [(2048, 2048), (1536, 2048), (2048, 1280)]))) == 1
+
+
+@pytest.mark.parametrize("rounding", ["eager", "once"])
+def test_bf16_is_not_narrowed_to_meet_fp16(compiling_process, rounding):
+    x, other = new(32, 256, dtype=torch.float16), new(32, 256)
+    for launch in (
+        launch_of("gated_add", residual=x, x=other, rounding=rounding),
+        launch_of("norm_modulate", x=x, norm=None, scale=other, rounding=rounding),
+    ):
+        assert not re.search(r"(add|mul)(\.rn)?\.f16", compiling_process(offline.ptx, 90, variant_of(launch)))

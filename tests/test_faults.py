@@ -418,3 +418,13 @@ def test_a_launch_makes_its_gpu_current_and_takes_that_gpus_stream(monkeypatch):
     slots = [slot for slot, view in enumerate(described.views) if view is not None]
     launch.launcher_of(described, torch.device("cuda", 1), slots)([0] * len(slots))
     assert (seen, current) == ([(1, "stream of 1")], [0])
+
+
+@pytest.mark.parametrize("rounding", ["eager", "once"])
+def test_bf16_keeps_its_range_beside_fp16(rounding):
+    """Neither bf16 value fits in fp16, but the results do."""
+    x, large, small = (tensor([value] * 8, dtype) for value, dtype in ((-60000, FP16), (2**16, BF16), (2**-30, BF16)))
+    assert check("gated_add", x, large, rounding=rounding)[0] == 5536
+    assert check("norm_modulate", x, None, shift=large, rounding=rounding)[0] == 5536
+    assert check("norm_modulate", x, None, scale=small, scale_offset=0, rounding=rounding)[0] < 0
+    assert check("norm_modulate", x / 2**16, None, scale=large, rounding=rounding)[0] == -60000

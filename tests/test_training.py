@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from tiny import TINY, changed
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from transformers.models.llama import modeling_llama
 
@@ -39,6 +40,11 @@ def example_of(family):
     return changed(example, {"batch": 1, "grid": (1, 1, 2), "text": 2, "padded": False}, **layers)
 
 
+def attention():
+    """Not cuDNN's, which gives the stock Flux wrong gradients in torch 2.11."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def arithmetic():
     """On a CPU, give PyTorch's results the bits that they have on a GPU, and keep its own gradients."""
     if GPU:
@@ -66,7 +72,7 @@ def step(model, inputs, autocast=False):
         return t
 
     torch.manual_seed(0)
-    with fusenorm.trace() as calls, torch.autograd.set_multithreading_enabled(False):
+    with fusenorm.trace() as calls, torch.autograd.set_multithreading_enabled(False), attention():
         with arithmetic(), torch.autocast(DEVICE, BF16, autocast):
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
                 y = model(**inputs)[0]

@@ -26,8 +26,8 @@ class Differentiated(Case):
 
 
 def _modulated_rms(rows: int, width: int, new: Maker) -> Arguments:
-    tables = {"scale": new(1, 1, width), "shift": new(1, 1, width)}
-    return {"x": new(1, rows, width), "norm": Norm("rms", new(width))} | tables
+    """With tables of [1, 1, width], torch 2.11's compiled backward returns a gradient of the wrong shape."""
+    return {"x": new(rows, width), "norm": Norm("rms", new(width)), "scale": new(width), "shift": new(width)}
 
 
 _FORWARDS = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..runtime.trace import trace
 from . import models
@@ -52,7 +54,10 @@ def measure(example: Example, device: str) -> dict[str, Any]:
 
 
 def prepare(example: Example, name: str, device: str) -> Work:
-    """A function that takes one step and returns its loss. Each contender starts from the same weights."""
+    """A function that takes one step and returns its loss. Each contender starts from the same weights.
+
+    In torch 2.11, cuDNN's attention gives the stock Flux wrong gradients, so Flux takes the flash back end.
+    """
     model, inputs = example.build(torch.bfloat16, device), example.inputs(torch.bfloat16, device)
     config = importlib.import_module("peft").LoraConfig(r=_RANK, lora_alpha=_RANK, target_modules=_TARGETS)
     model.add_adapter(config)
@@ -63,7 +68,8 @@ def prepare(example: Example, name: str, device: str) -> Work:
     target = new(*inputs["hidden_states"].shape).float()
 
     def step() -> Tensor:
-        loss = F.mse_loss(model(**inputs).sample.float(), target)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if example.cls == FLUX.cls else contextlib.nullcontext():
+            loss = F.mse_loss(model(**inputs).sample.float(), target)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from .rounding import widen
 from .spec import Grid, Run, Sweep, Tiling, View
 
 Place = tuple[tuple[tensor, ...], tensor]
@@ -58,7 +59,7 @@ def load(view: "View", block: "Block") -> tensor:
 @triton.jit
 def load_wide(view: "View", block: "Block") -> tensor:
     """In fp32, with zeros outside the mask."""
-    return tl.load(addresses(view, block), block[2], 0.0).to(tl.float32)
+    return widen(tl.load(addresses(view, block), block[2], 0.0))
 
 
 @triton.jit

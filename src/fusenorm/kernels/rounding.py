@@ -6,9 +6,22 @@ from triton.language import tensor
 
 
 @triton.jit
+def widen(a: tensor) -> tensor:
+    """a in fp32, for an add or a multiply whose result may be rounded to fp16.
+
+    Given a plain cast from bf16, LLVM would do that operation in fp16, which has more digits but far less range.
+    """
+    if a.dtype == tl.bfloat16:
+        a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return a.to(tl.float32)
+
+
+@triton.jit
 def promote(a: tensor, b: tensor) -> "tuple[tensor, tensor]":
     """PyTorch's rule for fp32, bf16 and fp16: any two different ones meet in fp32."""
     if a.dtype != b.dtype:
+        if a.dtype != tl.float32 and b.dtype != tl.float32:
+            a, b = widen(a), widen(b)
         a, b = a.to(tl.float32), b.to(tl.float32)
     return a, b
 

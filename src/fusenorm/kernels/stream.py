@@ -8,7 +8,7 @@ from triton.language import tensor
 
 from . import orders
 from .memory import Block, Choice, Place, along_rows, block_at, load, load_chosen
-from .rounding import add, fma, mul, offset, rsqrt
+from .rounding import add, fma, mul, offset, rsqrt, widen
 from .spec import Formula, Tiling, View
 
 Pieces = Any  # one of Triton's tuples, with a tensor for each held piece; a list comprehension makes one too
@@ -32,7 +32,7 @@ def modulation(
     """A gate, scale or shift: one tensor or the sum of two."""
     values = load_chosen(table, block, choice)
     if formula.once:
-        values = values.to(tl.float32)
+        values = widen(values)
     if term is not None:
         values = add(values, load_chosen(term, block, choice))
     return values
@@ -53,9 +53,9 @@ def add_branch(
 ) -> tensor:  # fmt: skip
     """residual + gate * x, from what `load_stream` gave."""
     if formula.once:
-        h = h.to(tl.float32)
+        h = widen(h)
     if residual is not None:
-        branch = load(x, block).to(tl.float32) if formula.once else load(x, block)
+        branch = widen(load(x, block)) if formula.once else load(x, block)
         if gate is not None:
             branch = mul(branch, modulation(gate, gate_term, block, None if formula.plain_gate else choice, formula))
         h = add(h, branch).to(h.dtype)

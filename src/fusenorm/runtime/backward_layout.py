@@ -82,9 +82,12 @@ def backward_launches(options: GradientOptions, o: GradientOperands) -> Backward
     steady = tuple(field for field in ("gate", "gate_term", "scale", "scale_term") if not along.strides.get(field))
     kind = options.kind and ("layer" if options.kind == "layer" else "rms")
     derivative = Derivative(kind, options.unit_offset, options.adds, quantities, steady, _rotation(options, o))
-    moving = [t for field, t in present(o) if field not in ("weight", "bias", "indices", *steady)]
+    moving = {field: t.itemsize for field, t in present(o) if field not in ("weight", "bias", "indices", *steady)}
+    cached = moving["cos"] + moving["sin"] if derivative.rotation and derivative.rotation.shared_tables else 0
+    cached //= 1 if options.per_channel or not options.interleaved else 2
+    loaded = sum(size for field, size in moving.items() if not (cached and field in ("cos", "sin")))
     whole = options.kind is not None or o.cos is not None
-    run, aim = run_of(Rows(width, whole, sum(t.itemsize for t in moving), heads), o.x.device)
+    run, aim = run_of(Rows(width, whole, loaded, cached, heads, options.interleaved), o.x.device)
     outer = dimensions[1 + (heads > 1) :]
     rows, others = along.size * heads, math.prod(d.size for d in outer)
     extents = [max(min(aim // (others * run.splits), -(-rows // run.rows)), 1), *(d.size for d in outer)]

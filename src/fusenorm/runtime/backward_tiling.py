@@ -18,8 +18,10 @@ _IN_FLIGHT = 50_000  # bytes per multiprocessor. On an H100, both fewer and more
 class Rows(NamedTuple):
     width: int
     whole: bool  # a program needs all of a row
-    loaded: int  # bytes per column
+    loaded: int  # bytes per column that come from memory
+    cached: int  # and at most from the cache: RoPE tables that all heads share
     inner: int
+    interleaved: bool
 
 
 def run_of(rows: Rows, device: torch.device) -> tuple[Run, int]:
@@ -29,11 +31,12 @@ def run_of(rows: Rows, device: torch.device) -> tuple[Run, int]:
     pieces = -(-held // size)
     height = floor_power(max(_TILE // (size * pieces), 1))
     if rows.inner > 1:  # heads share their tables through the first cache, which a prefetch passes by
-        resident, prefetch = 5, 1
+        height, resident, prefetch = (2 * height, 3, 1) if rows.interleaved else (height, 5, 1)
     else:
-        tile = height * size * pieces * rows.loaded
-        resident = min(max(_IN_FLIGHT // (2 * tile), 1), 3)
-        prefetch = min(shared_memory(device) * 7 // 8 // (resident * tile), 2) + 1
+        tile = height * size * pieces
+        resident = min(max(_IN_FLIGHT // (2 * tile * rows.loaded), 1), 3)
+        room = shared_memory(device) * 7 // 8 // resident
+        prefetch = min(room // (tile * (rows.loaded + rows.cached)), 2) + 1
     run = Run(rows.width, height, warps, size, pieces, -(-rows.width // (size * pieces)), prefetch, rows.inner)
     return run, processors(device) * resident
 
