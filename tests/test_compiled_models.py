@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from diffusers.models.normalization import AdaLayerNormContinuous
+from offline import launches_of
 from support import BF16, DEVICE, GPU, assert_same_bits, rand
 from tiny import DIFFUSION, TINY, assert_same_results, changed
 from torch import nn
@@ -71,6 +72,10 @@ def test_wans_blocks_share_one_graph_at_any_length():
     for each in (inputs, longer):
         assert_same_run(run(model, **each), run(twin, **each))
     assert [graph.code.count("fusenorm.compute") for graph in graphs] == [8]
+    if not GPU:
+        with torch.no_grad():
+            first, second = (set(map(launch.variant_of, launches_of(model, **each))) for each in (inputs, longer))
+        assert first == second != set()
 
 
 @pytest.mark.parametrize("family", ["llama", *slow(*(name for name in TINY if name not in ("llama", "wav2vec2")))])

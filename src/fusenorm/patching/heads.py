@@ -77,7 +77,6 @@ def joined_then_rotated(text: Normed, image: Normed, rope: Rope | None) -> Tenso
 
 def cut(y: Normed, boundary: int) -> list[Normed]:
     """The tokens before and after a boundary. The norm is computed first where its bits follow the number of rows."""
-    y = y.shared()
     batch, length, heads, size = y.x.shape
     if y.norm is not None and y.norm.kind == "rms_unfused":
         few = batch * heads * min(boundary, length - boundary) < MANY_ROWS

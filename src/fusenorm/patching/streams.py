@@ -19,7 +19,7 @@ from .slots import is_plain
 
 
 class Normed(NamedTuple):
-    """`norm(x)`, left for the next operation to compute."""
+    """`norm(x)`, left for the next operation to compute. Each of several uses computes it again, and saves only x."""
 
     x: Tensor
     norm: Norm | None = None
@@ -27,11 +27,6 @@ class Normed(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         return result_dtype(self.norm, self.x.dtype)
-
-    def shared(self) -> Normed:
-        """For several uses. Each computes the norm again, unless gradients have to meet in one backward pass of it."""
-        recorded = self.norm is not None and needs_gradient(self.x, self.norm.weight, self.norm.bias)
-        return Normed(self.modulated()) if recorded else self
 
     def modulated(
         self, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None

@@ -86,8 +86,8 @@ def block(
     )
     if use_a2v_cross_attention or use_v2a_cross_attention:
         # Each norm feeds a modulation for each direction: rows 0 and 1 of its table, and rows 2 and 3.
-        v = normed(video.settled(), self.audio_to_video_norm).shared()
-        a = normed(audio.settled(), self.video_to_audio_norm).shared()
+        v = normed(video.settled(), self.audio_to_video_norm)
+        a = normed(audio.settled(), self.video_to_audio_norm)
         v_table, a_table = self.video_a2v_cross_attn_scale_shift_table, self.audio_a2v_cross_attn_scale_shift_table
         v_rows, a_rows = (
             with_table(v_table[:4], temb_ca_scale_shift),

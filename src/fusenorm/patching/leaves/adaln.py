@@ -43,7 +43,7 @@ def _zero_single(self: Any, x: Tensor, emb: Any = None) -> tuple[Tensor, ...]:
 
 def _zero_twice(self: Any, hidden_states: Tensor, emb: Any = None) -> tuple[Tensor, ...]:
     shift, scale, *others, shift2, scale2, gate2 = tables(self, emb, 9)
-    y = normed(hidden_states, self.norm).shared()
+    y = normed(hidden_states, self.norm)
     return y.modulated(scale[:, None], shift[:, None]), *others, y.modulated(scale2[:, None], shift2[:, None]), gate2
 
 

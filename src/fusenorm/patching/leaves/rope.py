@@ -67,7 +67,8 @@ def _rotate(forward: Any, *args: Any, **kwargs: Any) -> Any:
         reason = "it is not the rotation that fusenorm knows"
     else:
         cos, sin = args[2].unsqueeze(2), args[3].unsqueeze(2)
-        return _rotated(args[0], cos, sin), _rotated(args[1], cos, sin)
+        rotated = _rotated if are_plain(*args) else _rotated_and_moved
+        return rotated(args[0], cos, sin), rotated(args[1], cos, sin)
     record_fallback(NAME, reason)
     return (_traced_original(forward) if is_dynamo_compiling() else forward.__globals__[NAME])(*args, **kwargs)
 
@@ -82,14 +83,17 @@ def _fit(q: Any, k: Any, cos: Any, sin: Any) -> bool:
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x is [B, H, L, Dh]. The result is laid out as eager's, because attention may round by the layout."""
-    if not are_plain(x, cos, sin):
-        y = general_rope(x.transpose(1, 2), cos, sin, interleaved=False, per_channel=True).transpose(1, 2)
-        if x.is_contiguous():
-            return y.flatten().view(x.shape)  # which also sets the strides of dimensions of size 1
-        return y if x.stride(0) >= x.stride(2) >= x.stride(1) >= x.stride(3) else torch.empty_like(x).copy_(y)
     y = torch.empty_like(x, memory_format=torch.contiguous_format if x.is_contiguous() else torch.preserve_format)
     general_rope(x.transpose(1, 2), cos, sin, None, y.transpose(1, 2), interleaved=False, per_channel=True)
     return y
+
+
+def _rotated_and_moved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The same without `out=`, for autograd and compilers. The usual x, a view of [B, L, H, Dh], needs no copy."""
+    y = general_rope(x.transpose(1, 2), cos, sin, interleaved=False, per_channel=True).transpose(1, 2)
+    if x.is_contiguous():
+        return y.flatten().view(x.shape)  # which also sets the strides of dimensions of size 1
+    return y if x.stride(0) >= x.stride(2) >= x.stride(1) >= x.stride(3) else torch.empty_like(x).copy_(y)
 
 
 class _Overlay(dict[str, Any]):
