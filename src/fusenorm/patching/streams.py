@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,8 @@ from .rewrite import needs_gradient
 from .slots import is_plain
 
 
-class Normed(NamedTuple):
+@dataclass(eq=False)  # Dynamo in 2.10 cannot read a property of a named tuple
+class Normed:
     """`norm(x)`, left for the next operation to compute. Each of several uses computes it again, and saves only x."""
 
     x: Tensor
