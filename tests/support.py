@@ -40,6 +40,11 @@ class Always(dict):
         return self.shape
 
 
+def is_operation(call):
+    """Whether a traced call is one of fusenorm's operations, and not a module that fell back."""
+    return call.op == "activation" or hasattr(fusenorm, call.op.removesuffix("_backward"))
+
+
 def cuda_arithmetic():
     """On a CPU, give PyTorch the summation orders that it has on a GPU."""
     if GPU:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
-from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
+from support import BF16, DEVICE, FP32, GPU, assert_same_bits, is_operation, rand
 from tiny import DIFFUSION, OTHERS, TINY, assert_same_results, run
 
 import fusenorm
@@ -50,7 +50,7 @@ def check_attached(family, attach, patch_first, passes=lambda model: [{}], dtype
         fusenorm.patch(model)
     got, calls = results(model)
     assert_same_results(got, want)
-    assert {call.path for call in calls if hasattr(fusenorm, call.op)} == {PATH}
+    assert {call.path for call in calls if is_operation(call)} == {PATH}
     assert family not in DIFFUSION or any(call.op == "norm_rope" for call in calls)
     fusenorm.unpatch(model)
     got, after = results(model)
@@ -127,7 +127,7 @@ HARMLESS = {
 @pytest.mark.parametrize("family", ["wan", "flux", "qwen_image_edit", "hunyuan_video", "ltx2"])
 def test_what_leaves_everything_fused(family, name, patch_first):
     calls = check_attached(family, HARMLESS[name], patch_first)
-    assert all(hasattr(fusenorm, call.op) for call in calls)
+    assert all(is_operation(call) for call in calls)
 
 
 @either_order
@@ -135,7 +135,7 @@ def test_what_leaves_everything_fused(family, name, patch_first):
 def test_sequential_cpu_offload(family, patch_first):
     """Each norm's weight arrives in its own hook, so it is called. The norm's own patch then runs inside that."""
     calls = check_attached(family, lambda m: accelerate.cpu_offload(m.cpu(), torch.device(DEVICE)), patch_first)
-    assert all("hooks" in call.reason for call in calls if not hasattr(fusenorm, call.op))
+    assert all("hooks" in call.reason for call in calls if not is_operation(call))
 
 
 @either_order
@@ -212,7 +212,7 @@ def test_cache_hooks(name, patch_first):
 @pytest.mark.parametrize("family", ["wan", "flux", "flux2"])
 def test_fused_projections(family, patch_first):
     calls = check_attached(family, lambda model: model.fuse_qkv_projections(), patch_first)
-    assert all(hasattr(fusenorm, call.op) for call in calls)
+    assert all(is_operation(call) for call in calls)
 
 
 @either_order
@@ -228,7 +228,7 @@ def test_a_custom_processor_is_called_and_the_rest_stays_fused(family, patch_fir
         module.set_processor(Custom())
 
     calls = check_attached(family, attach, patch_first)
-    assert ["Custom" in call.reason for call in calls if not hasattr(fusenorm, call.op)] == [True] * patch_first
+    assert ["Custom" in call.reason for call in calls if not is_operation(call)] == [True] * patch_first
 
 
 @either_order
@@ -285,7 +285,7 @@ def test_training_with_gradient_checkpointing(family, patch_first):
 
     with fusenorm.trace() as calls:
         (loss, got), (stock_loss, want) = loss_and_gradients(model), loss_and_gradients(stock)
-    assert {call.path for call in calls if hasattr(fusenorm, call.op)} == {PATH}
+    assert {call.path for call in calls if is_operation(call)} == {PATH}
     assert_same_bits(loss, stock_loss)
     torch.testing.assert_close(got, want)
 

@@ -1,4 +1,4 @@
-"""Tensors of more than 2^31 elements. Each test needs up to 24 GB of the GPU, so run this file in one process.
+"""Tensors of more than 2^31 elements. Each test needs up to 24 GB of the GPU, so pytest-xdist's workers take turns.
 
 Every element of a result is compared, with a reference that runs on one piece at a time.
 """
@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 from calls import as_tuple, each, modulation
+from filelock import FileLock
 from support import BF16, DEVICE, FP32, affine, assert_same_bits, cuda_arithmetic
 
 import fusenorm
@@ -26,10 +27,11 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def freed():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
+def alone(tmp_path_factory):
+    with FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def new(*shape, dtype=BF16):

@@ -54,7 +54,7 @@ def test_a_layer_imports_only_from_those_above_it(path):
     packages = {name[0] for name in names}
     assert own != "kernels" or "torch" not in packages
     assert own == "kernels" or path.name == "launch.py" or "triton" not in packages
-    assert own == "bench" or not packages & {"diffusers", "transformers", "rich"}
+    assert own == "bench" or not packages & {"diffusers", "transformers", "matplotlib"}
 
 
 def test_the_public_names():

@@ -17,7 +17,7 @@ import fusenorm
 
 pytest.importorskip("setuptools", minversion="77")
 
-HIDDEN = ["accelerate", "diffusers", "huggingface_hub", "matplotlib", "numpy", "peft", "rich", "transformers", "triton"]
+HIDDEN = ["accelerate", "diffusers", "huggingface_hub", "matplotlib", "numpy", "peft", "transformers", "triton"]
 COMMANDS = ["--version", "check", "export-solution", "verify .", "bench ops", "bench models", "tune"]
 ALONE = """
 import contextlib, importlib, io, json, pkgutil, sys
