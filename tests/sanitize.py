@@ -1,8 +1,9 @@
 """Launch each branch of each kernel once, at small and ragged sizes, for compute-sanitizer.
 
     export PYTHONPATH=src PYTORCH_NO_CUDA_MEMORY_CACHING=1
-    compute-sanitizer --error-exitcode 1 --kernel-name-exclude kns=last_dim_kernel --tool memcheck python tests/sanitize.py
-    compute-sanitizer --error-exitcode 1 --tool racecheck python tests/sanitize.py
+    for tool in memcheck racecheck; do
+        compute-sanitizer --tool $tool --kernel-name-exclude kns=last_dim_kernel python tests/sanitize.py
+    done
 
 With no caching each tensor is an allocation of its own, so a step outside it is seen. The excluded kernels
 are PyTorch's own for weight norm, which give the expected values here and read past their operands.

@@ -45,7 +45,7 @@ def bench(plain_cpu, monkeypatch, tmp_path):
     fake_gpu.install(monkeypatch.setattr)
     monkeypatch.setenv("FUSENORM_CACHE", str(tmp_path))
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setattr(cli, "_has_gpu", lambda parser: True)
+    monkeypatch.setattr(cli.common, "has_gpu", lambda parser: True)
     monkeypatch.setattr(run, "run", lambda chosen, first, device, real=run.run: real(chosen, first, "cpu"))
     monkeypatch.setattr(run, "_import", len)
     monkeypatch.setattr(ops, "host_us", partial(timing.host_us, count=1, rounds=1))

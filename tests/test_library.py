@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.bench.case import tensors_in
-from fusenorm.ops import library_text
+from fusenorm.ops import dispatch, library_text
 from fusenorm.ops.axis_rope import axis_rope
 from fusenorm.ops.forms import norm_modulate_and_pass
 
@@ -87,6 +88,11 @@ class Spy(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def as_if_compiling():
+    """Under a mere dispatch mode, a call whose gradients are PyTorch's anyway does not become an operator."""
+    return mock.patch.object(dispatch, "is_compiling", lambda: True)
+
+
 def needing_gradients(tensors):
     return [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
 
@@ -114,7 +120,7 @@ def assert_same_outcome(got, want, path="kernel"):
 def test_opcheck(name, plain_cpu):
     """Of the forward's call, and of those that its backward makes."""
     function, inputs = ALL[name]
-    with Spy() as spy:
+    with Spy() as spy, as_if_compiling():
         outcome(function, [t.float() if t.is_floating_point() else t for t in inputs(L)], backward=True)
     checks = {} if GPU or name in ("transposed", "weight") else {"test_utils": QUICK_CHECKS}
     (_, (text, tensors)), *backward = spy.calls
@@ -156,7 +162,7 @@ def test_the_operators_first_and_second_gradients(name, plain_cpu):
         first = torch.autograd.grad(loss, wanted, create_graph=True, materialize_grads=True)
         return first, torch.autograd.grad(sum(t.square().sum() for t in first), wanted, materialize_grads=True)
 
-    with Spy() as spy:
+    with Spy() as spy, as_if_compiling():
         got = gradients()
     assert spy.calls
     torch.testing.assert_close(got, gradients(), rtol=1e-4, atol=1e-4)  # the written-out norm sums in fp32

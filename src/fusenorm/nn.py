@@ -22,24 +22,29 @@ class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by fusenorm's kernels in both directions."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):  # a proxy of torch.fx
+            return super().forward(input)
         autocast, alike = _autocast(input), _has_dtype(self, input.dtype)
         if reason := _obstacle(self, input, alike if not autocast else input.is_cuda):
             record_fallback("LayerNorm", reason)
             return super().forward(input)
-        return _normalise(self, input, Norm("layer", _flat(self.weight), _flat(self.bias), self.eps, upcast=autocast))
+        norm = Norm("layer", _flat(self.weight), _flat(self.bias), float(self.eps), upcast=autocast)
+        return _normalise(self, input, norm)
 
 
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by fusenorm's kernels in both directions."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            return super().forward(x)
         fp32 = x.dtype == torch.float32 and _has_dtype(self, x.dtype)
         known = fp32 if _autocast(x) else len(self.normalized_shape) == 1 or _has_dtype(self, x.dtype)
         if reason := _obstacle(self, x, known):
             record_fallback("RMSNorm", reason)
             return super().forward(x)
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
-        return _normalise(self, x, (Norm if fp32 else ModuleRMSNorm)("rms", _flat(self.weight), None, eps))
+        return _normalise(self, x, (Norm if fp32 else ModuleRMSNorm)("rms", _flat(self.weight), None, float(eps)))
 
 
 def _obstacle(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, known: bool) -> str | None:

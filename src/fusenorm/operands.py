@@ -34,11 +34,6 @@ class RowOperands(NamedTuple):
     passed: Tensor | None = None  # a table whose chosen rows are one more result
     passed_out: Tensor | None = None
 
-    @property
-    def stream(self) -> Tensor:
-        """The operand whose dtype and layout the results take."""
-        return stream_of(self)
-
     def modulation(self, name: str) -> Modulation | None:
         table, term = getattr(self, name), getattr(self, name + "_term")
         return table if term is None else (table, term)
@@ -213,4 +208,9 @@ def x_of(operands: Operands) -> Tensor:
 
 
 def stream_of(operands: RowOperands) -> Tensor:
+    """The operand whose dtype and layout the results take."""
     return operands.x if operands.residual is None else operands.residual
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

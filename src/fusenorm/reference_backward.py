@@ -37,7 +37,7 @@ def _full_gradients(options: GradientOptions, o: Any, names: set[str]) -> dict[s
         h = h + (o.branch if gate is None else o.branch * gate)
     if (dy := o.out_grad) is not None:
         layer, weight = options.kind == "layer", o.weight + 1 if options.unit_offset else o.weight
-        z = h = h.flatten(2) if options.across_heads else h
+        z = h = _joined(h) if options.across_heads else h
         if options.kind is not None:
             h = h - h.mean(-1, keepdim=True) if layer else h
             z = h * (rstd := (h.square().mean(-1, keepdim=True) + options.eps).rsqrt())
@@ -51,7 +51,7 @@ def _full_gradients(options: GradientOptions, o: Any, names: set[str]) -> dict[s
         grads["shift"] = dy
         if o.cos is not None:
             dy = _counter_rotated(options, o)
-            dy = dy.flatten(2) if options.across_heads else dy
+            dy = _joined(dy) if options.across_heads else dy
         grads["bias"] = dy = dy if scale is None else dy * (options.scale_offset + scale)
         if "weight" in names:
             grads["weight"] = dy * z
@@ -92,7 +92,12 @@ def _halves(options: GradientOptions, o: Any, t: Tensor) -> tuple[Tensor, ...]:
 
 
 def _whole(options: GradientOptions, a: Tensor, b: Tensor) -> Tensor:
-    return torch.stack([a, b], -1 if options.interleaved else -2).flatten(-2)
+    return _joined(torch.stack([a, b], -1 if options.interleaved else -2))
+
+
+def _joined(t: Tensor) -> Tensor:
+    """The last two dimensions as one. The batching of `jacobian(vectorize=True)` has no rule for `flatten`."""
+    return t.reshape(*t.shape[:-2], t.shape[-2] * t.shape[-1])
 
 
 def _counter_rotated(options: GradientOptions, o: Any) -> Tensor:

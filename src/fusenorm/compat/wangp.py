@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..checks import check_tensors
 from ..norm import FUSABLE, Norm, result_dtype
+from ..operands import needs_gradient
 from ..ops.axis_rope import MOST_TABLES, axis_rope
 from ..ops.forms import general_rope
 from ..patching.norms import norm_for
@@ -161,7 +162,7 @@ def split_rope(x: Tensor, cache: Any, layout: Any, head_start: int = 0, dim_head
 
 def _in_place(x: Tensor, others: Sequence[Tensor], operation: Callable[[Tensor, Tensor | None], Tensor]) -> Tensor:
     """`out=` is refused where a gradient is needed. There autograd gets a copy of x to save, and sees the write."""
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *others)):
+    if needs_gradient(x, *others):
         return x.copy_(operation(x.clone(), None))
     return operation(x, x)
 

@@ -22,6 +22,7 @@ from ..operands import (
     Wanted,
     present,
 )
+from ..runtime.private import in_memory
 from .dispatch import Operation, Plan, dispatch, torch_plan
 from .gradient import GRADIENT
 
@@ -85,6 +86,7 @@ def keep(
 def gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
     """One for each operand, from one for each result."""
     recipe: _Recipe = ctx.recipe
+    incoming = [in_memory(grad) for grad in incoming]
     out_grad, sum_grad = (None, *incoming) if recipe.options.op == "gated_add_backward" else (*incoming, None)[:2]
     if out_grad is None and sum_grad is None:
         return [None] * len(recipe.wanted)
@@ -99,7 +101,9 @@ def gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None
 def _keep(ctx: Any, recipe: _Recipe, tensors: Sequence[Any], results: Any) -> None:
     ctx.recipe = recipe
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*[s if s is None else results[1] if s == _SUM else tensors[s] for s in recipe.saved])
+    saved = [s if s is None else results[1] if s == _SUM else tensors[s] for s in recipe.saved]
+    # Autograd refuses to save an inference tensor. Eager gets by where it saves a cast or a sum of one.
+    ctx.save_for_backward(*[t.clone() if t is not None and t.is_inference() else t for t in saved])
     if recipe.options.op == "add_norm_modulate_backward" and not any(recipe.wanted[:4]):
         ctx.mark_non_differentiable(results[1])
 

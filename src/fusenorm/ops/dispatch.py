@@ -173,7 +173,7 @@ def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
 
 def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[Any], reason: str | None) -> Any:
     """A call that has no signature, or that something must see. Without a reason against it, an operator makes it."""
-    from .library import call_text, through_operator  # whose operators call `dispatch`
+    from .library import call_text, has_fused_backward, through_operator  # whose operators call `dispatch`
 
     options, operands = operation.options(*given), operation.operands(*tensors)
     if has_dtensor(tensors):
@@ -181,6 +181,11 @@ def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[A
         _gradient(options.op, operands)
         return run_sharded(dispatch, operation, options, operands)
     reason = switched_off() or needs_plain_operations() or reason or _foreign(operands)
+    if reason is None and not is_compiling() and all(type(t) in _PLAIN for _, t in present(operands)):
+        # Checkpointing may run one pass under a dispatch mode and the other without. Both must save the same tensors.
+        operation.check(options, operands)
+        if gradient := _gradient(options.op, operands):
+            reason = _obstacle(operands) if has_fused_backward(options, operands) else gradient
     if reason is None and (text := call_text(options, operands)) is not None:
         _gradient(options.op, operands)
         return through_operator(text, options, operands)

@@ -47,6 +47,11 @@ def call_text(options: Any, operands: Any) -> str | None:
     return _describe(type(options), fixed(options), tuple(fields), x_of(operands).device.type)
 
 
+def has_fused_backward(options: Any, operands: Any) -> bool:
+    family = FAMILIES.get(_NAMES.get(type(options), ""))
+    return family is not None and family.backward is not None and family.fused(options, operands)
+
+
 def through_operator(text: str, options: Any, operands: Any) -> Any:
     """What `dispatch` returns, from one call of an operator."""
     inputs = [t for field, t in present(operands) if field not in OUTPUTS]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..checks import check_rope
-from ..kernels.spec import Formula, Rotation
+from ..kernels.spec import Formula
 from ..norm import Norm
 from ..operands import NormOptions, RopeOperands, RopeOptions, norm_of
 from ..reference import Arithmetic
 from ..runtime.launch import Launch
-from ..runtime.layout import Memory, rope_launch, too_large
+from ..runtime.layout import Memory, rope_launch, rotation_of, too_large
 from ..runtime.orders import NoKernelOrder, NormInput, formula_of
 from ..runtime.selfcheck import Postponed
 from ..runtime.trace import Call
@@ -58,11 +59,8 @@ def _describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, 
         seen = o.x.new_empty((*o.x.shape[:2], heads * size), device="meta") if copied else o.x
         seen = seen.flatten(2) if across else seen
         formula = formula_of(NormOptions(*options.norm), o, NormInput([seen], tuple(seen.shape), fresh=copied))
-    shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (o.cos, o.sin))
-    pairs, interleaved = o.cos.shape[-1] // (1 + options.per_channel), bool(options.interleaved)
-    rotation = Rotation(
-        heads, size, pairs, interleaved, options.arithmetic, across, shared, options.widened, None, options.per_channel
-    )
+    rotation = rotation_of(o.x, o.cos, o.sin, bool(options.interleaved), across, options.per_channel)
+    rotation = replace(rotation, arithmetic=options.arithmetic, widened=options.widened)
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
     return rope_launch(o, result, formula, rotation, norm.eps if norm else 0.0), {"out": result}
 

@@ -72,8 +72,8 @@ def _forward_plan(options: RowOptions, operands: RowOperands, shapes: RowShapes)
 def _split(options: RowOptions, tensors: Sequence[Any], addresses: list[int]) -> Any:
     """One kernel for the add, PyTorch's norm, and one kernel for the modulation."""
     o = RowOperands(*tensors)
-    norm, rounding, dtype = norm_of(options, o), options.rounding, options.dtype or o.stream.dtype
-    wide = torch.float32 if rounding == "once" else o.stream.dtype
+    norm, rounding, dtype = norm_of(options, o), options.rounding, options.dtype or stream_of(o).dtype
+    wide = torch.float32 if rounding == "once" else stream_of(o).dtype
     if o.residual is None:
         h = o.x.to(wide)
     else:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .. import aten
 from ..checks import check_weight
-from ..operands import WeightOperands, WeightOptions
+from ..operands import WeightOperands, WeightOptions, needs_gradient
 from ..runtime.launch import launcher_of
 from ..runtime.layout import Memory, too_large
 from ..runtime.orders import NoKernelOrder
-from ..runtime.private import needs_plain_operations
+from ..runtime.private import in_memory, needs_plain_operations
 from ..runtime.trace import Call
 from ..runtime.weight_layout import WeightLaunches, weight_launches
 from .dispatch import Operation, Plan, Step, dispatch, torch_plan
@@ -42,7 +42,7 @@ def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tenso
 
 def weight_norm_backward(w_grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """The gradients of v and g, likewise."""
-    results: tuple[Tensor, Tensor] = dispatch(WEIGHT, ("weight_norm_backward", dim), (v, g, w_grad, norms))
+    results: tuple[Tensor, Tensor] = dispatch(WEIGHT, ("weight_norm_backward", dim), (v, g, in_memory(w_grad), norms))
     return results
 
 
@@ -115,7 +115,7 @@ def _plan(options: WeightOptions, operands: WeightOperands, checked: None) -> Pl
     except NoKernelOrder as why:
         return torch_plan(WEIGHT, options, str(why))
     step = _kernel_step(launches, operands)
-    if torch.is_grad_enabled() and (v.requires_grad or operands.g.requires_grad):
+    if needs_gradient(v, operands.g):
         step = partial(_recorded, dim, step)
     return Plan(Call(options.op, "kernel", waived), step)
 

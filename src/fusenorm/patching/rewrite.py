@@ -91,7 +91,3 @@ _knows_function = constant(is_known)
 @constant
 def knows_method(cls: type, attribute: str, name: str) -> bool:
     return is_known(getattr(cls, attribute), name)
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

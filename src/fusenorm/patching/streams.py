@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..norm import Norm, promoted, result_dtype
+from ..operands import needs_gradient
 from ..ops import add_norm_modulate, gated_add
 from ..ops.forms import norm_modulate_as
 from ..reference import Modulation
 from ..runtime.private import interference
 from .norms import bypass
-from .rewrite import needs_gradient
 from .slots import is_plain
 
 

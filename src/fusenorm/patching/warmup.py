@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..operands import needs_gradient
 from ..runtime.device import capturing, facts
 from ..runtime.orders import MANY_ROWS
 from ..runtime.private import interference
@@ -28,7 +29,7 @@ def warm_up(key: Hashable, x: Tensor, rehearsal: Callable[[], Rehearsal]) -> Non
     if torch.compiler.is_compiling():
         return
     key, device = (key, x.device, x.dtype), x.device
-    if key in _warm or not x.is_cuda or type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
+    if key in _warm or not x.is_cuda or type(x) is not Tensor or needs_gradient(x):
         return
     if interference() or facts(device).no_kernels or capturing(device):
         return

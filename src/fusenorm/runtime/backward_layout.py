@@ -12,14 +12,13 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.spec import Derivative, Grid, Rotation, View
-from ..operands import GradientOperands, GradientOptions, Shape, Wanted, present
+from ..operands import MODULATIONS, GradientOperands, GradientOptions, Shape, Wanted, present
 from .backward_tiling import WIDEST, Rows, fold_of, run_of
 from .launch import Integer, Launch
-from .layout import Dimension, Memory, divisor_of, merge, too_large, view_of
+from .layout import Dimension, Memory, divisor_of, merge, rotation_of, too_large, view_of
 
-TABLES = ("gate", "scale", "shift")
 _SUMMED = ("gate", "weight", "bias", "scale", "shift")
-_BY_ROW = ("stream", "branch", *TABLES)
+_BY_ROW = ("stream", "branch", *MODULATIONS)
 _FIELDS = (*GradientOperands._fields, *(f"{name}_grad" for name in _BY_ROW), "sums")
 _MOST_FOLDS = 8
 
@@ -186,8 +185,4 @@ def _flattened(m: Memory) -> Memory:
 def _rotation(options: GradientOptions, o: GradientOperands) -> Rotation | None:
     if o.cos is None or o.sin is None:
         return None
-    shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (o.cos, o.sin))
-    return Rotation(
-        o.x.shape[2], o.x.shape[3], o.cos.shape[-1] // (1 + options.per_channel), options.interleaved, "separate",
-        options.across_heads, shared, per_channel=options.per_channel,
-    )  # fmt: skip
+    return rotation_of(o.x, o.cos, o.sin, options.interleaved, options.across_heads, options.per_channel)

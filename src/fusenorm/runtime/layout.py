@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..checks import table_shape
 from ..kernels.spec import Formula, Grid, Rotation, Strides, Sweep, Tiling, View
-from ..operands import MODULATIONS, ActivationOperands, RopeOperands, RowOperands, Shape, present
+from ..operands import MODULATIONS, ActivationOperands, RopeOperands, RowOperands, Shape, present, stream_of
 from .device import facts
 from .launch import Integer, Launch, Pointer
 from .orders import mean_factor
@@ -90,10 +90,10 @@ def row_launch(
     across = [f for f in streams if strides[f][-1] > 1 and 1 in strides[f][:-1]]
     dimensions = merge(shape[:-1], strides, (across or streams)[0])
     family = "transposed " * bool(across) + "row" + " with add" * (operands.residual is not None)
-    pick = _picker(family, operands.stream, width, formula)
+    pick = _picker(family, stream_of(operands), width, formula)
     if across:
         widened = formula.once or not facts(operands.x.device).packed_bf16
-        itemsize = 4 if widened else operands.stream.itemsize
+        itemsize = 4 if widened else stream_of(operands).itemsize
         tiling = transposed_tiling(width, formula.order, itemsize, operands.residual is not None, pick)
     else:
         tiling = row_tiling(width, formula.order, pick)
@@ -113,6 +113,13 @@ def row_launch(
     arguments = (grid, float(eps), mean_factor(math.prod(shape[:-1]), width), offset, formula, tiling)
     programs *= tiling.splits
     return Launch("row", tuple(map(views.get, operands._fields)), arguments, programs, tiling.warps, formula.order)
+
+
+def rotation_of(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, across: bool, per_channel: bool) -> Rotation:
+    """With separate products, for x of [B, L, H, Dh]."""
+    shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (cos, sin))
+    pairs = cos.shape[-1] // (1 + per_channel)
+    return Rotation(x.shape[2], x.shape[3], pairs, interleaved, "separate", across, shared, per_channel=per_channel)
 
 
 def rope_launch(

@@ -37,6 +37,9 @@ current_stream: Callable[[int], int] = getattr(
 _jit_tracing = _find("torch:_C._is_tracing") or _find("torch:jit.is_tracing") or (lambda: False)
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")
 _transforms = _find("torch:_C._are_functorch_transforms_active")
+_has_no_data = _find("torch:Tensor._is_zerotensor") or (
+    lambda t: type(t) is torch.Tensor and not t.untyped_storage().data_ptr()
+)
 _TRANSFORMED = "a torch.func transform or forward-mode differentiation is active"
 if not (_dispatch_modes and _transforms and hasattr(forward_ad, "_current_level")):
     _dispatch_modes, _transforms = (lambda: 0), (lambda: True)
@@ -78,6 +81,15 @@ def needs_plain_operations() -> str | None:
     if _transforms() or forward_ad._current_level >= 0:
         return _TRANSFORMED
     return None
+
+
+def in_memory(grad: Any) -> Any:
+    """An incoming gradient that a kernel can read. Autograd may send a sparse one, or zeros with no data."""
+    if not isinstance(grad, torch.Tensor) or is_dynamo_compiling():
+        return grad
+    if grad.layout != torch.strided:
+        return grad.to_dense()
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device) if _has_no_data(grad) else grad
 
 
 def example_of(size: Any) -> Any:

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from ..norm import Norm
-from ..operands import RowOperands, RowOptions, RowShapes, Shape
+from ..operands import RowOperands, RowOptions, RowShapes, Shape, stream_of
 from .layout import Memory
 
 
 def row_results(options: RowOptions, o: RowOperands, norm: Norm | None, shapes: RowShapes) -> tuple[Memory, Memory]:
     """The result and the sum, following the reference step by step."""
-    dtype, fused = options.dtype or o.stream.dtype, norm is not None and norm.kind != "rms_unfused"
-    if o.stream.shape == shapes.result and 0 not in o.stream.stride():  # the other operands have no say
-        h = Memory.dense(shapes.stream, dtype, o.stream)
+    dtype, fused = options.dtype or stream_of(o).dtype, norm is not None and norm.kind != "rms_unfused"
+    if stream_of(o).shape == shapes.result and 0 not in stream_of(o).stride():  # the other operands have no say
+        h = Memory.dense(shapes.stream, dtype, stream_of(o))
         return Memory.dense(shapes.result, dtype) if fused else h, h
 
     def read(t: Tensor) -> Memory:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...norm import Norm, result_dtype, width_of
+from ...operands import needs_gradient
 from ...ops.forms import norm_modulate_as
 from ...recognition import tensor_names, tensors_of
 from ..norms import norm_for, recognised
@@ -59,6 +60,8 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
     # A compiler would not run PyTorch's kernel, and so would not give its bits.
     if _is_one_kernel(norm, x) and not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS:
         return run_stock(module, "PyTorch's own kernel is as quick at this size", x)
+    if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused") and needs_gradient(x, norm.weight, norm.bias):
+        x = x.clone()  # the stock module saves an fp32 copy, so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
 
 

@@ -1,0 +1,105 @@
+"""`fusenorm bench`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import common
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suite",
+        nargs="+",
+        choices=["ops", "sweep", "training", "models", "all"],
+        help="single operations; many widths and row counts; backward and LoRA steps; a few blocks of real models",
+    )
+    parser.add_argument(
+        "--only", metavar="TEXT", action="append", help="run only the cases whose name contains TEXT; can be repeated"
+    )
+    parser.add_argument(
+        "--json",
+        metavar="FILE",
+        nargs="?",
+        const="-",
+        help="write the results to FILE, a folder for several suites; without one, print them and no table",
+    )
+    parser.add_argument("--plot", metavar="FOLDER", help="draw the results as SVG files in FOLDER")
+    parser.add_argument(
+        "--from", metavar="PATH", dest="stored", action="append", help="read stored results in place of measuring"
+    )
+    first = parser.add_mutually_exclusive_group()
+    first.add_argument(
+        "--first-call", metavar="TEXT", default="", help="time the first call only of models whose name contains TEXT"
+    )
+    first.add_argument("--no-first-call", action="store_true", help="time no model's first call")
+
+
+def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    from ..bench.suites import SUITES
+    from ..bench.tables import show
+
+    suites = [name for name in SUITES if name in args.suite or "all" in args.suite]
+    if args.plot is not None:
+        common.check_installed(parser, ["matplotlib"])
+        common.make_folder(parser, "--plot", Path(args.plot))
+    if (measured := _stored(parser, args, suites) if args.stored else _measured(parser, args, suites)) is None:
+        return 1
+    if args.json == "-":
+        common.write(measured if len(suites) > 1 else measured[0], "-")
+    else:
+        for results in measured:
+            show(results)
+    if args.plot is not None:
+        from ..bench.plots import draw
+
+        for path in [path for results in measured for path in draw(results, Path(args.plot))]:
+            print(f"Drew {path}", file=sys.stderr)
+    failures = sum(len(results.get("failures", ())) for results in measured)
+    if failures and not args.stored:
+        print(f"{parser.prog}: {failures} of the cases failed", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any] | None:
+    from ..bench import run
+    from ..bench.suites import matching, packages_for
+
+    chosen = common.cases(parser, suites, args.only or [""])
+    first_calls = [] if args.no_first_call else matching(chosen.get("models", []), [args.first_call])
+    if args.first_call and not first_calls:
+        parser.error(f"--first-call: no model that is run contains {args.first_call!r}")
+    common.check_installed(parser, packages_for(chosen))
+    files = {} if args.json in (None, "-") else dict.fromkeys(suites, args.json)
+    if len(files) > 1:
+        common.make_folder(parser, "--json", Path(args.json))
+        files = {suite: str(Path(args.json, f"{suite}.json")) for suite in suites}
+    for file in files.values():
+        common.check_destination(parser, "--json", file)
+    if not common.has_gpu(parser):
+        return None
+    common.make_folder(parser, "the cache, which FUSENORM_CACHE can move", run.cache_folder())
+    measured = {}
+    for results in run.run(chosen, first_calls, "cuda"):
+        measured[results["suite"]] = results
+        if files:
+            common.write(results, files[results["suite"]])
+    return list(measured.values())
+
+
+def _stored(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any]:
+    from ..bench.results import load
+
+    if args.only or args.json is not None or args.first_call or args.no_first_call:
+        parser.error("--from measures nothing, so it goes only with --plot")
+    try:
+        found = [results for path in args.stored for results in load(Path(path))]
+    except (OSError, ValueError) as error:
+        parser.error(f"--from: {error}")
+    if not (stored := [results for suite in suites for results in found if results["suite"] == suite]):
+        parser.error(f"--from: there are no results of {' or '.join(suites)} in {' or '.join(args.stored)}")
+    return stored
