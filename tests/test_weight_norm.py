@@ -197,7 +197,7 @@ def test_a_flat_g_means_the_same_everywhere(dim):
     interface = torch.compile(lambda *a: weight_norm_interface(*a)[0], fullgraph=True, backend="aot_eager")
     with fusenorm.trace() as calls:
         results = [function(v, g, dim) for function in (fusenorm.weight_norm, reference.weight_norm, interface)]
-    assert [call.path for call in calls] == ["torch" if dim == 1 else "kernel"]
+    assert [call.path for call in calls] == ["torch" if dim == 1 else "kernel", "kernel"]
     for w, create_graph in zip(results, (True, True, False), strict=True):
         torch.testing.assert_close((w, *torch.autograd.grad(w.sum(), (v, g), create_graph=create_graph)), want)
 
