@@ -172,11 +172,12 @@ def test_transforms_and_jit_trace_see_the_reference():
     function(x)  # leaves a plan for the kernel path
     with fusenorm.trace() as calls:
         torch.testing.assert_close(torch.vmap(function)(x), expected(x))
-        assert_same_bits(torch.jit.trace(function, x, check_trace=False)(other), expected(other))
+        if jit := hasattr(torch.jit, "trace"):  # torch 2.16 has none
+            assert_same_bits(torch.jit.trace(function, x, check_trace=False)(other), expected(other))
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, other)
             assert_same_bits(*(forward_ad.unpack_dual(f(dual)).tangent for f in (function, expected)))
-    assert [call.path for call in calls] == ["torch"] * 3
+    assert [call.path for call in calls] == ["torch"] * (2 + jit)
 
 
 def test_the_sign_of_a_zero_offset_counts():
