@@ -6,7 +6,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from diffusers import ContextParallelConfig, FluxTransformer2DModel, WanTransformer3DModel  # noqa: F401, before the fork
 from ranks import case
 from support import BF16, FP32
@@ -15,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from written_orders import CudaArithmetic
+from written_orders import RecordedCudaArithmetic
 
 import fusenorm
 
@@ -25,17 +24,6 @@ EXAMPLES = {
     "flux": changed(TINY["flux"], {"batch": 1, "grid": (1, 1, 2), "text": 2}, **SMALL, num_single_layers=1),
 }
 OPERATIONS = {"norm_modulate", "add_norm_modulate", "gated_add", "norm_rope"}
-
-
-class RecordedCudaArithmetic(CudaArithmetic):
-    """It also gives CUDA's bits to the norms that autograd records."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = super().__torch_function__(func, types, args, kwargs)
-        if func in (F.layer_norm, F.rms_norm) and result.requires_grad:
-            with torch.no_grad():
-                result.data.copy_(super().__torch_function__(func, types, args, kwargs))
-        return result
 
 
 def pair(example, dtype, prepare, when):

@@ -9,7 +9,6 @@ import torch
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from tiny import TINY, changed
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from transformers.models.llama import modeling_llama
 
 import fusenorm
@@ -49,18 +48,9 @@ def arithmetic():
     """On a CPU, give PyTorch's results the bits that they have on a GPU, and keep its own gradients."""
     if GPU:
         return contextlib.nullcontext()
-    from written_orders import CudaArithmetic
+    from written_orders import RecordedCudaArithmetic
 
-    class Differentiable(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if func.__name__ in ("layer_norm", "rms_norm", "mean", "rsqrt"):
-                with torch.no_grad():
-                    exact = CudaArithmetic().__torch_function__(func, types, args, kwargs)
-                result.data.copy_(exact)
-            return result
-
-    return Differentiable()
+    return RecordedCudaArithmetic()
 
 
 def step(model, inputs, autocast=False):

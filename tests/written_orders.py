@@ -152,3 +152,14 @@ class CudaArithmetic(TorchFunctionMode):
             a, b, cos, sin = (array(part) for z in args for part in (z.real, z.imag))
             return torch.complex(torch.from_numpy(fma(a, cos, -(b * sin))), torch.from_numpy(fma(a, sin, b * cos)))
         return result
+
+
+class RecordedCudaArithmetic(CudaArithmetic):
+    """It also gives CUDA's bits to the norms that autograd records. Their gradients stay PyTorch's own."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func.__name__ in ("layer_norm", "rms_norm", "mean", "rsqrt") and result.requires_grad:
+            with torch.no_grad():
+                result.data.copy_(super().__torch_function__(func, types, args, kwargs))
+        return result
