@@ -21,8 +21,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import offline
 
-from fusenorm.ops import dispatch
-from fusenorm.runtime import device, selfcheck
+from fusenorm.dispatch import core, selfcheck
+from fusenorm.runtime import device
 from fusenorm.runtime.launch import variant_of
 
 
@@ -66,7 +66,7 @@ def seeded():
 @pytest.fixture
 def fresh(monkeypatch):
     """No plan, verdict or device fact is carried into the test or out of it."""
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(core, "_plans", {})
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     device.facts.cache_clear()
     yield

@@ -1,8 +1,9 @@
 """Fused norms, modulation and RoPE with the same bits as eager PyTorch."""
 
 from . import nn
+from .dispatch.exactness import configure
 from .norm import Norm
-from .ops import add_norm_modulate, configure, gated_add, norm_modulate, norm_rope, weight_norm
+from .ops import add_norm_modulate, gated_add, norm_modulate, norm_rope, weight_norm
 from .patching import Report, patch, unpatch
 from .runtime.trace import trace
 

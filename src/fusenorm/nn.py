@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from . import ops
-from .norm import ModuleRMSNorm, Norm, result_dtype
-from .ops.forms import norm_modulate_as
+from .norm import ModuleRMSNorm, Norm, as_run, result_dtype
+from .ops.row.functions import norm_modulate_as
+from .runtime.dynamo import autocasts
 from .runtime.trace import record_fallback
-from .tracing import autocasts
 
 __all__ = ["LayerNorm", "RMSNorm", "weight_norm"]
 
@@ -24,11 +24,14 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):  # a proxy of torch.fx
             return super().forward(input)
-        autocast, alike = _autocast(input), _has_dtype(self, input.dtype)
-        if reason := _obstacle(self, input, alike if not autocast else input.is_cuda):
-            record_fallback("LayerNorm", reason)
+        norm: Norm | str | None = _obstacle(self, input, input.is_cuda or not autocasts(input.device.type))
+        if norm is None:
+            norm = as_run(
+                Norm("layer", _flat(self.weight), _flat(self.bias), float(self.eps)), input, input.dtype, True
+            )
+        if isinstance(norm, str):
+            record_fallback("LayerNorm", norm)
             return super().forward(input)
-        norm = Norm("layer", _flat(self.weight), _flat(self.bias), float(self.eps), upcast=autocast)
         return _normalise(self, input, norm)
 
 
@@ -39,7 +42,7 @@ class RMSNorm(nn.RMSNorm):
         if not isinstance(x, Tensor):
             return super().forward(x)
         fp32 = x.dtype == torch.float32 and _has_dtype(self, x.dtype)
-        known = fp32 if _autocast(x) else len(self.normalized_shape) == 1 or _has_dtype(self, x.dtype)
+        known = fp32 if autocasts(x.device.type) else len(self.normalized_shape) == 1 or _has_dtype(self, x.dtype)
         if reason := _obstacle(self, x, known):
             record_fallback("RMSNorm", reason)
             return super().forward(x)
@@ -66,12 +69,8 @@ def _flat(parameter: Tensor | None) -> Tensor | None:
     return parameter if parameter is None or parameter.ndim == 1 else parameter.flatten()
 
 
-def _has_dtype(module: nn.LayerNorm | nn.RMSNorm, dtype: torch.dtype) -> bool:
-    return all(t is None or t.dtype == dtype for t in (module.weight, getattr(module, "bias", None)))
-
-
-def _autocast(x: Tensor) -> bool:
-    return autocasts(x.device.type)
+def _has_dtype(module: nn.RMSNorm, dtype: torch.dtype) -> bool:
+    return module.weight is None or module.weight.dtype == dtype
 
 
 class _WeightNorm(nn.Module):

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .recognition.attributes import Reads
+from .recognition.modules import is_pytorchs, recognise
+from .runtime.dynamo import autocasts
 
 Kind = Literal["layer", "rms", "rms_unfused"]
 KINDS: tuple[Kind, ...] = ("layer", "rms", "rms_unfused")
@@ -78,8 +84,6 @@ class Norm:
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"norm must be a Norm or an nn.Module, not {type(module).__name__}")
-        from .recognition import norm_of_module  # which is written in terms of this class
-
         return norm_of_module(module, dtype)
 
 
@@ -109,6 +113,49 @@ class NarrowedNorm(Norm):
 
 
 FUSABLE = (Norm, ModuleRMSNorm, RoundedNorm, NarrowedNorm)
+
+
+def norm_of_module(
+    module: nn.Module, dtype: torch.dtype | None, shape: Sequence[int] | None = None, reads: Reads | None = None
+) -> Norm:
+    """`Norm.from_module`. For `shape` and `reads`, see `recognise`."""
+    width = width_of(module)
+    if is_pytorchs(module, nn.LayerNorm) or is_pytorchs(module, nn.RMSNorm):
+        own: Any = module
+        if isinstance(module, nn.LayerNorm):
+            return Norm("layer", own.weight, own.bias, own.eps)
+        known = dtype or (torch.float32 if own.weight is None else own.weight.dtype)
+        eps = torch.finfo(torch.promote_types(known, torch.float32)).eps if own.eps is None else own.eps
+        return ModuleRMSNorm("rms", own.weight, None, eps)
+    norm: Norm = recognise(module, _candidates, dtype, shape, width, reads)
+    return norm
+
+
+def _candidates(weight: Tensor | None, bias: Tensor | None, width: int, numbers: Sequence[float]) -> Iterator[Norm]:
+    vectors = all(t is None or t.shape == (width,) for t in (weight, bias))
+    for cls, kind, upcast, unit_offset in itertools.product((Norm, RoundedNorm), KINDS, (False, True), (False, True)):
+        if (vectors or kind == "rms_unfused") and (kind != "rms" or bias is None):
+            possible = weight is not None or not unit_offset
+            yield from (cls(kind, weight, bias, eps, upcast, unit_offset) for eps in numbers if possible)
+    if weight is not None:
+        yield from (NarrowedNorm("rms_unfused", weight, bias, eps) for eps in numbers)
+
+
+def as_run(norm: Norm, x: Tensor, dtype: torch.dtype, is_layer_norm: bool) -> Norm | str:
+    """A module's norm under PyTorch's rules for autocast and mixed dtypes, or why no `Norm` follows those.
+
+    The input is x, cast to `dtype`. `is_layer_norm` says that the module runs `nn.LayerNorm.forward`.
+    """
+    if norm.kind == "rms_unfused" or norm.upcast:
+        return norm  # autocast widens some operations, but these are fp32 already
+    mixed = any(t is not None and t.dtype != dtype for t in (norm.weight, norm.bias))
+    if autocasts(x.device.type):
+        if dtype == torch.float32 and not mixed:
+            return norm
+        if x.is_cuda and is_layer_norm:
+            return Norm("layer", norm.weight, norm.bias, norm.eps, upcast=True)
+        return "autocast may change the dtype of its result"
+    return "its weight has another dtype than its input" if mixed and is_layer_norm else norm
 
 
 def result_dtype(norm: Norm | None, dtype: torch.dtype) -> torch.dtype:

@@ -1,6 +1,6 @@
 """fusenorm's public operations in plain PyTorch. This is the specification.
 
-A kernel is right when its result is `torch.equal` to the function here, run on the same device.
+A kernel is right when its result has the same bits as the function here gives on the same device.
 Every multiply and add rounds to the promoted dtype of its operands, as in eager PyTorch. With
 `rounding="once"` the same formula runs on fp32 copies and only the results are rounded.
 """
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from . import aten
+from .eager import aten
 from .norm import Norm
 
 __all__ = [

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import aten
+from ..eager import aten
 
 
 def fused_residual_norm_mod(

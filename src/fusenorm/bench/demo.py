@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from .. import patch, trace
+from ..eager.equality import same_bits
 from .example import Example
-from .verify import show_outcome
+from .outcome import show_outcome
 from .zoo import TINY_WAN, WAN_1_3B
 
 GUIDANCE = 5.0
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with trace() as calls:
         patched, patched_s = _timed("patched", model, wan, args.steps)
     show_outcome(calls, stock_s, patched_s)
-    print("latents equal:", equal := torch.equal(stock, patched))
+    print("latents equal:", equal := same_bits(stock, patched))
     return 0 if equal else 1
 
 

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from ..runtime.trace import trace
 from .contenders import OWN, as_contender, each_of
 from .example import Example
-from .timing import Work, differing, passes_ms, peak_bytes
+from .timing import Work, differing_share, passes_ms, peak_bytes
 from .zoo import DIFFUSION, LANGUAGE
 
 CASES = [*DIFFUSION, *LANGUAGE]
@@ -46,7 +46,7 @@ def measure(example: Example, device: str) -> dict[str, Any]:
         with trace() as calls:
             outputs[name] = run()
         paths.update(call.path for call in calls)
-        figures = {"differing": differing(outputs[name], outputs["eager"]), "peak_mb": peak_bytes(run) / 1e6}
+        figures = {"differing": differing_share(outputs[name], outputs["eager"]), "peak_mb": peak_bytes(run) / 1e6}
         runs[name] = run
         return figures
 

@@ -11,7 +11,7 @@ from ..norm import Norm
 from ..runtime.trace import trace
 from .case import Case, Maker, least_bytes
 from .contenders import contender_for, each_of, names_for
-from .timing import copy_us, differing, gpu_us, host_us, rotation
+from .timing import copy_us, differing_share, gpu_us, host_us, rotation
 
 
 def warm_ups(case: Case) -> dict[str, float]:
@@ -25,7 +25,9 @@ def warm(case: Case, name: str, device: str) -> None:
 def measure(case: Case, device: str) -> dict[str, Any]:
     def one(name: str) -> dict[str, float]:
         bind = contender_for(case, name)
-        differ = differing(bind(case.make(Maker(device)))(), want)  # some write to their input, so each gets its own
+        differ = differing_share(
+            bind(case.make(Maker(device)))(), want
+        )  # some write to their input, so each gets its own
         return {"us": gpu_us([bind(arguments) for arguments in sets]), "differing": differ}
 
     moved, want = least_bytes(case), case.eager(**case.make(Maker(device)))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
 from .results import Results
-from .tables import NAMES, Entry, grouped, of_the_limit, share, speed_up
+from .tables import LARGE, NAMES, Entry, grouped, of_the_limit, share, speed_up
 
 _STYLES = {  # colours that stay apart with any colour vision, and a marker each
     "eager": ("#8c8c8c", "x"),
@@ -49,7 +49,7 @@ def figures(results: Results) -> Iterator[tuple[str, Figure]]:
         "training": [("training", _shares, [case for case in cases if "us" in case])],
         "sweep": [
             ("rows", _rows, [case for case in cases if case.get("usual_rows")]),
-            ("widths", _widths, [c for c in cases if not c.get("usual_rows") and c.get("bytes", 0) > 100e6]),
+            ("widths", _widths, [c for c in cases if not c.get("usual_rows") and c.get("bytes", 0) > LARGE]),
         ],
         "models": [("models", _models, cases)],
     }

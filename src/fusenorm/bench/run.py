@@ -17,7 +17,7 @@ import torch
 
 from ..runtime import tuning
 from . import ops, peers
-from .check import environment
+from .environment import environment
 from .example import Example
 from .first_call import FirstCalls
 from .results import FORMAT, Results

@@ -11,7 +11,7 @@ from ..norm import Norm
 from ..runtime.trace import trace
 from . import cases
 from .case import Arguments, Case, Maker, least_bytes, tensors_in
-from .timing import copy_us, differing, gpu_us, peak_bytes, rotation
+from .timing import copy_us, differing_share, gpu_us, peak_bytes, rotation
 
 WIDTHS = (
     64, 128, 256, 512, 768, 1024, 1152, 1536, 2048, 2240,
@@ -88,7 +88,7 @@ def measure(case: Point, device: str) -> dict[str, Any]:
     sets = [case.make(new) for _ in range(rotation(moved))]
     with trace() as calls:
         got = case.fused(**sets[0])
-    outputs, differ = sum(t.nbytes for t in tensors_in(got)), differing(got, case.eager(**sets[0]))
+    outputs, differ = sum(t.nbytes for t in tensors_in(got)), differing_share(got, case.eager(**sets[0]))
     extra = peak_bytes(partial(case.fused, **sets[0])) - outputs
     contenders = {"eager": case.eager, "fusenorm": case.fused}
     times = {name: gpu_us([partial(f, **arguments) for arguments in sets], _REPLAYS) for name, f in contenders.items()}

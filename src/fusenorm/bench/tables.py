@@ -16,7 +16,7 @@ NAMES = {
     "comfy_kitchen": "comfy-kitchen",
     "fusenorm": "fusenorm",
 }
-_LARGE = 100e6  # bytes, from which a case should come close to the limit
+LARGE = 100e6  # bytes, from which a case should come close to the limit
 
 Entry = dict[str, Any]
 
@@ -90,7 +90,7 @@ def _times(cases: list[Entry], beside: str) -> str:
 def _sweep(cases: list[Entry]) -> list[str]:
     def summary(own: list[Entry]) -> str:
         """For one formula at one width."""
-        large = [f"{of_the_limit(case):.0%}" for case in own if case["bytes"] > _LARGE]
+        large = [f"{of_the_limit(case):.0%}" for case in own if case["bytes"] > LARGE]
         return " ".join([*large, f"({min(map(speed_up, own)):.1f}x)"]) if own else ""
 
     parts = []
@@ -113,7 +113,7 @@ def _sweep(cases: list[Entry]) -> list[str]:
 
 def _sweep_checks(cases: list[Entry]) -> list[str]:
     checks = []
-    if large := sorted((case for case in cases if case["bytes"] > _LARGE), key=of_the_limit):
+    if large := sorted((case for case in cases if case["bytes"] > LARGE), key=of_the_limit):
         below = sum(of_the_limit(case) < 0.9 for case in large)
         least = "; ".join(f"{of_the_limit(case):.1%} ({case['case']})" for case in large[:5])
         checks += [f"Of {len(large)} cases over 100 MB, {below} are below 90% of the limit. The least: {least}"]

@@ -11,6 +11,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from ..eager.equality import differing
 
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
@@ -19,7 +22,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 9, 2000
 
 
 def rotation(moved: int) -> int:
-    """How many sets of inputs and outputs keep an operation that moves this many bytes out of the cache."""
+    """How many sets of tensors to rotate through, so that an operation that moves this many bytes misses L2."""
     return max(4, min(64, int(_ROTATED_BYTES // moved)))
 
 
@@ -125,7 +128,6 @@ def host_us(calls: Sequence[Work], count: int = 1000, rounds: int = 9) -> list[f
     return [statistics.median(own) for own in times]
 
 
-def differing(got: Any, want: Any) -> float:
-    """The share of output elements that differ, over one tensor or a tuple of them."""
-    pairs = list(zip(*(t if isinstance(t, tuple) else (t,) for t in (got, want)), strict=True))
-    return float(sum(int((a != b).sum()) for a, b in pairs) / sum(b.numel() for _, b in pairs))
+def differing_share(got: Tensor | Sequence[Tensor], want: Tensor | Sequence[Tensor]) -> float:
+    """The share of output elements that differ."""
+    return differing(got, want) / sum(t.numel() for t in ([want] if isinstance(want, Tensor) else want))

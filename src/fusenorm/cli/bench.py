@@ -9,6 +9,8 @@ from typing import Any
 
 from . import common
 
+HELP = "time eager, torch.compile and fusenorm in one run"
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

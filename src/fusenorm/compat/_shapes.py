@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..overlap import Footprint, overlaps_itself
+from ..dispatch.overlap import Footprint, overlaps_itself
 
 
 def require_rank(op: str, name: str, t: Tensor, layout: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_fits, check_tensors
+from ..dispatch.checks import check_fits, check_tensors
 from ..norm import Norm, width_of
 from ..ops import add_norm_modulate
 from ..patching.norms import recognised

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..checks import check_weight
-from ..operands import WeightOperands, WeightOptions
-from ..ops import weight
+from ..ops.weight import functions as weight
+from ..ops.weight.operands import WeightOperands, WeightOptions, check_weight
 
 __all__ = ["weight_norm_interface", "weight_norm_interface_backward"]
 

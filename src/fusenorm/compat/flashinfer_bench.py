@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..norm import Norm
-from ..ops.forms import norm_of_sum
+from ..ops.row.functions import norm_of_sum
 
 __all__ = ["run"]
 

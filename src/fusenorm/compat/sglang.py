@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..checks import check_fits, check_tensors
+from ..dispatch.checks import check_fits, check_tensors
 from ..norm import Norm
 from ..ops import norm_modulate
-from ..ops.forms import norm_modulate_and_pass
+from ..ops.row.functions import norm_modulate_and_pass
 from ._shapes import by_frames, require_rank
 
 __all__ = [
@@ -84,7 +84,7 @@ def _select(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     named = dict(zip(_TABLES, tables, strict=True))
     parameters = {name: t for name, t in (("weight", weight), ("bias", bias)) if t is not None}
-    check_tensors(op, {"x": x, **added, **parameters, **named, "index": index})
+    check_tensors(op, {"x": x, **added, **parameters, **named, "index": index}, integers=("index",))
     require_rank(op, "x", x, "[B, L, C]")
     batch, length, width = x.shape
     for name, t in added.items():

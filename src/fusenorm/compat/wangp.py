@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..checks import check_tensors
+from ..dispatch.checks import check_tensors
+from ..dispatch.operands import needs_gradient
 from ..norm import FUSABLE, Norm, result_dtype
-from ..operands import needs_gradient
-from ..ops.axis_rope import MOST_TABLES, axis_rope
-from ..ops.forms import general_rope
+from ..ops.rope.by_axes import MOST_TABLES, axis_rope
+from ..ops.rope.functions import general_rope
 from ..patching.norms import norm_for
 from ..patching.slots import is_plain
 from ._segments import index_of, layers_of

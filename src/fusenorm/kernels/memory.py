@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from .rounding import widen
-from .spec import Grid, Run, Sweep, Tiling, View
+from .spec import AnyTiling, Grid, View
 
 Place = tuple[tuple[tensor, ...], tensor]
 Block = tuple[tuple[tensor, ...], tensor, tensor]
@@ -17,7 +17,7 @@ Choice = tuple[tensor, tensor]  # for each row: its row of the tables, and a fac
 
 
 @triton.jit
-def locate(program: tensor, grid: "Grid", tiling: "Tiling | Sweep | Run") -> "Place":
+def locate(program: tensor, grid: "Grid", tiling: "AnyTiling") -> "Place":
     """The rows of one program. Division is by multiplication: it sits ahead of every load."""
     coordinates = ()  # type: tuple[tensor, ...]
     rest = program.to(tl.uint32)

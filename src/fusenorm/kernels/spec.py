@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 
 class Strides(NamedTuple):
@@ -26,6 +26,14 @@ class Grid(NamedTuple):
 
     rows: Any  # the extent of the first coordinate
     divisors: tuple[Any, ...]  # (extent, multiplier, shift) for every coordinate but the last
+
+
+class AnyTiling(Protocol):
+    """What the tilings of all kernels have in common."""
+
+    @property
+    def rows(self) -> int:
+        """Per tile."""
 
 
 @dataclass(frozen=True)
@@ -66,29 +74,6 @@ class Formula:
 
 
 @dataclass(frozen=True)
-class Axes:
-    """Compact RoPE tables, one per axis of a grid. A token's pairs, counted across its heads, take them in turn."""
-
-    count: int
-    pad: int  # this many pairs come first, and are not rotated
-    pad_every: int = 0  # if set, nor are the first `pad` pairs of each head whose number is a multiple of this
-
-
-@dataclass(frozen=True)
-class Rotation:
-    heads: int
-    head_size: int
-    pairs: int
-    interleaved: bool
-    arithmetic: str
-    across_heads: bool
-    shared_tables: bool  # all heads read the same cos and sin
-    widened: bool = False  # compute in fp32, whatever the dtypes
-    axes: Axes | None = None
-    per_channel: bool = False  # the tables have an entry for each channel of a pair, and not one for both
-
-
-@dataclass(frozen=True)
 class Piece:
     """A run of columns whose length is a power of two."""
 
@@ -98,7 +83,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class RowTiling:
     """How programs share the work. It never changes a result."""
 
     width: int
@@ -112,57 +97,3 @@ class Tiling:
     early_weight: bool = False  # load the norm's weight with the row, and not after the sum
     transposed: bool = False  # the stream's rows lie side by side in memory
     packed: bool = False  # hold 16-bit pieces as they are, at the cost of widening them twice
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """How programs share a weight norm. It never changes a result. A row is all that one norm is taken over.
-
-    A block is `loads` loads, each of `depth` steps of `taken` lanes.
-    """
-
-    stage: str  # "whole"; or "sum", which writes each lane's sum, and then "scale"
-    lanes: int  # PyTorch's threads per row, or fewer where the row does not reach them
-    taken: int  # lanes per program
-    rows: int  # per program
-    warps: int
-    depth: int
-    loads: int
-    looped: bool = False  # a program takes more than one block
-    prefetch: int = 1  # blocks in flight in that loop
-    spares_cache: bool = False  # the cache should first drop results, and values that were read for the last time
-
-
-@dataclass(frozen=True)
-class Derivative:
-    """The options of the backward that its operands do not show."""
-
-    kind: str | None  # of the norm. Only "layer" differs from the others here
-    unit_offset: bool
-    adds: bool  # the stream does not include the branch yet
-    summed: tuple[str, ...]  # the gradients that programs sum over their rows, in the order that they are stored
-    steady: tuple[str, ...]  # the halves of gate and scale that are the same for all of a program's rows
-    rotation: Rotation | None = None
-
-
-@dataclass(frozen=True)
-class Run:
-    """How programs share a backward. Each takes every n-th tile, so this fixes the order of the tables' sums."""
-
-    width: int
-    rows: int  # per tile
-    warps: int
-    size: int  # columns per piece
-    pieces: int  # per program
-    splits: int  # programs per row, when there is no norm
-    prefetch: int  # tiles in flight
-    inner: int = 1  # if more, the rows count this many heads for each token
-
-
-@dataclass(frozen=True)
-class Fold:
-    """The tile in which partial sums are added up."""
-
-    width: int
-    rows: int
-    columns: int

@@ -9,19 +9,19 @@ from triton.language import tensor
 from . import orders
 from .memory import Block, Choice, Place, along_rows, block_at, load, load_chosen
 from .rounding import add, fma, mul, offset, rsqrt, widen
-from .spec import Formula, Tiling, View
+from .spec import Formula, RowTiling, View
 
 Pieces = Any  # one of Triton's tuples, with a tensor for each held piece; a list comprehension makes one too
 Statistics = tuple[tensor, tensor]  # mean and reciprocal deviation
 
 
 @triton.jit
-def held_block(place: "Place", first: tensor, i: tl.constexpr, tiling: "Tiling") -> "Block":
+def held_block(place: "Place", first: tensor, i: tl.constexpr, tiling: "RowTiling") -> "Block":
     return block_at(place, first + tiling.held[i].start, tiling.held[i].size, tiling.width, tiling.held[i].ragged)
 
 
 @triton.jit
-def streamed_block(place: "Place", i: tensor, tiling: "Tiling") -> "Block":
+def streamed_block(place: "Place", i: tensor, tiling: "RowTiling") -> "Block":
     return block_at(place, i * tiling.block, tiling.block, tiling.width, False)
 
 
@@ -39,7 +39,7 @@ def modulation(
 
 
 @triton.jit
-def load_stream(residual: "View | None", x: "View", block: "Block", tiling: "Tiling") -> tensor:
+def load_stream(residual: "View | None", x: "View", block: "Block", tiling: "RowTiling") -> tensor:
     """A block of the residual, or of x if there is none."""
     if tiling.wrap:
         block = ((block[1] // tiling.wrap,) + block[0][1:], block[1] % tiling.wrap, block[2])
@@ -67,7 +67,7 @@ def add_branch(
 @triton.jit
 def scan(
     residual: "View | None", x: "View", gate: "View | None", gate_term: "View | None",
-    place: "Place", first: tensor, choice: "Choice | None", formula: "Formula", tiling: "Tiling",
+    place: "Place", first: tensor, choice: "Choice | None", formula: "Formula", tiling: "RowTiling",
 ) -> "tuple[Pieces, orders.State]":  # fmt: skip
     """Load the whole row. Returns its held pieces, and the state of the sum over the blocks ahead of them."""
     order: tl.constexpr = formula.order
@@ -94,7 +94,7 @@ def scan(
 
 @triton.jit
 def statistics(
-    held: "Pieces", state: "orders.State", eps: tensor, factor: tensor, formula: "Formula", tiling: "Tiling"
+    held: "Pieces", state: "orders.State", eps: tensor, factor: tensor, formula: "Formula", tiling: "RowTiling"
 ) -> "Statistics":
     """Finish the sum that `scan` began. `factor` is what PyTorch's `mean` multiplies by in place of dividing."""
     order: tl.constexpr = formula.order

@@ -1,4 +1,12 @@
-"""`patch` and `unpatch`: make a stock model call the fused operations."""
+"""`patch` and `unpatch`: make a stock model call the fused operations.
+
+`patch` puts a `Site` (`installed`) in place of a module's `forward`, inside any wrappers (`slots`). On each call the
+site finds the module's `Rewrite` (`registry`), and runs it if the upstream source is still the one that it was written
+from (`fingerprints`). Otherwise the stock `forward` runs, and `trace` says why.
+
+The rewrites are in `families/` (the blocks of one model) and `leaves/` (small modules that any model may have). They
+are built from `streams`, `heads` and `activations`, which call a submodule itself whenever it cannot be fused.
+"""
 
 from __future__ import annotations
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.activation import FUNCTIONS, activation
-from ..recognition import is_pytorchs
+from ..ops.activation.functions import activation
+from ..ops.activation.operands import FUNCTIONS
+from ..recognition.modules import is_pytorchs
 from .slots import is_plain
 from .streams import are_plain
 
@@ -24,7 +25,7 @@ class Activated(NamedTuple):
         return self.x if self.function is None else activation(self.function, self.x, self.factor)
 
     def after(self, first: Tensor) -> Tensor:
-        """`first` and then this, joined along the last dimension. Both are written straight into the result."""
+        """`first` and then this, concatenated along the last dimension. Both are written straight into the result."""
         x, width = self.x, first.shape[-1]
         if self.function is None or first.dtype != x.dtype or first.shape[:-1] != x.shape[:-1] or not are_plain(first):
             return torch.cat([first, self.computed()], -1)
@@ -36,8 +37,8 @@ class Activated(NamedTuple):
 
 def activated(x: Tensor, module: Any, factor: Tensor | None = None) -> Activated:
     """A module that cannot be fused is called now, so modules run in upstream's order."""
-    fits = not torch.compiler.is_compiling() and x.itemsize == 2 and (factor is None or factor.shape == x.shape)
-    if fits and are_plain(x, factor) and is_plain(module) and (function := _function_of(module)):
+    fits = are_plain(x, factor) and x.itemsize == 2 and (factor is None or factor.shape == x.shape)
+    if fits and is_plain(module) and (function := _function_of(module)):
         return Activated(x, function, factor)
     return Activated(module(x) if factor is None else module(x) * factor)
 

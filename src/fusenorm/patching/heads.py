@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.forms import general_rope, norm_modulate_as
+from ..eager.orders import MANY_ROWS
+from ..ops.rope.functions import general_rope
+from ..ops.row.functions import norm_modulate_as
 from ..reference import Arithmetic
-from ..runtime.orders import MANY_ROWS
 from .streams import Normed, are_plain
 
 
@@ -54,7 +55,7 @@ def rotated(y: Normed, rope: Rope | None, heads: int = -1, out: Tensor | None = 
     )  # fmt: skip
 
 
-def joined(parts: Sequence[Normed], ropes: Sequence[Rope | None]) -> Tensor:
+def concatenated(parts: Sequence[Normed], ropes: Sequence[Rope | None]) -> Tensor:
     """The tokens of all parts, each with its own rotation. They are written straight into the result."""
     tensors = [t for y in parts for t in (y.x, *((y.norm.weight, y.norm.bias) if y.norm else ()))]
     tensors += [t for rope in ropes if rope for t in rope[:2]]
@@ -67,12 +68,12 @@ def joined(parts: Sequence[Normed], ropes: Sequence[Rope | None]) -> Tensor:
     return out
 
 
-def joined_then_rotated(text: Normed, image: Normed, rope: Rope | None) -> Tensor:
+def concatenated_then_rotated(text: Normed, image: Normed, rope: Rope | None) -> Tensor:
     """The same, for one rotation over the text's tokens and then the image's."""
     boundary = text.x.shape[1]
     if rope is None or text.dtype != image.dtype or rope.cos.shape[-3] != boundary + image.x.shape[1]:
-        return rotated(Normed(joined([text, image], [None, None])), rope)
-    return joined([text, image], [rope.of_tokens(slice(boundary)), rope.of_tokens(slice(boundary, None))])
+        return rotated(Normed(concatenated([text, image], [None, None])), rope)
+    return concatenated([text, image], [rope.of_tokens(slice(boundary)), rope.of_tokens(slice(boundary, None))])
 
 
 def cut(y: Normed, boundary: int) -> list[Normed]:

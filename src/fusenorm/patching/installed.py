@@ -1,4 +1,4 @@
-"""What stands in a patched module's `forward`, and in the hook of the older weight norm.
+"""What `patch` installs: in place of a module's `forward`, and on the hook of the older weight norm.
 
 A pickle of a patched model holds `Site(module, FORMAT).forward` and `HookSite(hook, FORMAT).compute_weight`. So those
 names, this module's path and those arguments must stay. Everything else is looked up on each call, so a model that is

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..norm import Norm, width_of
-from ..recognition import Reads, is_pytorchs, norm_of_module, setting, tensor_names, tensors_of
+from ..norm import Norm, as_run, norm_of_module, width_of
+from ..recognition.attributes import Reads, setting, tensor_names, tensors_of
+from ..recognition.modules import is_pytorchs
+from ..runtime.cache import MOST_ENTRIES, remember
 from ..runtime.trace import record_fallback
-from ..tracing import autocasts
 from .slots import is_plain
-
-_MOST_KEPT = 4096
 
 
 class _Recipe(NamedTuple):
@@ -40,14 +39,12 @@ def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | Non
         if all(setting(module, name) == value for name, value in settings):
             return make(*tensors) if make else None
 
-    if sum(map(len, [*_recipes.values()])) >= _MOST_KEPT:
-        _recipes.clear()
     reads = {"normalized_shape": setting(module, "normalized_shape")}
     if (norm := _attempt(module, dtype, shape, reads)) is None:
         make = None
     else:
         make = partial(type(norm), norm.kind, eps=norm.eps, upcast=norm.upcast, unit_offset=norm.unit_offset)
-    _recipes.setdefault(key, []).append(_Recipe(tuple(reads.items()), make))
+    remember(_recipes, key, [*_recipes.get(key, ()), _Recipe(tuple(reads.items()), make)][-MOST_ENTRIES:])
     return norm
 
 
@@ -65,18 +62,7 @@ def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> 
     norm = recognised(module, dtype, x.shape) if x.ndim and x.is_floating_point() and dtype != torch.float64 else None
     if norm is None:
         return f"it is not a norm that fusenorm knows, for input of {dtype}"
-    if norm.kind == "rms_unfused" or norm.upcast:
-        return norm  # autocast widens some operations, but these are fp32 already
-    mixed = any(t is not None and t.dtype != dtype for t in (norm.weight, norm.bias))
-    if autocasts(x.device.type):
-        if dtype == torch.float32 and not mixed:
-            return norm
-        if x.is_cuda and is_pytorchs(module, nn.LayerNorm):
-            return Norm("layer", norm.weight, norm.bias, norm.eps, upcast=True)
-        return "autocast may change the dtype of its result"
-    if mixed and is_pytorchs(module, nn.LayerNorm):
-        return "its weight has another dtype than its input"
-    return norm
+    return as_run(norm, x, dtype, norm.kind == "layer" and is_pytorchs(module, nn.LayerNorm))
 
 
 def bypass(module: nn.Module | None, x: Tensor, dtype: torch.dtype | None = None) -> Norm | None:

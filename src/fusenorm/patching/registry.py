@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..tracing import constant_object
-from .families import REWRITES as FAMILIES
+from ..runtime.dynamo import constant_object
+from . import families
 from .heads import SHARED_ATTENTION
 from .leaves import adaln, norm, rope, swiglu, weight_norm
 from .rewrite import Rewrite
 
-REWRITES = (*FAMILIES, *adaln.REWRITES, swiglu.REWRITE, weight_norm.PARAMETRIZATION)
+REWRITES = (*families.REWRITES, *adaln.REWRITES, swiglu.REWRITE, weight_norm.PARAMETRIZATION)
 FUNCTIONS = sorted({weight_norm.HOOK, *(name for rewrite in REWRITES for name in rewrite.functions)})
 
 
@@ -37,7 +37,7 @@ def _traced_choice(cls: Any, processor: type) -> Rewrite | None:
 
 def _choice(rewrites: list[Rewrite], processor: Any) -> Rewrite | None:
     processors = _names(processor)
-    default = None if rewrites[0].cls == SHARED_ATTENTION else rewrites[0]  # most users of that class are not ours
+    default = None if rewrites[0].cls == SHARED_ATTENTION else rewrites[0]  # most models that use it have no rewrite
     return next((rewrite for rewrite in rewrites if rewrite.processor in processors), default)
 
 
@@ -51,5 +51,5 @@ def _rewrites_of(cls: type, forward: Any) -> list[Rewrite]:
 
 @functools.lru_cache(maxsize=1024)
 def _names(cls: type) -> list[str]:
-    """Of the class and its bases. Comparing names imports nothing."""
+    """The full names of the class and its bases. Comparing by name avoids importing diffusers."""
     return [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]

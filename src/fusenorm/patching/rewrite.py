@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..runtime.dynamo import constant, constant_object
 from ..runtime.trace import Call, record, record_fallback
-from ..tracing import constant, constant_object
 from .fingerprints import is_known
 
 
@@ -48,7 +48,7 @@ class Rewrite:
         return True
 
     def obstacle(self, module: nn.Module) -> str | None:
-        """Why it cannot stand in for this module now."""
+        """Why it cannot replace this module's `forward` now, or None if it can."""
         if not knows_method(type(module), "forward", f"{self.cls}.forward"):
             return f"the source of {_name(type(module))}.forward is not one that this fusenorm knows"
         if self.processor and not knows_method(cls := type(module.processor), "__call__", f"{self.processor}.__call__"):
@@ -82,7 +82,7 @@ def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> A
     return cls.forward(module, *args, **kwargs)
 
 
-# Dynamo can read no attribute of a class that diffusers allows in graphs, and cannot trace a fingerprint.
+# Dynamo cannot read the attributes of a class that diffusers marks `allow_in_graph`, and cannot trace a fingerprint.
 _name = constant(lambda cls: cls.__name__)
 _forward = constant_object(lambda cls: cls.forward)
 _knows_function = constant(is_known)

@@ -1,8 +1,8 @@
-"""Where a module's `forward` lives, and whether anything watches it.
+"""Where a module's `forward` lives, and whether anything observes its calls.
 
 Offloading, caching and context parallelism wrap `forward` and keep the original in a slot of their own. A rewrite
 goes into that slot, so that it runs inside them. The private names of accelerate, diffusers, kernels and `nn.Module`
-that this takes are used here alone. Where one is missing, the module counts as watched, and is called or left alone.
+that this takes are used here alone. Where one is missing, the module counts as observed: it is called, not fused.
 """
 
 from __future__ import annotations

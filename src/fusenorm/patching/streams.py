@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..dispatch.operands import needs_gradient
 from ..norm import Norm, promoted, result_dtype
-from ..operands import needs_gradient
 from ..ops import add_norm_modulate, gated_add
-from ..ops.forms import norm_modulate_as
+from ..ops.row.functions import norm_modulate_as
 from ..reference import Modulation
 from ..runtime.private import interference
 from .norms import bypass
@@ -47,7 +47,7 @@ def add(h: Tensor, branch: Tensor, gate: Modulation | None = None, index: Tensor
     return gated_add(h.to(promoted(h.dtype, branch, gate)), branch, gate, index=index)
 
 
-def join(
+def add_and_normalise(
     h: Tensor, branch: Tensor, gate: Modulation | None,
     module: Any, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -65,7 +65,7 @@ def feed_forward(
 ) -> Tensor:
     """The second half of a block. The tables are the branch's gate, then the feed-forward's shift, scale, gate."""
     gate, shift, scale, ff_gate = tables
-    y, h = join(h, branch, gate, norm, scale, shift, index)
+    y, h = add_and_normalise(h, branch, gate, norm, scale, shift, index)
     return add(h, ff(y), ff_gate, index)
 
 
@@ -79,7 +79,7 @@ def clipped(h: Tensor) -> Tensor:
     return h.clip(-65504, 65504) if h.dtype == torch.float16 else h
 
 
-def rejoined(first: Tensor, second: Tensor, reader: nn.Module | None = None) -> Tensor:
+def concatenated_unless_adjacent(first: Tensor, second: Tensor, reader: nn.Module | None = None) -> Tensor:
     """The tokens of both, for reading only. If they are the two parts of one tensor, that is not copied.
 
     A `reader` with hooks gets a copy, because a hook may write to its input.

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..operands import needs_gradient
+from ..dispatch.operands import needs_gradient
+from ..eager.orders import MANY_ROWS
 from ..runtime.device import capturing, facts
-from ..runtime.orders import MANY_ROWS
 from ..runtime.private import interference
 from ..runtime.threads import alongside
 from .norms import bypass

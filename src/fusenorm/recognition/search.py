@@ -1,10 +1,9 @@
-"""Running a module on stand-ins, and each candidate `Norm` after it, until their operations match."""
+"""Running a module on stand-in tensors, and then each candidate, until their operations match."""
 
 from __future__ import annotations
 
 import inspect
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import MethodType
@@ -13,15 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..expressions import expression_of, stand_in
-from ..norm import KINDS, NarrowedNorm, Norm, RoundedNorm
 from .attributes import OPAQUE, Reads, setting, tensors_of
+from .expressions import expression_of, stand_in
+
+# Takes the module's weight and bias, the input's width, and the floats in the module's arithmetic.
+# Each candidate that it yields is a callable dataclass with the fields `weight` and `bias`.
+Candidates = Callable[[Tensor | None, Tensor | None, int, Sequence[float]], Iterable[Any]]
 
 
 def search(
-    module: nn.Module, names: Sequence[str],
+    module: nn.Module, names: Sequence[str], candidates: Candidates,
     dtype: torch.dtype | None, shape: Sequence[int] | None, width: int | None, reads: Reads,
-) -> Norm:  # fmt: skip
+) -> Any:  # fmt: skip
     weight, bias = tensors_of(module, names)
     if dtype is None and weight is not None and weight.itemsize == 2:
         dtype = weight.dtype
@@ -34,27 +36,17 @@ def search(
     problem, strict = f"norm: {type(module).__name__} runs operations that no Norm reproduces", shape is not None
     try:
         wanted = [expression_of(partial(_run_module, module, names, strict, reads), each, strict) for each in inputs]
-        for norm in _candidates(weight, bias, width, wanted[0].numbers):
-            found = (expression_of(partial(_run_norm, norm), each) for each in inputs)
+        for candidate in candidates(weight, bias, width, wanted[0].numbers):
+            found = (expression_of(partial(_run_candidate, candidate), each) for each in inputs)
             if all(a == b for a, b in zip(found, wanted, strict=True)):
-                return norm
+                return candidate
     except Exception as error:
         raise ValueError(f"{problem} ({error})") from error
     raise ValueError(problem)
 
 
-def _candidates(weight: Tensor | None, bias: Tensor | None, width: int, numbers: Sequence[float]) -> Iterator[Norm]:
-    vectors = all(t is None or t.shape == (width,) for t in (weight, bias))
-    for cls, kind, upcast, unit_offset in itertools.product((Norm, RoundedNorm), KINDS, (False, True), (False, True)):
-        if (vectors or kind == "rms_unfused") and (kind != "rms" or bias is None):
-            possible = weight is not None or not unit_offset
-            yield from (cls(kind, weight, bias, eps, upcast, unit_offset) for eps in numbers if possible)
-    if weight is not None:
-        yield from (NarrowedNorm("rms_unfused", weight, bias, eps) for eps in numbers)
-
-
-def _run_norm(norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return replace(norm, weight=weight, bias=bias)(x)
+def _run_candidate(candidate: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+    return replace(candidate, weight=weight, bias=bias)(x)
 
 
 def _run_module(

@@ -1,1 +1,6 @@
-"""What lies between an operation and its kernel: device facts, orders, launch shapes and the self-check."""
+"""The machine, Triton and Dynamo. Nothing here knows about a particular operation.
+
+`device` answers questions about the hardware. `launch` compiles and launches a kernel, through `direct` where it can.
+`tuning` reads the tuning file, `trace` tells users which path ran, and `dynamo` hides code from Dynamo's tracer.
+`private` holds PyTorch's private names, each with a fallback.
+"""

@@ -57,13 +57,33 @@ class Integer:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """A Triton function, by name. Its module imports Triton, so it is not imported until the first compile."""
+
+    module: str
+    function: str
+
+    @staticmethod
+    def beside(caller: str, function: str, file: str = "kernel") -> Kernel:
+        """A function in another file of the caller's folder. `caller` is its `__name__`."""
+        return Kernel(f"{caller.rpartition('.')[0]}.{file}", function)
+
+    @property
+    def name(self) -> str:
+        return self.function.removesuffix("_kernel")
+
+    def load(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.function)
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch, but for its addresses. Arguments are nested tuples.
 
     A `Pointer`, `Integer` or float in them is passed at run time. Anything else is a compile-time constant.
     """
 
-    kernel: str  # a module of fusenorm.kernels
+    kernel: Kernel
     views: tuple[View | None, ...]
     arguments: tuple[Any, ...]
     programs: int
@@ -75,7 +95,7 @@ class Launch:
 class Variant:
     """All that a compiled kernel depends on, apart from the GPU."""
 
-    kernel: str
+    kernel: Kernel
     types: tuple[Any, ...]
     constants: tuple[tuple[tuple[int, ...], Any], ...]
     divisors: tuple[tuple[tuple[int, ...], int], ...]
@@ -107,7 +127,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
         import triton
         from triton.compiler import ASTSource
 
-        function = _function(variant.kernel)
+        function = variant.kernel.load()
 
     class Source(ASTSource):  # type: ignore[misc]
         def make_ir(self, *args: Any, **kwargs: Any) -> Any:
@@ -201,14 +221,14 @@ def _compile_and_load(variant: Variant, device: torch.device) -> Any:
             try:
                 load_directly(compiled, [name for name in _leaves(variant.types) if name != "constexpr"])
             except Exception as error:
-                logger.info("a %s kernel takes Triton's slower, public launcher: %r", variant.kernel, error)
+                logger.info("a %s kernel takes Triton's slower, public launcher: %r", variant.kernel.name, error)
                 compiled, direct = compile_variant(variant), False
         if not direct:
             rehearse = compiled[0, 1, 1]  # loads the binary and builds Triton's launcher
             if device.type == "cuda":  # other back ends may refuse an empty grid. The self-check tries theirs
                 rehearse(*_map_leaves(lambda name, _: blank(name), variant.types))
     compiled.fusenorm_direct = direct
-    logger.info("compiled a %s kernel for %s in %.2f s", variant.kernel, device, time.perf_counter() - started)
+    logger.info("compiled a %s kernel for %s in %.2f s", variant.kernel.name, device, time.perf_counter() - started)
     return compiled
 
 
@@ -226,13 +246,9 @@ def _interpreter(launch: Launch, slots: Sequence[int]) -> Launcher:
     def launcher(addresses: list[int]) -> None:
         arguments = _map_leaves(partial(given, addresses), launch.views + launch.arguments)
         with _front_end:
-            _function(launch.kernel)[(launch.programs,)](*arguments)
+            launch.kernel.load()[(launch.programs,)](*arguments)
 
     return launcher
-
-
-def _function(kernel: str) -> Any:
-    return getattr(importlib.import_module(f"..kernels.{kernel}", __package__), f"{kernel}_kernel")
 
 
 def _map_leaves(function: Callable[[Any, tuple[int, ...]], Any], tree: Any, path: tuple[int, ...] = ()) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from ..tracing import constant
+from .dynamo import constant
 
 
 def _find(name: str) -> Any:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
-from ..tracing import constant
+from .dynamo import constant
 
 Path = Literal["kernel", "split", "torch"]
 

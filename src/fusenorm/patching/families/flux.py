@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..activations import activated
-from ..heads import ADAPTER_KEYWORDS, attend, diffusers_rope, joined_then_rotated, projected, rotated
+from ..heads import ADAPTER_KEYWORDS, attend, concatenated_then_rotated, diffusers_rope, projected, rotated
 from ..rewrite import Rewrite
-from ..streams import add, clipped, feed_forward, normed, rejoined
+from ..streams import add, clipped, concatenated_unless_adjacent, feed_forward, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_flux"
 
@@ -36,7 +36,10 @@ def single_block(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
     image_rotary_emb: Any = None, joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    h, boundary = rejoined(encoder_hidden_states, hidden_states, self.norm), encoder_hidden_states.shape[1]
+    h, boundary = (
+        concatenated_unless_adjacent(encoder_hidden_states, hidden_states, self.norm),
+        encoder_hidden_states.shape[1],
+    )
     y, gate = self.norm(h, emb=temb)
     mlp = activated(self.proj_mlp(y), self.act_mlp)
     y = self.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})
@@ -67,8 +70,8 @@ def attend_jointly(
         q, k = rotated(q, rope), rotated(k, rope)
     else:
         text_q, text_k, text_v = (t.unflatten(-1, (-1, self.head_dim)) for t in of_text)
-        q = joined_then_rotated(normed(text_q, self.norm_added_q), q, rope)
-        k = joined_then_rotated(normed(text_k, self.norm_added_k), k, rope)
+        q = concatenated_then_rotated(normed(text_q, self.norm_added_q), q, rope)
+        k = concatenated_then_rotated(normed(text_k, self.norm_added_k), k, rope)
         v = torch.cat([text_v, v], 1)
     return attend(self, upstream, q, k, v, mask)
 

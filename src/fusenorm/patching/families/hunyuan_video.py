@@ -15,16 +15,16 @@ from ..heads import (
     DEFAULTS,
     SHARED_ATTENTION,
     attend,
+    concatenated,
     cut,
     diffusers_rope,
-    joined,
     projected,
     rotated,
 )
 from ..leaves.adaln import tables as adaln_tables
 from ..rewrite import Rewrite
 from ..slots import is_plain
-from ..streams import add, join, normed, rejoined
+from ..streams import add, add_and_normalise, concatenated_unless_adjacent, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_hunyuan_video"
 
@@ -62,8 +62,8 @@ def double_block(
     y, text_y = self.attn(
         hidden_states=y, encoder_hidden_states=text_y, attention_mask=attention_mask, image_rotary_emb=freqs_cis
     )
-    y, h = join(h, y, gate, self.norm2, scale, shift, index)
-    text_y, text = join(text, text_y, text_gate, self.norm2_context, text_scale, text_shift)
+    y, h = add_and_normalise(h, y, gate, self.norm2, scale, shift, index)
+    text_y, text = add_and_normalise(text, text_y, text_gate, self.norm2_context, text_scale, text_shift)
     return add(h, self.ff(y), ff_gate, index), add(text, self.ff_context(text_y), text_ff_gate)
 
 
@@ -72,7 +72,7 @@ def single_block(
     attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
     token_replace_emb: Any = None, num_tokens: Any = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    h = rejoined(hidden_states, encoder_hidden_states, self.norm)
+    h = concatenated_unless_adjacent(hidden_states, encoder_hidden_states, self.norm)
     boundary, index = -encoder_hidden_states.shape[1], None
     if replacing:
         y, *gates = self.norm(h, temb, token_replace_emb, num_tokens)
@@ -85,7 +85,7 @@ def single_block(
         hidden_states=y[:, :boundary], encoder_hidden_states=y[:, boundary:],
         attention_mask=attention_mask, image_rotary_emb=image_rotary_emb,
     )  # fmt: skip
-    y = mlp.after(rejoined(*y))
+    y = mlp.after(concatenated_unless_adjacent(*y))
     h = add(h, self.proj_out(y), gate, index)
     return h[:, :boundary], h[:, boundary:]
 
@@ -97,18 +97,18 @@ def attention(
     """Only the video's tokens are rotated. A single block has no layers of its own for the text."""
     x, text, boundary = hidden_states, encoder_hidden_states, hidden_states.shape[1]
     if text is not None and self.add_q_proj is None:
-        x = rejoined(x, text)
+        x = concatenated_unless_adjacent(x, text)
     q, k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.to_q, self.to_k, self.to_v))
     q, k, rope = normed(q, self.norm_q), normed(k, self.norm_k), diffusers_rope(image_rotary_emb, v)
     if text is None:
         return attend(self, UPSTREAM, rotated(q, rope), rotated(k, rope), v, attention_mask, **DEFAULTS), None
     if self.add_q_proj is None:
-        q, k = (joined(cut(y, boundary), [rope, None]) for y in (q, k))
+        q, k = (concatenated(cut(y, boundary), [rope, None]) for y in (q, k))
     else:
         of_text = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
         text_q, text_k, text_v = (layer(text).unflatten(2, (self.heads, -1)) for layer in of_text)
-        q = joined([q, normed(text_q, self.norm_added_q)], [rope, None])
-        k = joined([k, normed(text_k, self.norm_added_k)], [rope, None])
+        q = concatenated([q, normed(text_q, self.norm_added_q)], [rope, None])
+        k = concatenated([k, normed(text_k, self.norm_added_k)], [rope, None])
         v = torch.cat([v, text_v], 1)
     y, text_y = attend(self, UPSTREAM, q, k, v, attention_mask, **DEFAULTS).tensor_split([boundary], 1)
     y = y if getattr(self, "to_out", None) is None else projected(self, y)

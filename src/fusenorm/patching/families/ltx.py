@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
-from ..streams import add, join, normed, with_table
+from ..streams import add, add_and_normalise, normed, with_table
 
 UPSTREAM = "diffusers.models.transformers.transformer_ltx"
 
@@ -30,7 +30,7 @@ def block(
     y = self.attn2(
         h, encoder_hidden_states=encoder_hidden_states, image_rotary_emb=None, attention_mask=encoder_attention_mask
     )
-    y, h = join(h, y, None, self.norm2, ff_scale, ff_shift)
+    y, h = add_and_normalise(h, y, None, self.norm2, ff_scale, ff_shift)
     return add(h, self.ff(y), ff_gate)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...reference import Modulation
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
-from ..streams import Normed, add, join, normed, with_table
+from ..streams import Normed, add, add_and_normalise, normed, with_table
 from .ltx import interleaved, per_head
 
 UPSTREAM = "diffusers.models.transformers.transformer_ltx2"
@@ -55,7 +55,7 @@ class _Stream:
     def _input(self, norm: str, scale: Modulation | None, shift: Modulation | None) -> Tensor:
         if self.waiting is None:
             return normed(self.h, self._own(norm)).modulated(scale, shift)
-        (y, self.h), self.waiting = join(self.h, *self.waiting, self._own(norm), scale, shift), None
+        (y, self.h), self.waiting = add_and_normalise(self.h, *self.waiting, self._own(norm), scale, shift), None
         return y
 
     def _own(self, name: str) -> Any:

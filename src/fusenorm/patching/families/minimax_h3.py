@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
-from ..streams import Normed, add, join, normed
+from ..streams import Normed, add, add_and_normalise, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_minimax_h3"
 
@@ -19,7 +19,7 @@ def block(
     shift, scale, gate, ff_shift, ff_scale, ff_gate = (t[None] for t in self.adaln_proj(temb))
     index = adaln_indices[None]
     y = self.attn(normed(hidden_states, self.norm1).modulated(scale, shift, index), rotary_emb, attention_mask)
-    y, h = join(hidden_states, y, gate, self.norm2, ff_scale, ff_shift, index)
+    y, h = add_and_normalise(hidden_states, y, gate, self.norm2, ff_scale, ff_shift, index)
     return add(h, self.ff(y), ff_gate, index)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..heads import ADAPTER_KEYWORDS, DEFAULTS, SHARED_ATTENTION, Rope, attend, joined
+from ..heads import ADAPTER_KEYWORDS, DEFAULTS, SHARED_ATTENTION, Rope, attend, concatenated
 from ..rewrite import Rewrite, run_stock
 from ..streams import clipped, feed_forward, normed
 
@@ -53,8 +53,8 @@ def attention(
     text_q, text_k, text_v = (layer(text).unflatten(-1, shape) for layer in of_text)
     q, k = normed(q, self.norm_q), normed(k, self.norm_k)
     ropes = [None, None] if image_rotary_emb is None else [_rope(z) for z in reversed(image_rotary_emb)]
-    q = joined([normed(text_q, self.norm_added_q), q], ropes)
-    k = joined([normed(text_k, self.norm_added_k), k], ropes)
+    q = concatenated([normed(text_q, self.norm_added_q), q], ropes)
+    k = concatenated([normed(text_k, self.norm_added_k), k], ropes)
     v = torch.cat([text_v, v], 1)
     text_y, y = attend(self, UPSTREAM, q, k, v, mask, **DEFAULTS).tensor_split([text.shape[1]], 1)
     y = self.to_out[0](y.contiguous())

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...dispatch.operands import needs_gradient
 from ...norm import Norm, result_dtype, width_of
-from ...operands import needs_gradient
-from ...ops.forms import norm_modulate_as
-from ...recognition import tensor_names, tensors_of
+from ...ops.row.functions import norm_modulate_as
+from ...recognition.attributes import tensor_names, tensors_of
 from ..norms import norm_for, recognised
 from ..rewrite import Rewrite, run_stock
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ...expressions import apart, expression_of, stand_in
-from ...ops.forms import general_rope
+from ...ops.rope.functions import general_rope
+from ...recognition.expressions import apart, expression_of, stand_in
+from ...runtime.dynamo import constant, constant_object, fixed
 from ...runtime.private import STAND_INS
 from ...runtime.trace import record_fallback
-from ...tracing import constant, constant_object, fixed
 from ..rewrite import Rewrite
 from ..slots import has_hub_kernels
 from ..streams import are_plain

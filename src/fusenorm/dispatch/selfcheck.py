@@ -1,0 +1,86 @@
+"""The self-check: does the installed PyTorch still compute what a kernel reproduces?
+
+An operation describes each of its assumptions as a `Check`. The check's trial runs once per device, and the verdict is
+kept here. A table of versions could not do this, because other installed packages change PyTorch's kernels.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.device import capturing, facts
+from ..runtime.launch import Launch, launcher_of
+from ..runtime.tuning import trying
+from .operands import Operands, present, slots_of
+
+_locks: dict[tuple[torch.device, Hashable], threading.Lock] = {}
+_verdicts: dict[tuple[torch.device, Hashable], Hashable] = {}
+
+
+class Postponed(Exception):
+    """The check has not run and cannot now: it would synchronise inside a graph capture."""
+
+
+class Random:
+    """Seeded fp32 input from a generator of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device).normal_(0.3, generator=self._generator)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One assumption about PyTorch's arithmetic.
+
+    Args:
+        key: Checks with equal keys share a verdict.
+        name: Completes "the self-check of ..." and "PyTorch's ... differs" in messages.
+        trial: Runs a kernel and PyTorch on the same input, and returns the verdict. A falsy one means that they differ.
+            Any other is handed back to the operation, so it can say which of several known forms matched.
+        assumed: The verdict where no trial runs: on the interpreter, and with `exact=False`.
+        sums: It is about a summation order, so it cannot hold on a device whose orders are not known.
+    """
+
+    key: Hashable
+    name: str
+    trial: Callable[[Random], Hashable]
+    assumed: Hashable = True
+    sums: bool = True
+
+
+def verdict_of(check: Check, device: torch.device) -> Any:
+    """The first call for a device runs the trial, and warns if it fails. Raises `Postponed` if it cannot run now."""
+    if facts(device).interpreted:
+        return check.assumed
+    key = device, check.key
+    with _locks.setdefault(key, threading.Lock()):
+        if key not in _verdicts:
+            if capturing(device):
+                raise Postponed(f"the self-check of {check.name} cannot run inside a graph capture")
+            # `trying` gives the trial the default launch shapes, and hides it from a `fusenorm tune` in progress.
+            with torch.no_grad(), torch.autocast(device.type, enabled=False), trying({}):
+                _verdicts[key] = check.trial(Random(device))
+            if not _verdicts[key]:
+                warnings.warn(
+                    f"fusenorm: on {device}, PyTorch's {check.name} differs from the kernel's, so PyTorch's runs in "
+                    "its place. Results stay the same; only speed is lost.",
+                    stacklevel=2,
+                )
+        return _verdicts[key]
+
+
+def run_once(launch: Launch, operands: Operands) -> None:
+    """Launch a trial's kernel. The operands include its outputs."""
+    tensors = [t for _, t in present(operands)]
+    launcher_of(launch, tensors[0].device, slots_of(operands))([t.data_ptr() for t in tensors])

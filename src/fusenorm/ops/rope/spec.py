@@ -1,0 +1,28 @@
+"""The rope kernel's compile-time options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Compact RoPE tables, one per axis of a grid. A token's pairs, counted across its heads, take them in turn."""
+
+    count: int
+    pad: int  # this many pairs come first, and are not rotated
+    pad_every: int = 0  # if set, nor are the first `pad` pairs of each head whose number is a multiple of this
+
+
+@dataclass(frozen=True)
+class Rotation:
+    heads: int
+    head_size: int
+    pairs: int
+    interleaved: bool
+    arithmetic: str
+    across_heads: bool
+    shared_tables: bool  # all heads read the same cos and sin
+    widened: bool = False  # compute in fp32, whatever the dtypes
+    axes: Axes | None = None
+    per_channel: bool = False  # the tables have an entry for each channel of a pair, and not one for both

@@ -1,0 +1,59 @@
+"""Recognising a module: by its class if it is PyTorch's own, and otherwise by the operations that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ..runtime.dynamo import constant, fixed
+from .attributes import Reads, tensor_names
+from .expressions import apart
+from .replica import traced_search
+from .search import Candidates, search
+
+_OWN_MODULES = __name__.partition(".")[0] + ".nn"
+
+
+def is_pytorchs(module: nn.Module, cls: type[nn.Module]) -> bool:
+    """Whether the module has the `forward` that PyTorch gave this class, or that of its twin in `fusenorm.nn`."""
+    return (_traced_has_forward if is_dynamo_compiling() else _has_forward)(type(module), cls)
+
+
+def _has_forward(own: type[nn.Module], cls: type[nn.Module]) -> bool:
+    forward = own.forward
+    home = getattr(forward, "__globals__", {}).get("__name__")
+    return issubclass(own, cls) if home == _OWN_MODULES else forward is cls.forward and home == cls.__module__
+
+
+_traced_has_forward = constant(_has_forward)
+
+
+def recognise(
+    module: nn.Module, candidates: Candidates,
+    dtype: torch.dtype | None, shape: Sequence[int] | None, width: int | None, reads: Reads | None,
+) -> Any:  # fmt: skip
+    """The first candidate that runs the same operations as the module. Raises `ValueError` if none does.
+
+    Args:
+        module: Has one input, and at most a weight and a bias.
+        candidates: Yields the functions to try.
+        dtype: The input's. None means the weight's if that has 16 bits, and otherwise that any must do.
+        shape: The input's. With one, the module is accepted only if its call can be skipped unnoticed. That rules out
+            one that sets an attribute, reads one that is not a `setting`, or asks for more than its input's dtype, rank
+            and width.
+        width: The input's last size, where neither `shape` nor the weight gives it.
+        reads: Receives the attributes that the outcome depends on.
+    """
+    names = tensor_names(module)
+    shape = None if shape is None else (*(2,) * (len(shape) - 1), fixed(shape[-1]))
+    if is_dynamo_compiling():
+        if (found := traced_search(module, names, candidates, dtype, shape, fixed(width))) is not None:
+            return found
+        if shape is not None:
+            raise ValueError("norm: the module cannot be recognised while it is compiled")
+    return apart(partial(search, module, names, candidates, dtype, shape, width, {} if reads is None else reads))

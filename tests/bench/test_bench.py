@@ -1,0 +1,235 @@
+"""`fusenorm bench`: every suite at tiny sizes with stand-ins for CUDA, the workers, and stored results."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import fake_gpu
+import pytest
+import torch
+from support import GPU
+from tiny import TINY
+
+from fusenorm import cli
+from fusenorm.bench import backward, cases, first_call, ops, peers, plots, run, suites, sweep, tables, timing, workers
+from fusenorm.bench.case import Case, Maker, least_bytes
+from fusenorm.bench.results import load
+
+TESTS = Path(__file__).parents[1]
+STORED = sorted([*TESTS.glob("stored/results-*.json"), *TESTS.parent.glob("docs/results/*.json")])
+no_gpu = pytest.mark.skipif(GPU, reason="replaces parts of torch.cuda")
+
+MODULATE, ADD = cases.row_cases("Flux {}", partial(cases.flux, 2))
+ROPE = Case("RoPE", "norm_rope", partial(cases.rope, 2, 2, False))
+BROKEN = Case("Broken", "norm_modulate", lambda new: {"x": new(2, 8), "norm": None, "scale": new(3)})
+BOTH = replace(backward.CASES[-1], make=partial(backward._modulated_rms, 4, 64))
+TINY_CASES = {
+    "ops": [MODULATE, BROKEN, ROPE],
+    "sweep": [sweep.WIDTH_CASES[0], *(replace(sweep.ROW_CASES[0], name=f"{n} rows", rows=n, usual=1) for n in (1, 10))],
+    "models": [TINY["wan"], replace(TINY["llama"], new_tokens=2)],
+    "training": [
+        *(backward.Differentiated(case.name, case.op, case.make, case.results) for case in (ADD, ROPE)),
+        BOTH,
+        TINY["wan"],
+    ],
+}
+
+
+@pytest.fixture
+def bench(plain_cpu, monkeypatch, tmp_path):
+    """The command, on the CPU and in this process. `torch.compile` changes nothing."""
+    fake_gpu.install(monkeypatch.setattr)
+    monkeypatch.setenv("FUSENORM_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr(cli.common, "has_gpu", lambda parser: True)
+    monkeypatch.setattr(run, "run", lambda chosen, first, device, real=run.run: real(chosen, first, "cpu"))
+    monkeypatch.setattr(run, "_import", len)
+    monkeypatch.setattr(ops, "host_us", partial(timing.host_us, count=1, rounds=1))
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr("gc.collect", lambda: None)
+    for module in (run, first_call):
+        monkeypatch.setattr(module, "Worker", fake_gpu.InlineWorker)
+    for name, own in TINY_CASES.items():
+        monkeypatch.setitem(suites.SUITES, name, suites.SUITES[name]._replace(cases=own))
+    yield lambda *arguments: cli.main(["bench", *map(str, arguments)])
+    timing._copy_us.cache_clear()
+
+
+@no_gpu
+def test_every_suite_in_one_run(bench, tmp_path, capsys):
+    choice = tmp_path / "bench/inductor/ab/kernel.best_config"
+    choice.parent.mkdir(parents=True)
+    choice.touch()
+    assert bench("all", "--json", tmp_path / "out", "--first-call", "wan", "--plot", tmp_path / "plots") == 1
+    shown = capsys.readouterr().out
+    found = {results["suite"]: results for results in load(tmp_path / "out")}
+    assert not choice.exists()
+
+    assert {suite: list(results["failures"]) for suite, results in found.items() if results["failures"]} == {
+        "ops": ["Broken"]
+    }
+    assert [case["case"] for case in found["ops"]["cases"]] == [MODULATE.name, ROPE.name]
+    assert "- Failed: Broken: " in shown
+    assert not any("skipped" in case for results in found.values() for case in results["cases"])
+
+    first = found["sweep"]["cases"][0]
+    assert first["us"]["fusenorm"] == 1e3 * fake_gpu.MS / timing.rotation(first["bytes"])
+    assert first["extra_bytes"] == 8000 - 2 * 512 * 64
+    assert "ten times 1 rows take 1.00 times as long" in shown
+
+    wan, llama = found["models"]["cases"]
+    assert (set(wan["first_call_s"]), llama["first_call_s"]) == ({"compile", "fusenorm"}, {})
+    assert llama["differing"] == {"eager": 0, "fusenorm": 0}
+
+    *operations, step = found["training"]["cases"]
+    assert all(0 < error < 0.02 for case in operations for error in case["error"].values())
+    assert step["loss"]["fusenorm"] == step["loss"]["eager"] > 0
+    assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"ops", "rows", "models", "training"}
+
+    assert bench("all", "--from", tmp_path / "out") == 0
+    assert capsys.readouterr().out == shown
+
+
+@no_gpu
+def test_results_are_written_as_they_come(bench, monkeypatch, tmp_path):
+    def interrupted(case, device):
+        if case is ROPE:
+            raise KeyboardInterrupt
+        return ops.measure(case, device)
+
+    monkeypatch.setitem(suites.SUITES, "ops", suites.SUITES["ops"]._replace(measure=interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        bench("ops", "--json", tmp_path / "ops.json")
+    assert [case["case"] for case in load(tmp_path / "ops.json")[0]["cases"]] == [MODULATE.name]
+
+
+@no_gpu
+def test_a_peer_is_timed_where_it_works_and_left_out_where_it_fails(bench, monkeypatch, capsys):
+    library = SimpleNamespace(adaln=lambda x, scale, shift, eps: x * float("nan"))
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", library)
+    monkeypatch.setattr(peers.Peer, "installed", property(lambda peer: peer.module == "comfy_kitchen"))
+    assert bench("ops", "--only", "flux", "--only", "rope", "--json") == 0
+    modulate, rope = json.loads(capsys.readouterr().out)["cases"]
+    assert modulate["differing"] == {"eager": 0, "compile": 0, "fusenorm": 0, "comfy_kitchen": 1}
+    assert "rms_rope1" in rope["skipped"]["comfy_kitchen"]
+    assert set(rope["us"]) == {"copy", "eager", "compile", "fusenorm"}
+
+
+def test_the_cases_that_peers_compute():
+    def kinds(peer):
+        return {case.name.partition(",")[0] for case in cases.CASES if peers.PEERS[peer].computes(case)}
+
+    modulations = {f"{name} norm + modulate" for name in ("Wan", "Flux", "Transposed")}
+    assert kinds("liger") == modulations | {cases.ADD_RMS}
+    assert kinds("comfy_kitchen") == modulations | {"RoPE"}
+    assert peers.PEERS["liger"].computes(backward.CASES[-1])
+
+
+def test_comfy_kitchens_rotation_matrices_give_the_references_rotation():
+    arguments = ROPE.make(Maker("cpu"))
+    _, (x, rotations, _, _) = peers.PEERS["comfy_kitchen"].translate(ROPE.op, arguments)
+    got = (rotations.float() @ x.float().unflatten(-1, (-1, 2, 1))).flatten(3)
+    torch.testing.assert_close(got, ROPE.eager(**arguments | {"norm": None}).float(), atol=0.05, rtol=0.02)
+
+
+def test_a_worker_outlives_an_error_and_is_replaced_if_it_ends(monkeypatch):
+    worker = workers.Worker({"FUSENORM_TEST": "set"})
+    try:
+        assert (worker(partial(os.getenv, "FUSENORM_TEST")), os.getenv("FUSENORM_TEST")) == ("set", None)
+        first = worker(os.getpid)
+        with pytest.raises(workers.Failed, match="ValueError: invalid literal"):
+            worker(partial(int, "x"))
+        assert worker(os.getpid) == first
+        with pytest.raises(workers.Failed, match="ended with status 3"):
+            worker(partial(os._exit, 3))
+        monkeypatch.setattr(worker, "_start", partial(sys.exit, "starting another"))  # which would take seconds
+        with pytest.raises(SystemExit, match="starting another"):
+            worker(os.getpid)
+    finally:
+        worker.close()
+
+
+def test_jobs_run_side_by_side_only_as_far_as_memory_allows():
+    running, together = {}, []
+
+    class Watched(fake_gpu.InlineWorker):
+        def submit(self, call):
+            running[self] = call()
+            together.append(sorted(running.values()))
+            super().submit(call)
+
+        def result(self):
+            del running[self]
+            return super().result()
+
+    jobs = [workers.Job("", partial(abs, size), size) for size in (6, 5, 20, 3, 1)]
+    workers.side_by_side(jobs, [Watched({}), Watched({})], 10)
+    assert together == [[6], [3, 6], [5], [1, 5], [20]]
+
+
+def test_case_names_are_unique():
+    for suite in suites.SUITES.values():
+        assert len({case.name for case in suite.cases}) == len(suite.cases)
+
+
+def test_the_sweeps_sizes():
+    assert len(sweep.WIDTH_CASES) == 3 * 20 * 4
+    assert all(abs(least_bytes(case) / 200e6 - 1) < 0.002 for case in sweep.WIDTH_CASES if case.rows > 512)
+    for case in sweep.CASES:
+        assert case.make(Maker("meta", fill=False))["x"].numel() == case.rows * case.width
+        assert case.usual is None or {1, case.usual, 10 * case.usual} <= {
+            other.rows for other in sweep.ROW_CASES if other.series == case.series
+        }
+
+
+def test_a_backwards_least_bytes():
+    tensors = {case.name: backward.moved_bytes(case) for case in backward.CASES}
+    assert tensors["Backward: Flux norm + modulate, 4096 x 3072"] == 2 * (3 * 4096 + 4) * 3072
+    assert tensors["Backward: Flux add + norm + modulate, 4096 x 3072"] == 2 * (6 * 4096 + 6) * 3072
+    assert backward.moved_bytes(backward.CASES[-1]) == 2 * (5 * 16384 + 9) * 3072
+
+
+def test_the_sweeps_checks(capsys):
+    def entry(rows, eager, fusenorm, extra=0):
+        place = {"case": f"{rows} rows", "series": "A", "rows": rows, "width": 8, "usual_rows": 100}
+        times = {"copy": rows, "eager": eager, "fusenorm": fusenorm}
+        return place | {"bytes": 2e6 * rows, "path": "kernel", "us": times, "extra_bytes": extra}
+
+    entries = [entry(1, 4, 5), entry(100, 500, 125, extra=64), entry(1000, 5000, 1050)]
+    tables.show({"suite": "sweep", "environment": {}, "cases": entries})
+    assert {
+        "- Of 2 cases over 100 MB, 1 are below 90% of the limit. The least: 80.0% (100 rows); 95.2% (1000 rows)",
+        "- Of 3 cases, 1 are slower than eager. The worst takes 1.25 of eager's time (1 rows)",
+        "- A: ten times 100 rows take 8.40 times as long",
+        "- Memory beyond the outputs: up to 64 bytes (100 rows)",
+    } <= set(capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+def test_stored_results_open_whole(path, capsys):
+    assert cli.main(["bench", "all", "--from", str(path)]) == 0
+    shown, (results,) = capsys.readouterr().out, load(path)
+    for case in results["cases"]:
+        if results["suite"] != "sweep" or case["usual_rows"]:
+            row = shown[shown.index(f"| {case['case']} |") :]
+            times = (case.get("us") or case["ms"]).values()
+            assert all(f"| {time:.1f}" in row or f"| {time:.0f}" in row for time in times)
+    if results["suite"] == "models":
+        ((_, figure),) = plots.figures(results)
+        assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [c["case"] for c in results["cases"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format": 2}, "has format 2"), ({"suite": "ops"}, "no results of models"), ({"cases": None}, "does not hold")],
+)
+def test_results_that_cannot_be_shown_are_named(change, message, tmp_path, capsys):
+    changed = load(TESTS / "stored/results-1-models.json")[0] | change
+    (tmp_path / "results.json").write_text(json.dumps({key: v for key, v in changed.items() if v is not None}))
+    with pytest.raises(SystemExit):
+        cli.main(["bench", "models", "--from", str(tmp_path)])
+    assert message in capsys.readouterr().err

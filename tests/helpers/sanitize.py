@@ -1,0 +1,193 @@
+"""Launch each branch of each kernel once, at small and ragged sizes, for compute-sanitizer.
+
+    export PYTHONPATH=src PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    for tool in memcheck racecheck; do
+        compute-sanitizer --tool $tool --kernel-name-exclude kns=last_dim_kernel python tests/helpers/sanitize.py
+    done
+
+With no caching each tensor is an allocation of its own, so a step outside it is seen. The excluded kernels
+are PyTorch's own for weight norm, which give the expected values here and read past their operands.
+`sanitize.py I N` runs the I-th of N parts, counted from 0.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from support import BF16, DEVICE, FP32, as_tuple, assert_same_bits, cuda_arithmetic
+
+import fusenorm
+from fusenorm import Norm, reference
+from fusenorm.bench import contracts
+from fusenorm.compat import sglang, wangp
+from fusenorm.ops.activation.functions import activation
+from fusenorm.ops.activation.operands import FUNCTIONS
+from fusenorm.ops.rope.functions import general_rope
+from fusenorm.ops.rope.operands import RopeOperands, RopeOptions
+from fusenorm.ops.rope.plan import ROPE
+
+
+class Case(NamedTuple):
+    name: str
+    fused: Callable
+    eager: Callable
+    arguments: dict
+
+
+def cases(device):
+    def new(*shape, dtype=BF16):
+        return torch.randn(shape, device=device).to(dtype)
+
+    def wide(*shape):
+        return new(*shape, dtype=FP32)
+
+    def leaf(*shape):
+        return wide(*shape).requires_grad_()
+
+    def index(entries, *shape):
+        return torch.randint(entries, shape, device=device)
+
+    def op(function, name, **arguments):
+        return Case(f"{function}: {name}", getattr(fusenorm, function), getattr(reference, function), arguments)
+
+    def compat(function, name, **arguments):
+        return Case(f"{function.__name__}: {name}", function, getattr(contracts, function.__name__), arguments)
+
+    def block(name, norm, length, width, make=new, **changes):
+        arguments = {"residual": make(2, length, width), "x": make(2, length, width)}
+        arguments |= {table: make(2, 1, width) for table in ("gate", "scale", "shift")}
+        return op("add_norm_modulate", name, norm=norm, **arguments | changes)
+
+    def in_place(case, **outputs):
+        case.arguments.update({output: case.arguments[name] for output, name in outputs.items()})
+        return case
+
+    def indexed(make, width):
+        return {table: make(2, 3, width) for table in ("gate", "scale", "shift")} | {"index": index(3, 2, 5)}
+
+    def turn(name, heads, size, pairs, interleaved, norm=None, table_heads=1, make=new, **options):
+        tables = {table: wide(3, table_heads, pairs) for table in ("cos", "sin")}
+        arguments = {"x": make(2, 3, heads, size), "interleaved": interleaved, "norm": norm}
+        return op("norm_rope", name, **arguments | tables | options)
+
+    def per_channel(interleaved, make=new):
+        def eager(x, cos, sin, interleaved, per_channel):
+            options = RopeOptions("norm_rope", None, interleaved, False, "separate", per_channel=per_channel)
+            return ROPE.reference(options, RopeOperands(x, cos, sin))
+
+        arguments = {"x": make(2, 3, 3, 24), "cos": wide(3, 1, 20), "sin": wide(3, 1, 20), "interleaved": interleaved}
+        return Case("norm_rope: per channel", general_rope, eager, arguments | {"per_channel": True})
+
+    def by_axes(grid, heads, size, pad):
+        widths = [len(range(a, heads * size // 2 - pad, len(grid))) for a in range(len(grid))]
+        cos, sin = ([new(n, width) for n, width in zip(grid, widths, strict=True)] for _ in range(2))
+        cache = SimpleNamespace(num_attention_heads=heads, pad_size=pad, rope_axes=range(len(grid)))
+        layout = SimpleNamespace(grid_sizes=grid, axis_cos=cos, axis_sin=sin)
+        x = new(1, torch.Size(grid).numel(), heads * size)
+        return compat(wangp.split_rope, f"{len(grid)} axes", x=x, cache=cache, layout=layout)
+
+    def weight(name, shape, dim):
+        return op("weight_norm", name, v=leaf(*shape), g=leaf(shape[dim]), dim=dim)
+
+    def activated(name, function, **arguments):
+        def eager(x, factor=1):
+            return (FUNCTIONS[function](x) if function else x) * factor
+
+        return Case(f"activation: {name}", partial(activation, function), eager, arguments)
+
+    yield op("gated_add", "split along the row", residual=new(3, 1031), x=new(3, 1031), gate=new(1031))
+    yield op("gated_add", "transposed", residual=new(70, 131).T, x=new(131, 70), gate=(wide(70), new(131, 1)))
+    yield block("many rows to a program", Norm("layer", new(72), new(72)), 9, 72)
+    yield block("held in pieces", Norm("rms", new(1156)), 3, 1156, rounding="once")
+    yield block("the written-out order", Norm("rms_unfused", new(1156)), 9, 1156)
+    yield op("norm_modulate", "an odd width", x=new(5, 67)[:, ::2], norm=Norm("rms_unfused"), shift=new(35)[1:])
+    yield block("indexed", Norm("layer"), 5, 72, **indexed(new, 72))
+    yield block("transposed", Norm("layer"), 19, 1156, residual=new(2, 1156, 19).mT)
+    yield op("norm_modulate", "transposed, even", x=new(72, 24).T, norm=Norm("layer"), scale=new(72))
+    yield op("norm_modulate", "transposed, streamed", x=new(5124, 3).T, norm=Norm("rms"))
+    yield in_place(block("in place", Norm("rms"), 3, 72), out="x", residual_out="residual")
+    yield in_place(block("streamed, in place", Norm("rms"), 1, 16388), out="residual", residual_out="x")
+    tables = {f"{table}{i}": new(2, 72) for table in ("scale", "shift", "gate") for i in (0, 1)}
+    others = {"weight": None, "bias": None, "index": index(2, 2, 5), "eps": 1e-6}
+    yield compat(sglang.fuse_layernorm_scale_shift_gate_select01_kernel, "passed", x=new(2, 5, 72), **tables, **others)
+
+    yield turn("per head", 5, 72, 36, True, Norm("rms", new(72)), arithmetic="complex")
+    yield turn("partial, tables per head", 3, 72, 10, True, table_heads=3)
+    yield turn("halves, partial", 5, 72, 20, False, Norm("layer", new(72), new(72)), arithmetic="addcmul")
+    yield turn("a head in pieces", 2, 1156, 578, True, Norm("rms"))
+    yield turn("across held heads", 17, 4, 2, True, Norm("rms", new(68)), across_heads=True)
+    yield turn("across heads, halves", 17, 68, 30, False, Norm("rms", new(1156)), across_heads=True)
+    apart = new(2, 3, 3, 24).transpose(1, 2)
+    yield turn("across heads that lie apart", 3, 24, 12, True, Norm("rms"), x=apart, across_heads=True)
+    yield in_place(turn("in place", 9, 72, 24, True, Norm("rms")), out="x")
+    yield in_place(turn("halves, in place", 9, 72, 24, False, Norm("rms")), out="x")
+    yield per_channel(True)
+    yield per_channel(False)
+    yield by_axes((2, 1, 3), 5, 24, 7)
+    yield by_axes((3,), 3, 6, 0)
+
+    yield activated("gated", "silu", x=new(3, 1031), factor=new(3, 1031))
+    yield activated("into a slice", "gelu tanh", x=new(19, 72), out=new(19, 80)[:, 8:])
+    yield activated("a copy", None, x=new(19, 7), out=new(19, 9)[:, 2:])
+
+    yield weight("first", (5, 300), 0)
+    yield weight("first, looped", (2, 8200), 0)
+    yield weight("first, in two stages", (2, 33001), 0)
+    yield weight("last", (70, 9), 1)
+    yield weight("last, in two stages", (1100, 5), 1)
+    yield weight("last, many long columns", (1030, 1027), 1)
+
+    yield block("backward, many rows to a tile", Norm("layer", leaf(72), leaf(72)), 9, 72, leaf)
+    yield block("backward, in pieces", Norm("rms", leaf(1156)), 3, 1156, leaf, rounding="once", scale=leaf(2, 3, 1156))
+    yield block("backward, indexed", Norm("rms"), 5, 72, leaf, **indexed(leaf, 72))
+    yield op("gated_add", "backward", residual=leaf(3, 1031), x=leaf(3, 1031), gate=(leaf(1031), leaf(3, 1031)))
+    yield turn("backward, per head", 5, 72, 20, True, Norm("rms", leaf(72)), make=leaf)
+    yield turn("backward, across heads", 3, 24, 10, False, Norm("rms", leaf(72)), make=leaf, across_heads=True)
+    yield per_channel(True, leaf)
+
+
+def evaluate(function, arguments):
+    """The results, and the gradients of whatever needs them."""
+    norm = arguments.get("norm") or Norm("rms")
+    given = [t for value in (*arguments.values(), norm.weight, norm.bias) for t in as_tuple(value)]
+    leaves = [t for t in given if getattr(t, "requires_grad", False)]
+    with torch.autograd.set_multithreading_enabled(False):  # `trace` sees its own thread
+        results = as_tuple(function(**arguments))
+        incoming = [torch.arange(t.numel(), device=t.device).view(t.shape).sin() for t in results]
+        return results, torch.autograd.grad(results, leaves, incoming) if leaves else ()
+
+
+def check(case):
+    inputs = {name: value for name, value in case.arguments.items() if name not in ("out", "residual_out")}
+
+    def eager(**inputs):
+        return case.eager(**inputs | ({"x": inputs["x"].clone()} if case.fused is wangp.split_rope else {}))
+
+    want_grads = evaluate(eager, inputs)[1]
+    with cuda_arithmetic():
+        with torch.no_grad():
+            want = as_tuple(eager(**inputs))
+        with fusenorm.trace() as calls:
+            got, grads = evaluate(case.fused, case.arguments)
+    assert [call.path for call in calls] == ["kernel"] * (1 + bool(grads)), calls
+    for result, expected in zip(got, want, strict=True):
+        assert_same_bits(result.detach(), expected)
+    torch.testing.assert_close(grads, want_grads, rtol=1e-3, atol=1e-3)
+
+
+def main(part=0, parts=1):
+    torch.manual_seed(0)
+    chosen = list(cases(DEVICE))[part::parts]
+    for case in chosen:
+        print(case.name, flush=True)
+        check(case)
+    print(f"{len(chosen)} cases ran on kernels and gave PyTorch's results")
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("sanitize.py needs a CUDA GPU")
+    main(*map(int, sys.argv[1:]))
