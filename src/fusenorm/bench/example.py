@@ -6,11 +6,12 @@ import importlib
 import inspect
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from .autoencoders import GEOMETRIES, Geometry, decode_inputs, encode_inputs
 from .case import tensors_in
 from .inputs import INPUTS, Sizes, Source
 
@@ -22,6 +23,10 @@ class Example:
     config: dict[str, Any] = field(hash=False)
     sizes: Sizes = field(default_factory=Sizes)
     new_tokens: int = 0  # if set, a pass generates this many
+    method: Literal["forward", "decode", "encode"] = "forward"  # which one a pass calls
+    attributes: dict[str, Any] = field(default_factory=dict, hash=False)  # set on the model, such as `use_tiling`
+    dtype: torch.dtype = torch.bfloat16  # in which the benchmark runs it
+    compiled: bool = True  # whether the benchmark also times `torch.compile` of a diffusers model
 
     def build(self, dtype: torch.dtype, device: str) -> Any:
         """The model, with the dtypes that `from_pretrained` gives: buffers and a few modules stay fp32."""
@@ -34,6 +39,7 @@ class Example:
                 if parameter.ndim == 1 or not parameter.any():  # ones and zeros would hide a wrong rounding
                     parameter.data += 0.1 * torch.randn_like(parameter)
                 parameter.data = parameter.data.to(torch.float32 if kept & set(name.split(".")) else dtype)
+        vars(model).update(self.attributes)
         return model.eval().requires_grad_(False)
 
     def unprepared(self, device: str) -> nn.Module:
@@ -45,23 +51,30 @@ class Example:
 
     def inputs(self, dtype: torch.dtype, device: str) -> dict[str, Any]:
         """The same values on every call and every device. Raises `LookupError` if their layout is not known."""
-        cls = self._class()
-        if self.is_diffusers:
-            defaults = {name: p.default for name, p in inspect.signature(cls.__init__).parameters.items()}
-            kind, config = cls.__name__, SimpleNamespace(**defaults | self.config)
-        else:
-            kind, config = cls.main_input_name, cls.config_class(**self.config)
+        cls, config, new = self._class(), self._whole_config(), Source(dtype, device)
+        if self.method == "decode":
+            return decode_inputs(new, config, self.sizes, self.geometry)
+        if self.method == "encode":
+            return encode_inputs(new, self.sizes, self.geometry)
+        kind = cls.__name__ if self.is_diffusers else cls.main_input_name
         if kind not in INPUTS:
             raise LookupError(f"fusenorm cannot make example inputs for a {cls.__name__}")
-        inputs = INPUTS[kind](Source(dtype, device), config, self.sizes)
+        inputs = INPUTS[kind](new, config, self.sizes)
         decodes = "decoder_input_ids" in inspect.signature(cls.forward).parameters and not self.new_tokens
         return inputs | ({"decoder_input_ids": torch.ones(self.sizes.batch, 8).long().to(device)} if decodes else {})
 
     def run(self, model: Any, inputs: dict[str, Any]) -> tuple[Tensor, ...]:
-        """Every tensor that one pass returns. For generation, those are the tokens and each step's logits."""
+        """Every tensor that one pass returns.
+
+        An encode gives its distribution's parameters, and generation gives the tokens and each step's logits.
+        """
+        if "decoder_inject_noise" in self.config:  # LTX draws it from the global generator
+            torch.manual_seed(0)
         with torch.no_grad():
+            if self.method == "encode":
+                return (model.encode(**inputs).latent_dist.parameters,)
             if not self.new_tokens:
-                return tuple(tensors_in(model(**inputs)))
+                return tuple(tensors_in((model.decode if self.method == "decode" else model)(**inputs)))
             lengths = {"min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
             done = model.generate(
                 **inputs, **lengths, do_sample=False, output_logits=True, return_dict_in_generate=True
@@ -71,6 +84,19 @@ class Example:
     @property
     def is_diffusers(self) -> bool:
         return self.cls.startswith("diffusers.")
+
+    @property
+    def geometry(self) -> Geometry:
+        """An autoencoder's."""
+        return GEOMETRIES[self._class().__name__](self._whole_config())
+
+    def _whole_config(self) -> Any:
+        """With the class's defaults filled in."""
+        cls = self._class()
+        if not self.is_diffusers:
+            return cls.config_class(**self.config)
+        defaults = {name: p.default for name, p in inspect.signature(cls.__init__).parameters.items()}
+        return SimpleNamespace(**defaults | self.config)
 
     def _class(self) -> Any:
         package, name = self.cls.split(".")

@@ -16,7 +16,7 @@ Inputs = dict[str, Any]
 @dataclass(frozen=True)
 class Sizes:
     batch: int = 1
-    grid: tuple[int, int, int] = (1, 32, 32)  # tokens: frames, rows and columns
+    grid: tuple[int, int, int] = (1, 32, 32)  # frames, rows and columns: of tokens, or of latents in a VAE or UNet
     text: int = 512  # tokens
     per_token: bool = False  # the first frame is a clean image, with a timestep of its own
     padded: bool = False  # the last item's text ends in padding
@@ -143,6 +143,21 @@ def _minimax_h3(new: Source, c: Any, s: Sizes) -> Inputs:
     }
 
 
+def _unet(new: Source, c: Any, s: Sizes) -> Inputs:
+    labels = {"class_labels": torch.zeros(s.batch).long().to(new.device)} if c.num_class_embeds else {}
+    return {"sample": new(s.batch, c.in_channels, *s.grid[1:]), "timestep": new.steps(s.batch)} | labels
+
+
+def _conditioned_unet(new: Source, c: Any, s: Sizes) -> Inputs:
+    text = new(s.batch, s.text, c.encoder_hid_dim or c.cross_attention_dim)
+    inputs = _unet(new, c, s) | {"encoder_hidden_states": text}
+    if c.addition_embed_type == "text_time":  # SDXL also takes the pooled text, and the image's size and crop
+        sizes = torch.tensor([[1024, 1024, 0, 0, 1024, 1024]] * s.batch).to(new.device, new.dtype)
+        pooled = new(s.batch, c.projection_class_embeddings_input_dim - sizes.shape[1] * c.addition_time_embed_dim)
+        inputs["added_cond_kwargs"] = {"text_embeds": pooled, "time_ids": sizes}
+    return inputs
+
+
 def _tokens(new: Source, c: Any, s: Sizes) -> Inputs:
     ids = torch.randint(3, c.get_text_config().vocab_size, (s.batch, s.text), generator=new.generator)
     return {"input_ids": ids.to(new.device), "attention_mask": torch.ones_like(ids, device=new.device)}
@@ -165,6 +180,8 @@ INPUTS: dict[str, Callable[[Source, Any, Sizes], Inputs]] = {
     "LTXVideoTransformer3DModel": _ltx,
     "LTX2VideoTransformer3DModel": _ltx2,
     "MiniMaxH3Transformer3DModel": _minimax_h3,
+    "UNet2DModel": _unet,
+    "UNet2DConditionModel": _conditioned_unet,
     "AutoencoderOobleck": lambda new, c, s: {"sample": new(s.batch, c.audio_channels, 16 * s.tokens)},
     "input_ids": _tokens,
     "input_values": lambda new, c, s: {"input_values": new(s.batch, 32 * s.tokens)},
