@@ -162,7 +162,7 @@ def test_without_pytorchs_weight_norm_operators_their_formulas_run(shape, dim, m
 def test_a_call_of_a_module_looks_at_no_other_hooks():
     names = {name for name in nn.Module._call_impl.__code__.co_names if name.endswith("_hooks")}
     names -= {"_global_forward_hooks_always_called"}
-    assert names == {prefix + name for prefix in ("", "_global") for name in slots._HOOKS}
+    assert names == {name for name in slots.is_plain.__code__.co_names if name.endswith("_hooks")}
     assert set(nn.Module._wrapped_call_impl.__code__.co_names) == {"_compiled_call_impl", "_call_impl"}
 
 
@@ -224,4 +224,5 @@ def test_hub_kernels_that_are_kept_in_an_unknown_place_stay():
 def test_a_processors_fingerprint_covers_the_names_of_its_attention_settings(name):
     """So a release that renames one changes the fingerprint, and that attention stays unpatched."""
     source = inspect.getsource(pkgutil.resolve_name(name))
-    assert "self._attention_backend" in source and "self._parallel_config" in source
+    if not name.endswith(".AttnProcessor2_0.__call__"):  # which calls PyTorch's attention itself
+        assert "self._attention_backend" in source and "self._parallel_config" in source

@@ -1,4 +1,4 @@
-"""Activations that are gated, or that end up beside an attention's result."""
+"""Activations that are gated, or that are concatenated to an attention's result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .streams import are_plain
 
 
 class Activated(NamedTuple):
-    """`function(x) * factor`, left for the next operation to compute. With no function, x is the result."""
+    """`function(x) * factor`, deferred until its destination is known. With no function, x is the result."""
 
     x: Tensor
     function: str | None = None
@@ -25,7 +25,7 @@ class Activated(NamedTuple):
         return self.x if self.function is None else activation(self.function, self.x, self.factor)
 
     def after(self, first: Tensor) -> Tensor:
-        """`first` and then this, concatenated along the last dimension. Both are written straight into the result."""
+        """`first` and this, concatenated along the last dimension. Both are written straight into the result."""
         x, width = self.x, first.shape[-1]
         if self.function is None or first.dtype != x.dtype or first.shape[:-1] != x.shape[:-1] or not are_plain(first):
             return torch.cat([first, self.computed()], -1)
@@ -35,15 +35,20 @@ class Activated(NamedTuple):
         return out
 
 
-def activated(x: Tensor, module: Any, factor: Tensor | None = None) -> Activated:
-    """A module that cannot be fused is called now, so modules run in upstream's order."""
+def activated(x: Tensor, module: Any, factor: Tensor | None = None, function: str | None = None) -> Activated:
+    """A module that cannot be fused is called now, so modules run in upstream's order.
+
+    `module` may also be a method whose source is known. Then `function` names what it computes.
+    """
     fits = are_plain(x, factor) and x.itemsize == 2 and (factor is None or factor.shape == x.shape)
-    if fits and is_plain(module) and (function := _function_of(module)):
+    if fits and (function := function or _function_of(module)):
         return Activated(x, function, factor)
     return Activated(module(x) if factor is None else module(x) * factor)
 
 
 def _function_of(module: Any) -> str | None:
+    if not is_plain(module):
+        return None
     if is_pytorchs(module, nn.SiLU):
         return None if module.inplace else "silu"
     name = f"gelu {module.approximate}" if is_pytorchs(module, nn.GELU) else None

@@ -1,4 +1,4 @@
-"""Which `Norm` stands for a call of a module. It is asked on every call, so what recognition found is kept."""
+"""Which `Norm` stands for a call of a module. Every call asks, so the outcome of recognition is cached."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from ..norm import Norm, as_run, norm_of_module, width_of
 from ..recognition.attributes import Reads, setting, tensor_names, tensors_of
 from ..recognition.modules import is_pytorchs
 from ..runtime.cache import MOST_ENTRIES, remember
+from ..runtime.device import DTYPES
+from ..runtime.dynamo import autocasts
 from ..runtime.trace import record_fallback
 from .slots import is_plain
 
@@ -58,6 +60,8 @@ def _attempt(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None,
 
 def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Norm | str:
     """The `Norm` that gives what the module's `forward` gives for x, cast to `dtype`, or why there is none."""
+    if dtype is None and type(module) is nn.LayerNorm and (usual := _usual_layer_norm(module, x)) is not None:
+        return usual
     dtype = dtype or x.dtype
     norm = recognised(module, dtype, x.shape) if x.ndim and x.is_floating_point() and dtype != torch.float64 else None
     if norm is None:
@@ -65,8 +69,25 @@ def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> 
     return as_run(norm, x, dtype, norm.kind == "layer" and is_pytorchs(module, nn.LayerNorm))
 
 
+def _usual_layer_norm(module: nn.LayerNorm, x: Tensor) -> Norm | None:
+    """A shortcut for the commonest call: one dtype throughout, and no autocast. None if this call is another."""
+    if is_dynamo_compiling() or not is_pytorchs(module, nn.LayerNorm) or is_autocast(x):
+        return None
+    weight, bias, dtype = module.weight, module.bias, x.dtype
+    alike = dtype in DTYPES and (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
+    fits = x.ndim and module.normalized_shape == (x.shape[-1],)
+    return Norm("layer", weight, bias, module.eps) if alike and fits else None
+
+
+def is_autocast(x: Tensor) -> bool:
+    """`autocasts` for x's device, at a fraction of the cost for a CUDA or CPU tensor. Not for traced code."""
+    if x.is_cuda or x.is_cpu:
+        return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    return autocasts(x.device.type)
+
+
 def bypass(module: nn.Module | None, x: Tensor, dtype: torch.dtype | None = None) -> Norm | None:
-    """The `Norm` to fuse in place of calling the module on x. None if it has to be called, and `trace` hears why."""
+    """The `Norm` to fuse in place of calling the module on x. None if it has to be called, and `trace` is told why."""
     if module is None or type(module) is nn.Identity:
         return None
     found = norm_for(module, x, dtype) if is_plain(module) else "it has hooks, or its forward was replaced"

@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from ..runtime.dynamo import constant_object
 from . import families
 from .heads import SHARED_ATTENTION
-from .leaves import adaln, norm, rope, swiglu, weight_norm
+from .leaves import adaln, glu, norm, rope, weight_norm
 from .rewrite import Rewrite
 
-REWRITES = (*families.REWRITES, *adaln.REWRITES, swiglu.REWRITE, weight_norm.PARAMETRIZATION)
+REWRITES = (*families.REWRITES, *adaln.REWRITES, *glu.REWRITES, weight_norm.PARAMETRIZATION)
 FUNCTIONS = sorted({weight_norm.HOOK, *(name for rewrite in REWRITES for name in rewrite.functions)})
 
 
@@ -26,17 +26,18 @@ def rewrite_of(module: nn.Module) -> Rewrite | None:
     rewrites = _rewrites_of(cls, cls.forward)
     if not rewrites or rewrites[0].processor is None:
         return rewrites[0] if rewrites else None
-    return _choice(rewrites, type(getattr(module, "processor", None)))
+    processor: Any = type(getattr(module, "processor", None))
+    return _choice(cls, cls.forward, processor)
 
 
 @constant_object
 def _traced_choice(cls: Any, processor: type) -> Rewrite | None:
-    rewrites = _rewrites_of(cls, cls.forward)
-    return _choice(rewrites, processor) if rewrites else None
+    return _choice(cls, cls.forward, processor) if _rewrites_of(cls, cls.forward) else None
 
 
-def _choice(rewrites: list[Rewrite], processor: Any) -> Rewrite | None:
-    processors = _names(processor)
+@functools.lru_cache(maxsize=1024)
+def _choice(cls: type, forward: Any, processor: Any) -> Rewrite | None:
+    rewrites, processors = _rewrites_of(cls, forward), _names(processor)
     default = None if rewrites[0].cls == SHARED_ATTENTION else rewrites[0]  # most models that use it have no rewrite
     return next((rewrite for rewrite in rewrites if rewrite.processor in processors), default)
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.dynamo import constant, constant_object
-from ..runtime.trace import Call, record, record_fallback
+from ..runtime.trace import Call, listeners, record, record_fallback
+from . import slots
 from .fingerprints import is_known
 
 
@@ -36,9 +37,13 @@ class Rewrite:
     processor: str | None = None
     ignored: tuple[str, ...] = ()
     _parameters: frozenset[str] = field(init=False)
+    _helpers: tuple[tuple[str, str | None, str], ...] = field(init=False)  # `also`, as (name, module, attribute)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_parameters", frozenset(list(inspect.signature(self.forward).parameters)[1:]))
+        parts = [(name, *name.rsplit(".", 1)) for name in self.also]
+        helpers = [(name, None if owner == self.cls else owner, attribute) for name, owner, attribute in parts]
+        object.__setattr__(self, "_helpers", tuple(helpers))
 
     @property
     def functions(self) -> tuple[str, ...]:
@@ -53,23 +58,45 @@ class Rewrite:
             return f"the source of {_name(type(module))}.forward is not one that this fusenorm knows"
         if self.processor and not knows_method(cls := type(module.processor), "__call__", f"{self.processor}.__call__"):
             return f"the source of its processor, {_name(cls)}, is not one that this fusenorm knows"
-        for name in self.also:
-            owner, _, attribute = name.rpartition(".")
-            function = getattr(module if owner == self.cls else sys.modules.get(owner), attribute, None)
+        for name, owner, attribute in self._helpers:
+            function = getattr(module if owner is None else sys.modules.get(owner), attribute, None)
             function = function.__func__ if isinstance(function, MethodType) else function
             if not (isinstance(function, FunctionType) and _knows_function(function, name)):
                 return f"the source of {attribute} is not one that this fusenorm knows"
         return None
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = {name: value for name, value in kwargs.items() if name not in self.ignored}
-        if unknown := [name for name in given if name not in self._parameters]:
-            return run_stock(module, f"it was given {min(unknown)}", *args, **kwargs)
+        given = kwargs
+        if kwargs and [name for name in kwargs if name not in self._parameters]:
+            given = {name: value for name, value in kwargs.items() if name not in self.ignored}
+            if unknown := [name for name in given if name not in self._parameters]:
+                return run_stock(module, f"it was given {min(unknown)}", *args, **kwargs)
         if len(args) > len(self._parameters):
             return run_stock(module, "it was given more arguments than usual", *args, **kwargs)
-        if any(isinstance(t, Tensor) and t.dtype == torch.float64 for t in (*args, *given.values())):
-            return run_stock(module, "it runs in float64", *args, **kwargs)
+        for t in (*args, *given.values()):
+            if t is not None and isinstance(t, Tensor) and t.dtype == torch.float64:
+                return run_stock(module, "it runs in float64", *args, **kwargs)
         return self.forward(module, *args, **given)
+
+
+@dataclass(frozen=True)
+class OptionalRewrite(Rewrite):
+    """For a class that many models use, each in its own way. A module with other settings is not recognised.
+
+    So that module pays for no guard, and does not make `strict=True` raise.
+
+    Args:
+        unfit: Why the module's settings are not those that `forward` was written for, or None.
+        quiet: A module with an obstacle or a replaced `forward` is not recognised either, and so not reported.
+    """
+
+    unfit: Callable[[Any], str | None] = field(kw_only=True)
+    quiet: bool = False
+
+    def recognises(self, module: nn.Module) -> bool:
+        if self.obstacle(module) or not slots.holding(module, slots.is_original, slots.is_patched):
+            return not self.quiet
+        return not self.unfit(module)
 
 
 def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +105,8 @@ def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> A
     if is_dynamo_compiling():
         record_fallback(_name(cls), reason)
         return _forward(cls)(module, *args, **kwargs)
-    record(Call(cls.__name__, "torch", reason))
+    if listeners.get():
+        record(Call(cls.__name__, "torch", reason))
     return cls.forward(module, *args, **kwargs)
 
 

@@ -15,8 +15,6 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
 
 class Patch:
     """The base of what `patch` installs."""
@@ -56,11 +54,17 @@ def is_patched(module: nn.Module, forward: Any) -> bool:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether calling the module would run its class's `forward`, or fusenorm's stand-in for it, and nothing else."""
-    if any(getattr(module, name, True) or getattr(torch_module, "_global" + name, True) for name in _HOOKS):
+    try:
+        watched = (
+            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+            or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+            or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
+            or module._compiled_call_impl is not None
+        )  # fmt: skip
+    except AttributeError:
         return False
     forward = module.forward
-    compiled = getattr(module, "_compiled_call_impl", True) is not None
-    return not compiled and (is_original(module, forward) or is_patched(module, forward))
+    return not watched and (is_original(module, forward) or is_patched(module, forward))
 
 
 def has_hub_kernels(module: nn.Module) -> bool:

@@ -21,7 +21,7 @@ from .slots import is_plain
 
 @dataclass(eq=False)  # Dynamo in 2.10 cannot read a property of a named tuple
 class Normed:
-    """`norm(x)`, left for the next operation to compute. Each of several uses computes it again, and saves only x."""
+    """`norm(x)`, deferred so that the next operation can fuse it. Each use recomputes it, and autograd saves only x."""
 
     x: Tensor
     norm: Norm | None = None
@@ -44,15 +44,15 @@ def normed(x: Tensor, module: Any) -> Normed:
 
 
 def add(h: Tensor, branch: Tensor, gate: Modulation | None = None, index: Tensor | None = None) -> Tensor:
-    return gated_add(h.to(promoted(h.dtype, branch, gate)), branch, gate, index=index)
+    return gated_add(_widened(h, branch, gate), branch, gate, index=index)
 
 
 def add_and_normalise(
     h: Tensor, branch: Tensor, gate: Modulation | None,
     module: Any, scale: Modulation | None = None, shift: Modulation | None = None, index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Add a branch's result to the stream, and make the next branch's input. Returns that and the stream."""
-    h = h.to(promoted(h.dtype, branch, gate))
+    """Add a branch's result to the stream, then normalise and modulate. Returns the next branch's input, and h."""
+    h = _widened(h, branch, gate)
     norm = bypass(module, h)
     if norm is not None and promoted(result_dtype(norm, h.dtype), scale, shift) == h.dtype:
         return add_norm_modulate(h, branch, norm, gate=gate, scale=scale, shift=shift, index=index)
@@ -70,7 +70,7 @@ def feed_forward(
 
 
 def with_table(table: Tensor, temb: Tensor) -> Sequence[Modulation]:
-    """Each row of a learned table [N, D] plus its part of temb [B, L or 1, N * D]. Per token, the kernels add them."""
+    """Each row of a learned table [N, D] plus its part of temb [B, L or 1, N * D]. Per-token sums stay pairs."""
     table, temb = table.to(temb.device), temb.reshape(*temb.shape[:2], len(table), -1)
     return (table + temb).unbind(2) if temb.shape[1] == 1 else list(zip(table, temb.unbind(2), strict=True))
 
@@ -80,7 +80,7 @@ def clipped(h: Tensor) -> Tensor:
 
 
 def concatenated_unless_adjacent(first: Tensor, second: Tensor, reader: nn.Module | None = None) -> Tensor:
-    """The tokens of both, for reading only. If they are the two parts of one tensor, that is not copied.
+    """`torch.cat` along the tokens, for reading only. If both are adjacent parts of one tensor, it is a view of that.
 
     A `reader` with hooks gets a copy, because a hook may write to its input.
     """
@@ -96,11 +96,17 @@ def concatenated_unless_adjacent(first: Tensor, second: Tensor, reader: nn.Modul
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
-    """Whether nothing records what is done with these, so that their memory can be shared or written to."""
+    """Whether no autograd, compiler, mode or subclass observes these, so that they may be aliased or written to."""
     if torch.compiler.is_compiling():
         return False
     plain = all(t is None or type(t) in (Tensor, nn.Parameter) for t in tensors)
     return plain and not needs_gradient(*tensors) and not interference()
+
+
+def _widened(h: Tensor, branch: Tensor, gate: Modulation | None) -> Tensor:
+    """h in the dtype of its sum. Even a `to` that has nothing to do costs the host more than this test."""
+    dtype = promoted(h.dtype, branch, gate)
+    return h if dtype == h.dtype else h.to(dtype)
 
 
 def _normed(x: Tensor, module: Any, norm: Norm | None) -> Normed:

@@ -12,11 +12,12 @@ from ...dispatch.operands import needs_gradient
 from ...norm import Norm, result_dtype, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
-from ..norms import norm_for, recognised
+from ..norms import is_autocast, norm_for, recognised
 from ..rewrite import Rewrite, run_stock
 
 # Below this, PyTorch's single kernel loses less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**23
+_AS_QUICK = "PyTorch's own kernel is as quick at this size"
 _TELLING_NAMES = {"rsqrt", "pow", "mean", "layer_norm", "rms_norm"}
 
 
@@ -54,15 +55,27 @@ class _Norm(Rewrite):
 
 
 def _normalise(module: nn.Module, x: Tensor) -> Any:
+    # A compiler would not run PyTorch's kernel, and so would not give its bits.
+    small = not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS
+    if small and _surely_runs_one_kernel(module, x):
+        return run_stock(module, _AS_QUICK, x)
     norm = norm_for(module, x)
     if isinstance(norm, str):
         return run_stock(module, norm, x)
-    # A compiler would not run PyTorch's kernel, and so would not give its bits.
-    if _is_one_kernel(norm, x) and not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS:
-        return run_stock(module, "PyTorch's own kernel is as quick at this size", x)
+    if small and _is_one_kernel(norm, x):
+        return run_stock(module, _AS_QUICK, x)
     if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused") and needs_gradient(x, norm.weight, norm.bias):
         x = x.clone()  # the stock module saves an fp32 copy, so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
+
+
+def _surely_runs_one_kernel(module: nn.Module, x: Tensor) -> bool:
+    """`_is_one_kernel` for PyTorch's own modules, without the cost of making their `Norm`."""
+    if type(module) is nn.LayerNorm:
+        return not is_autocast(x)
+    if type(module) is nn.RMSNorm:
+        return not is_autocast(x) and ((weight := module.weight) is None or weight.dtype == x.dtype)
+    return False
 
 
 def _is_one_kernel(norm: Norm, x: Tensor) -> bool:
