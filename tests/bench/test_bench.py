@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import GPU
 from tiny import TINY
+from tiny_conv import AUTOENCODERS, UNETS, encoding
 
 from fusenorm import cli
 from fusenorm.bench import backward, cases, first_call, ops, peers, plots, run, suites, sweep, tables, timing, workers
@@ -27,7 +28,10 @@ MODULATE, ADD = cases.row_cases("Flux {}", partial(cases.flux, 2))
 ROPE = Case("RoPE", "norm_rope", partial(cases.rope, 2, 2, False))
 BROKEN = Case("Broken", "norm_modulate", lambda new: {"x": new(2, 8), "norm": None, "scale": new(3)})
 BOTH = replace(backward.CASES[-1], make=partial(backward._modulated_rms, 4, 64))
+SHORT = replace(AUTOENCODERS["ltx"], name="Video, 3 frames")
+LONG = replace(SHORT, name="Video, 7 frames", sizes=replace(SHORT.sizes, grid=(4, 2, 3)), compiled=False)
 TINY_CASES = {
+    "vae": [SHORT, LONG, *(replace(case, compiled=False) for case in (encoding(AUTOENCODERS["kl"]), UNETS["unet2d"]))],
     "ops": [MODULATE, BROKEN, ROPE],
     "sweep": [sweep.WIDTH_CASES[0], *(replace(sweep.ROW_CASES[0], name=f"{n} rows", rows=n, usual=1) for n in (1, 10))],
     "models": [TINY["wan"], replace(TINY["llama"], new_tokens=2)],
@@ -85,10 +89,16 @@ def test_every_suite_in_one_run(bench, tmp_path, capsys):
     assert (set(wan["first_call_s"]), llama["first_call_s"]) == ({"compile", "fusenorm"}, {})
     assert llama["differing"] == {"eager": 0, "fusenorm": 0}
 
+    short, long, *others = found["vae"]["cases"]
+    assert short["differing"].keys() == {"eager", "compile", "fusenorm"}
+    assert all(case["differing"] == {"eager": 0, "fusenorm": 0} for case in (long, *others))
+    assert long["output_mb"] == 2 * 3 * 7 * 8 * 12 / 1e6
+    assert "Video: 7 frames take 1.00 times as long as 3" in shown
+
     *operations, step = found["training"]["cases"]
     assert all(0 < error < 0.02 for case in operations for error in case["error"].values())
     assert step["loss"]["fusenorm"] == step["loss"]["eager"] > 0
-    assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"ops", "rows", "models", "training"}
+    assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"ops", "rows", "models", "training", "vae"}
 
     assert bench("all", "--from", tmp_path / "out") == 0
     assert capsys.readouterr().out == shown
@@ -117,6 +127,22 @@ def test_a_peer_is_timed_where_it_works_and_left_out_where_it_fails(bench, monke
     assert modulate["differing"] == {"eager": 0, "compile": 0, "fusenorm": 0, "comfy_kitchen": 1}
     assert "rms_rope1" in rope["skipped"]["comfy_kitchen"]
     assert set(rope["us"]) == {"copy", "eager", "compile", "fusenorm"}
+
+
+@no_gpu
+def test_a_vae_case_is_kept_where_torch_compile_fails_or_is_left_out(bench, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: 1 / 0)
+    for flags, skipped in (([], {"compile": "ZeroDivisionError: division by zero"}), (["--no-compile"], None)):
+        assert bench("vae", "--only", "3 frames", "--json", *flags) == 0
+        (case,) = json.loads(capsys.readouterr().out)["cases"]
+        assert (set(case["ms"]), case.get("skipped")) == ({"eager", "fusenorm"}, skipped)
+
+
+@no_gpu
+def test_a_model_that_does_not_repeat_itself_is_named(bench, monkeypatch, capsys):
+    monkeypatch.setattr(type(SHORT), "run", lambda self, model, inputs: (torch.randn(8),))
+    assert bench("vae", "--only", "7 frames") == 0
+    assert "- Video, 7 frames: eager does not repeat itself (100% differ)" in capsys.readouterr().out
 
 
 def test_the_cases_that_peers_compute():
@@ -218,7 +244,7 @@ def test_stored_results_open_whole(path, capsys):
             row = shown[shown.index(f"| {case['case']} |") :]
             times = (case.get("us") or case["ms"]).values()
             assert all(f"| {time:.1f}" in row or f"| {time:.0f}" in row for time in times)
-    if results["suite"] == "models":
+    if results["suite"] in ("models", "vae"):
         ((_, figure),) = plots.figures(results)
         assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [c["case"] for c in results["cases"]]
 

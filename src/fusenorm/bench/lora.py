@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..runtime.trace import trace
 from . import models
 from .case import Maker
-from .contenders import OWN, as_contender, each_of
+from .contenders import as_contender, each_of
 from .example import Example
 from .timing import Work, passes_ms, peak_bytes
 from .zoo import FLUX, WAN_1_3B
@@ -25,7 +25,7 @@ _RANK, _TARGETS = 16, ["to_q", "to_k", "to_v", "to_out.0"]
 
 
 def warm_ups(example: Example) -> dict[str, float]:
-    return {name: models.footprint(example, activations=2.5) for name in OWN[1:]}
+    return {name: models.footprint(example, activations=2.5) for name in models.names_for(example)[1:]}
 
 
 def warm(example: Example, name: str, device: str) -> None:
@@ -46,7 +46,7 @@ def measure(example: Example, device: str) -> dict[str, Any]:
         steps[name] = step
         return figures
 
-    measured = each_of(OWN, first_steps)
+    measured = each_of(models.names_for(example), first_steps)
     measured["ms"] = passes_ms(steps)
     steps.clear()
     models.release()

@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import gc
 import re
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from ..runtime.trace import trace
+from ..runtime.trace import Call, trace
 from .contenders import OWN, as_contender, each_of
 from .example import Example
-from .timing import Work, differing_share, passes_ms, peak_bytes
+from .timing import FEWEST_ROUNDS, Work, differing_share, passes_ms, peak_bytes
 from .zoo import DIFFUSION, LANGUAGE
 
 CASES = [*DIFFUSION, *LANGUAGE]
-_NOT_GLUE = re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|convol", re.IGNORECASE)
+_NOT_GLUE = re.compile(
+    r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|fprop|conv(?!ert)|winograd|fft\dd|(im|vol)2col",
+    re.IGNORECASE,
+)
+# Inductor's kernels, fusenorm's and cuDNN's changes of layout, whatever else their names hold.
+_GLUE = re.compile(r"^triton_|^[a-z_]+_kernel$|nchwToNhwc|nhwcToNchw|tensorTransform|nhwcAddPadding")
 _DEPTHS = ("num_layers", "num_single_layers", "num_hidden_layers")
 _TOKEN_BYTES = 120e3  # about what the widest examples' activations take
 
 
 def names_for(example: Example) -> list[str]:
     """A language model is not compiled: its cache changes shape on every step."""
-    return [name for name in OWN if example.is_diffusers or name != "compile"]
+    return [name for name in OWN if (example.is_diffusers and example.compiled) or name != "compile"]
 
 
 def warm_ups(example: Example) -> dict[str, float]:
@@ -38,29 +46,46 @@ def warm(example: Example, name: str, device: str) -> None:
 
 
 def measure(example: Example, device: str) -> dict[str, Any]:
+    measured = compare(example, partial(prepare, example, device=device))
+    release()
+    return measured | {"first_call_s": {}}
+
+
+def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, Any]:
+    """Each contender's figures. `ready` gives a contender's pass.
+
+    The first pass compiles and tries things out, so the peak and the paths are those of the second. Both are compared
+    with eager's first, and so eager itself differs if it does not repeat its results.
+    """
     runs: dict[str, Work] = {}
-    outputs, paths = {}, set[str]()
+    want: list[Tensor] = []
+    calls: list[Call] = []
 
     def first_passes(name: str) -> dict[str, float]:
-        run = prepare(example, name, device)
-        with trace() as calls:
-            outputs[name] = run()
-        paths.update(call.path for call in calls)
-        figures = {"differing": differing_share(outputs[name], outputs["eager"]), "peak_mb": peak_bytes(run) / 1e6}
+        run = ready(name)
+        outputs = [run()]
+        if name == "eager":
+            want.extend(outputs[0])
+        with trace() as own:
+            peak = peak_bytes(lambda: outputs.append(run()))
+        calls.extend(own)
         runs[name] = run
-        return figures
+        return {"differing": max(differing_share(got, want) for got in outputs), "peak_mb": peak / 1e6}
 
     measured = each_of(names_for(example), first_passes)
-    measured["ms"] = passes_ms(runs)
+    measured["ms"] = passes_ms(runs, fewest_rounds)
     measured["glue_ms"] = {name: glue_ms(run) for name, run in runs.items()}
-    runs.clear()
-    release()
-    return {"case": example.name, "path": "+".join(sorted(paths)), "first_call_s": {}} | measured
+    return {
+        "case": example.name,
+        "path": "+".join(sorted({call.path for call in calls})),
+        "reasons": dict(Counter(f"{call.op}: {call.reason}" for call in calls if call.reason).most_common(4)),
+        "output_mb": sum(t.nbytes for t in want) / 1e6,
+    } | measured
 
 
 def prepare(example: Example, name: str, device: str) -> Work:
-    model = as_contender(example.build(torch.bfloat16, device), name)
-    return partial(example.run, model, example.inputs(torch.bfloat16, device))
+    model = as_contender(example.build(example.dtype, device), name)
+    return partial(example.run, model, example.inputs(example.dtype, device))
 
 
 def shortened(example: Example) -> Example:
@@ -96,5 +121,9 @@ def glue_ms(run: Work) -> float:
         torch.cuda.synchronize()
     recorded: Any = profiler.profiler  # `key_averages` would take seconds over the launches of 64 decode steps
     kernels = [event for event in recorded.kineto_results.events() if event.device_type().name == "CUDA"]
-    glue = [event for event in kernels if event.name().startswith("triton_") or not _NOT_GLUE.search(event.name())]
-    return float(sum(event.duration_ns() for event in glue)) / 1e6
+    return float(sum(event.duration_ns() for event in kernels if is_glue(event.name()))) / 1e6
+
+
+@cache
+def is_glue(kernel: str) -> bool:
+    return bool(_GLUE.search(kernel)) or not _NOT_GLUE.search(kernel)

@@ -52,6 +52,7 @@ def figures(results: Results) -> Iterator[tuple[str, Figure]]:
             ("widths", _widths, [c for c in cases if not c.get("usual_rows") and c.get("bytes", 0) > LARGE]),
         ],
         "models": [("models", _models, cases)],
+        "vae": [("vae", _models, cases)],
     }
     for name, plot, own in plots[results["suite"]]:
         if own:

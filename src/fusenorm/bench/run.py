@@ -73,7 +73,7 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
             for number, case in enumerate(cases, 1):
                 say(f"{suite} [{number}/{len(cases)}] {case.name}")
                 with _noting_failure(results, case.name):
-                    results["cases"].append(timer(partial(_measure, suite, case.name, device)))
+                    results["cases"].append(timer(partial(_measure, suite, _packed(case), device)))
                 if suite == "models" and case in first_calls:
                     with _noting_failure(results, f"{case.name}, first call"):
                         seconds = first.seconds(case)
@@ -99,7 +99,7 @@ def _jobs(chosen: Mapping[str, Sequence[Any]], device: str) -> list[Job]:
         for case in chosen[suite]:
             with contextlib.suppress(Exception):  # measuring the case will report it
                 for name, memory in SUITES[suite].warm_ups(case).items():
-                    job = Job(f"{case.name} ({name})", partial(_warm, suite, case.name, name, device), memory)
+                    job = Job(f"{case.name} ({name})", partial(_warm, suite, _packed(case), name, device), memory)
                     ranked.append(((not isinstance(case, Example), name != "compile"), job))
     return [job for _, job in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -112,7 +112,16 @@ def _noting_failure(results: Results, name: str) -> Iterator[None]:
         results["failures"][name] = str(error)
 
 
-# What follows runs in the workers. Cases hold closures, so they travel by name.
+def _packed(case: Any) -> Example | str:
+    """The case as it travels to a worker. An operation's holds closures, so it goes by name."""
+    return case if isinstance(case, Example) else str(case.name)
+
+
+# What follows runs in the workers.
+
+
+def _unpacked(suite: str, case: Example | str) -> Any:
+    return SUITES[suite].named(case) if isinstance(case, str) else case
 
 
 def _import(names: Sequence[str]) -> None:
@@ -126,9 +135,9 @@ def _environment() -> dict[str, str]:
     return environment() | peers.versions()
 
 
-def _warm(suite: str, case: str, name: str, device: str) -> None:
-    SUITES[suite].warm(SUITES[suite].named(case), name, device)
+def _warm(suite: str, case: Example | str, name: str, device: str) -> None:
+    SUITES[suite].warm(_unpacked(suite, case), name, device)
 
 
-def _measure(suite: str, case: str, device: str) -> dict[str, Any]:
-    return SUITES[suite].measure(SUITES[suite].named(case), device)
+def _measure(suite: str, case: Example | str, device: str) -> dict[str, Any]:
+    return SUITES[suite].measure(_unpacked(suite, case), device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import models, ops, sweep, training
+from . import models, ops, sweep, training, vae
 from .cases import CASES
 from .example import Example
 
@@ -20,12 +20,13 @@ class Suite(NamedTuple):
         return next(case for case in self.cases if case.name == name)
 
 
-# In the order in which they run. The models come last, since the profiler can slow later launches in its process.
+# In the order in which they run. Whole models come last, since the profiler can slow later launches in its process.
 SUITES = {
     "ops": Suite(CASES, ops.warm_ups, ops.warm, ops.measure),
     "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),
     "training": Suite(training.CASES, training.warm_ups, training.warm, training.measure),
     "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
+    "vae": Suite(vae.CASES, vae.warm_ups, vae.warm, vae.measure),
 }
 
 

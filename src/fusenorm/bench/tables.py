@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from .cases import ADD_RMS
@@ -17,6 +19,7 @@ NAMES = {
     "fusenorm": "fusenorm",
 }
 LARGE = 100e6  # bytes, from which a case should come close to the limit
+_VIDEO = re.compile(r"(?P<video>.*), (?P<frames>\d+) frames")
 
 Entry = dict[str, Any]
 
@@ -25,7 +28,8 @@ def show(results: Results) -> None:
     parts = [f"## {results['suite']}", ", ".join(f"{name} {value}" for name, value in results["environment"].items())]
     notes = [f"Failed: {name}: {why}" for name, why in results.get("failures", {}).items()]
     if cases := results["cases"]:
-        parts += {"ops": _ops, "sweep": _sweep, "models": _models, "training": _training}[results["suite"]](cases)
+        tables = {"ops": _ops, "sweep": _sweep, "models": _models, "training": _training, "vae": _vae}
+        parts += tables[results["suite"]](cases)
         notes += [f"Left out: {c['case']}, {NAMES[n]}: {why}" for c in cases for n, why in c.get("skipped", {}).items()]
         notes += _exceptions(cases)
     if host := results.get("host_us"):
@@ -132,19 +136,36 @@ def _sweep_checks(cases: list[Entry]) -> list[str]:
 
 
 def _models(cases: list[Entry]) -> list[str]:
+    first_calls = ["First call, s"] * ("first_call_s" in cases[0])
+
     def figures(case: Entry, name: str) -> list[str]:
-        first = case["first_call_s"].get(name)
+        first = case.get("first_call_s", {}).get(name)
         return [
             f"{case['glue_ms'][name]:.1f}",
             f"{case['peak_mb'][name]:.0f}",
-            "" if first is None else f"{first:.1f}",
+            *["" if first is None else f"{first:.1f}"] * len(first_calls),
             "" if name == "eager" else share(case["differing"][name]),
         ]
 
     rows = [[*_run(case, name), *figures(case, name)] for case in cases for name in NAMES if name in case["ms"]]
-    return [
-        _table(["Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", "First call, s", "Differ"], rows, 2)
-    ]
+    return [_table(["Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", *first_calls, "Differ"], rows, 2)]
+
+
+def _vae(cases: list[Entry]) -> list[str]:
+    """The table, and how time and memory grow between cases that differ only in their frames."""
+    videos = [case | named.groupdict() for case in cases if (named := _VIDEO.fullmatch(case["case"]))]
+    pairs = [pair for own in grouped(videos, "video").values() for pair in pairwise(own)]
+    return _models(cases) + [_growth(short, long) for short, long in pairs]
+
+
+def _growth(short: Entry, long: Entry) -> str:
+    time = {name: long["ms"][name] / short["ms"][name] for name in ("eager", "fusenorm")}
+    peak = {name: long["peak_mb"][name] - short["peak_mb"][name] for name in time}
+    return (
+        f"{long['video']}: {long['frames']} frames take {time['fusenorm']:.2f} times as long as {short['frames']} "
+        f"(eager {time['eager']:.2f}). The peak grows by {peak['fusenorm']:.0f} MB (eager {peak['eager']:.0f}), "
+        f"and the video itself by {long['output_mb'] - short['output_mb']:.0f} MB."
+    )
 
 
 def _training(cases: list[Entry]) -> list[str]:
@@ -178,11 +199,20 @@ def _run(case: Entry, name: str) -> list[str]:
 
 def _exceptions(cases: list[Entry]) -> list[str]:
     """What the tables leave out, since it is the same in every case unless something is wrong."""
-    paths = [f'{case["case"]}: path "{case["path"]}"' for case in cases if case["path"] != "kernel"]
+    paths = [
+        f'{case["case"]}: path "{case["path"]}"' + "".join(f"; {n} {why}" for why, n in case.get("reasons", {}).items())
+        for case in cases
+        if case["path"] != "kernel"
+    ]
     parts = {case["case"]: case["differing"]["fusenorm"] for case in cases if "differing" in case}
     differ = [f"{name}: {share(part)} of fusenorm's outputs DIFFER" for name, part in parts.items() if part]
     same = ["None of fusenorm's outputs differ"] if parts else []
-    return [*(paths or ['Every case took the "kernel" path']), *(differ or same)]
+    unsteady = [
+        f"{case['case']}: eager does not repeat itself ({share(part)} differ), so equality cannot be judged"
+        for case in cases
+        if (part := case.get("differing", {}).get("eager"))
+    ]
+    return [*(paths or ['Every case took the "kernel" path']), *(differ or same), *unsteady]
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1) -> str:

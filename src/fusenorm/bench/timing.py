@@ -18,7 +18,8 @@ from ..eager.equality import differing
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
 _IDLE_BYTES = 4e9
-_FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 9, 2000
+FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 9, 2000
+_SETTLED_MS = 1000  # a pass this long sets the GPU's clock by itself
 
 
 def rotation(moved: int) -> int:
@@ -90,19 +91,20 @@ def _side_stream() -> Any:
     return torch.cuda.Stream()
 
 
-def passes_ms(runs: Mapping[str, Work]) -> dict[str, float]:
+def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, float]:
     """Each run's median time, over as many rounds as fit in a few seconds.
 
-    A GPU's clock follows its load. So each timed pass follows one of its own kind, and the runs take turns.
+    A GPU's clock follows its load. So each timed pass follows one of its own kind, unless it is very long, and the runs
+    take turns.
     """
     names, spent = list(runs), 0.0
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(_MOST_ROUNDS):
-        if turn >= _FEWEST_ROUNDS and spent > _ROUNDS_MS:
+        if turn >= fewest_rounds and spent > _ROUNDS_MS:
             break
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            runs[name]()
-            times[name].append(event_ms(runs[name]))
+            first = event_ms(runs[name])
+            times[name].append(first if first > _SETTLED_MS else event_ms(runs[name]))
             spent += 2 * times[name][-1]
     return {name: statistics.median(own) for name, own in times.items()}
 

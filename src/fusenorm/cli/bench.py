@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         nargs="+",
-        choices=["ops", "sweep", "training", "models", "all"],
-        help="single operations; many widths and row counts; backward and LoRA steps; a few blocks of real models",
+        choices=["ops", "sweep", "training", "models", "vae", "all"],
+        help="single operations; many widths and row counts; backward and LoRA steps; a few blocks of real models; "
+        "whole VAEs and UNets",
     )
     parser.add_argument(
         "--only", metavar="TEXT", action="append", help="run only the cases whose name contains TEXT; can be repeated"
@@ -33,6 +35,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--from", metavar="PATH", dest="stored", action="append", help="read stored results in place of measuring"
     )
+    parser.add_argument("--no-compile", action="store_true", help="time no model with torch.compile")
     first = parser.add_mutually_exclusive_group()
     first.add_argument(
         "--first-call", metavar="TEXT", default="", help="time the first call only of models whose name contains TEXT"
@@ -69,9 +72,13 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
 def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any] | None:
     from ..bench import run
+    from ..bench.example import Example
     from ..bench.suites import matching, packages_for
 
     chosen = common.cases(parser, suites, args.only or [""])
+    if args.no_compile:
+        for cases in chosen.values():
+            cases[:] = [replace(case, compiled=False) if isinstance(case, Example) else case for case in cases]
     first_calls = [] if args.no_first_call else matching(chosen.get("models", []), [args.first_call])
     if args.first_call and not first_calls:
         parser.error(f"--first-call: no model that is run contains {args.first_call!r}")
@@ -96,7 +103,7 @@ def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites:
 def _stored(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any]:
     from ..bench.results import load
 
-    if args.only or args.json is not None or args.first_call or args.no_first_call:
+    if args.only or args.json is not None or args.first_call or args.no_first_call or args.no_compile:
         parser.error("--from measures nothing, so it goes only with --plot")
     try:
         found = [results for path in args.stored for results in load(Path(path))]
