@@ -23,7 +23,8 @@ lint: $(call ready,test)
 	$(PYTHON) -m mypy
 
 demo: $(call ready,bench)
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m fusenorm.bench.demo $(CHECKPOINT) $(if $(STEPS),--steps $(STEPS))
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m fusenorm.bench.demo $(CHECKPOINT) $(if $(STEPS),--steps $(STEPS)) \
+		$(if $(PICTURE),--picture $(PICTURE))
 
 package:
 	.ci/package $(TORCH)

@@ -4,12 +4,15 @@ import json
 
 import pytest
 import torch
+from PIL import Image
 from support import BF16, GPU
 from tiny import TINY, changed
+from tiny_conv import AUTOENCODERS
 
 from fusenorm.bench import demo
 from fusenorm.bench.case import least_bytes
 from fusenorm.bench.cases import CASES
+from fusenorm.bench.picture import save_picture
 from fusenorm.cli import main
 
 no_gpu = pytest.mark.skipif(GPU, reason="tests what happens with no GPU")
@@ -66,10 +69,40 @@ def test_least_bytes_counts_each_operand_once():
 
 
 @no_gpu
-def test_the_demo_says_that_no_kernel_ran(plain_cpu, capsys):
+def test_the_demo_says_that_no_kernel_ran(plain_cpu, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
     assert demo.main(["--steps", "2"]) == 0
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("21 modules patched", "latents equal: True", "No kernel ran"))
+    stages = [f"{run} {stage}: " for run in ("stock", "patched") for stage in ("denoising", "decode")]
+    verdicts = ["21 modules patched", "latents equal: True", "video equal: True", "No kernel ran"]
+    assert all(text in shown for text in (*stages, *verdicts, str(tmp_path / "demo.png")))
+    assert Image.open(tmp_path / "demo.png").format == "PNG"
+
+
+@no_gpu
+def test_the_demo_fails_on_one_wrong_bit_in_a_checkpoints_video(plain_cpu, monkeypatch, tmp_path, capsys):
+    def patch(model):
+        for decoder in [model.decoder] if hasattr(model, "decoder") else []:
+            decoder.register_forward_hook(lambda module, args, y: y.nextafter(torch.zeros_like(y)))
+
+    TINY["wan"].build(BF16, "cpu").save_pretrained(tmp_path / "transformer")
+    AUTOENCODERS["wan"].build(BF16, "cpu").save_pretrained(tmp_path / "vae")
+    monkeypatch.setattr(demo, "patch", patch)
+    assert demo.main([str(tmp_path), "--steps", "1", "--picture", str(tmp_path / "both.png")]) == 1
+    assert "latents equal: True\nvideo equal: False" in capsys.readouterr().out
+    assert (tmp_path / "both.png").is_file()
+
+
+def test_the_picture_shows_the_frame_that_differs_most(tmp_path):
+    stock = torch.tensor([1.0, 0.0, -1.0]).view(1, 1, 3, 1, 1).repeat(1, 3, 1, 2, 2)
+    patched = stock.clone()
+    patched[:, :, 0, 1] = -0.6
+    save_picture(stock, patched, tmp_path / "both.png")
+    picture = Image.open(tmp_path / "both.png").convert("L")
+    upper, lower = (
+        [picture.getpixel((picture.width * x // 6, y)) for x in (1, 3, 5)] for y in (50, picture.height - 1)
+    )
+    assert (upper, lower) == ([255, 255, 0], [255, 51, 255])
 
 
 @no_gpu
@@ -78,7 +111,14 @@ def test_the_demo_says_that_no_kernel_ran(plain_cpu, capsys):
 def test_the_demo_on_a_checkpoint_folder(plain_cpu, wan, subfolder, tmp_path, capsys):
     wan.build(BF16, "cpu").save_pretrained(tmp_path / subfolder)
     assert demo.main([str(tmp_path), "--steps", "1"]) == 0
-    assert "latents equal: True" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("has no VAE", "latents equal: True"))
+
+
+def test_the_demo_refuses_a_picture_in_no_folder(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        demo.main(["--picture", str(tmp_path / "absent/demo.png")])
+    assert "--picture: " in capsys.readouterr().err
 
 
 def test_the_demo_names_a_folder_that_holds_no_checkpoint(tmp_path, capsys):

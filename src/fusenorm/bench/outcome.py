@@ -1,11 +1,28 @@
-"""Printing what a patched run gained, for the demo and `fusenorm verify`."""
+"""Timing a patched run and printing what it gained, for the demo and `fusenorm verify`."""
 
 from __future__ import annotations
 
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
 
 from ..runtime.trace import Call
+
+T = TypeVar("T")
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """The result, and the seconds until the GPU has finished it."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    started = time.perf_counter()
+    result = work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - started
 
 
 def show_outcome(calls: Sequence[Call], stock_s: float, patched_s: float) -> None:
