@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import BF16, GPU
 from tiny import TINY
+from tiny_conv import AUTOENCODERS, UNETS
 
 from fusenorm.cli import main
 from fusenorm.patching.leaves import norm
@@ -20,6 +21,21 @@ def test_a_models_folder(family, tmp_path, capsys):
     assert all(text in shown for text in ("0 skipped", "equal: True", "speed-up: " if GPU else "No kernel ran"))
 
 
+@pytest.mark.parametrize(
+    ("example", "values"),
+    [
+        (AUTOENCODERS["kl"], 3 * 128 * 128 + 8 * 64 * 64),
+        (AUTOENCODERS["ltx"], 3 * 5 * 128 * 128 + 8 * 3 * 32 * 32),
+        (UNETS["sdxl"], 4 * 32 * 32),
+    ],
+    ids=["kl", "ltx", "sdxl"],
+)
+def test_an_autoencoder_in_both_directions_or_a_unet(example, values, tmp_path, capsys):
+    example.build(BF16, "cpu").save_pretrained(tmp_path / "part")
+    assert main(["verify", str(tmp_path), "--subfolder", "part", "--dtype", "float32"]) == 0
+    assert f"equal: True (0 of {values} output values differ)" in capsys.readouterr().out
+
+
 def test_a_pipelines_folder(tmp_path, capsys):
     transformer = diffusers.DiTTransformer2DModel(2, 8, num_layers=1, sample_size=4, num_embeds_ada_norm=1000)
     unet = diffusers.UNet2DModel(
@@ -27,7 +43,7 @@ def test_a_pipelines_folder(tmp_path, capsys):
     )
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path / "plain")
     assert main(["verify", str(tmp_path / "plain"), "--dtype", "float32", "--steps", "2", "--offload"]) == 0
-    assert "found no module" in capsys.readouterr().out
+    assert "equal: True (0 of 192 output values differ)" in capsys.readouterr().out
     transformer.save_pretrained(tmp_path / "unknown")
     with pytest.raises(SystemExit):
         main(["verify", str(tmp_path / "unknown")])

@@ -1,7 +1,9 @@
 """Pretrained models from the Hugging Face Hub. They are too large to interpret, so a CPU takes the "torch" path."""
 
+import re
 from collections import Counter
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ from tiny import assert_same_results
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
+from fusenorm.cli import main
 from fusenorm.patching.leaves import norm
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
@@ -51,6 +54,22 @@ def test_t5_small(dtype):
     (tokens, *_), counts = check(model, generating(inputs, 4))
     assert "Haus" in tokenizer.decode(tokens[0])
     assert counts == {"norm_modulate": 13 + 4 * 19}
+
+
+def test_verify_gives_ddpms_images(capsys):
+    """The checkpoint has the old layout, with every file in one folder. It runs in bf16, which NumPy lacks."""
+    name = "google/ddpm-cifar10-32"
+    try:
+        huggingface_hub.hf_hub_download(name, "model_index.json")
+    except OSError:
+        if not GPU:
+            raise
+        pytest.skip("this GPU machine cannot reach the Hub")
+    assert main(["verify", name, "--steps", "1"]) == 0
+    shown = capsys.readouterr().out
+    assert "equal: True (0 of 3072 output values differ)" in shown
+    assert "The stock" not in shown  # which begins the warnings that the comparison may mean nothing
+    assert re.search(rf"^paths: .*\d+ {PATH}", shown, re.MULTILINE)
 
 
 def test_wav2vec2(monkeypatch):

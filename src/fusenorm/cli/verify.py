@@ -6,8 +6,8 @@ import argparse
 import importlib
 import inspect
 import json
-import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..bench.autoencoders import GEOMETRIES
 from ..bench.case import tensors_in
 from ..bench.example import Example
 from ..bench.inputs import Sizes
-from ..bench.outcome import show_outcome
+from ..bench.outcome import show_outcome, timed
 from ..eager.equality import differing
 from ..patching import patch
 from ..runtime.trace import trace
@@ -60,7 +61,7 @@ def verify(checkpoint: str, subfolder: str, dtype: torch.dtype, steps: int, offl
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         model, run = _load(checkpoint, subfolder, dtype, device, steps, offload)
-        first, (stock, stock_s) = run(), _timed(run)
+        first, (stock, stock_s) = run(), timed(run)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and (package := (error.name or "").partition(".")[0]) in _OF_EXTRA:
             raise Unusable(f"it needs {package}, which the bench extra installs") from error
@@ -69,7 +70,7 @@ def verify(checkpoint: str, subfolder: str, dtype: torch.dtype, steps: int, offl
     print(patch(model))
     with trace() as calls:
         compiling = run()
-    patched, patched_s = _timed(run)
+    patched, patched_s = timed(run)
     differ = max(differing(compiling, stock), differing(patched, stock))
     show_outcome(calls, stock_s, patched_s)
     print(f"equal: {not differ} ({differ} of {sum(t.numel() for t in stock)} output values differ)")
@@ -90,7 +91,7 @@ def _load(
             pipeline.enable_model_cpu_offload()
         else:
             pipeline.to(device)
-        return pipeline, partial(_generate, pipeline, steps)
+        return pipeline, partial(_generate, pipeline, dtype, steps)
     if (config := _read(checkpoint, subfolder, "config.json")) is None:
         raise FileNotFoundError("it is not a folder or a Hub repository with a model_index.json or a config.json")
     package = "diffusers" if "_class_name" in config else "transformers"
@@ -101,22 +102,32 @@ def _load(
     cls = getattr(library, name) if package == "diffusers" else getattr(library, name, library.AutoModel)
     model = cls.from_pretrained(checkpoint, subfolder=subfolder, torch_dtype=dtype).to(device).eval()
     if package == "diffusers":
-        video = "3D" in name
-        example = Example(
-            name, f"diffusers.{name}", dict(model.config), Sizes(grid=(3, 16, 16) if video else (1, 32, 32))
-        )
+        examples = _diffusers_passes(Example(name, f"diffusers.{name}", dict(model.config)))
     else:
         new_tokens = steps if model.can_generate() and model.main_input_name == "input_ids" else 0
-        example = Example(
-            name, f"transformers.{type(model).__name__}", model.config.to_dict(), Sizes(text=64), new_tokens
-        )
-    inputs = example.inputs(dtype, device)
+        examples = [
+            Example(name, f"transformers.{type(model).__name__}", model.config.to_dict(), Sizes(text=64), new_tokens)
+        ]
+    passes = [partial(example.run, model, example.inputs(dtype, device)) for example in examples]
 
     def run() -> Sequence[Tensor]:
         torch.manual_seed(0)
-        return example.run(model, inputs)
+        return [result for one in passes for result in one()]
 
     return model, run
+
+
+def _diffusers_passes(example: Example) -> list[Example]:
+    """An autoencoder decodes and encodes. A UNet runs at the size that it was trained for."""
+    if example.name in GEOMETRIES:
+        frames = example.geometry.short_clip
+        sizes = Sizes(grid=(1, 64, 64) if frames == 1 else (frames, 32, 32))
+        return [replace(example, sizes=sizes, method="decode"), replace(example, sizes=sizes, method="encode")]
+    if example.name.startswith("UNet2D"):
+        size = example.config["sample_size"] or 32
+        rows, columns = (size, size) if isinstance(size, int) else size
+        return [replace(example, sizes=Sizes(grid=(1, rows, columns), text=77))]
+    return [replace(example, sizes=Sizes(grid=(3, 16, 16) if "3D" in example.name else (1, 32, 32)))]
 
 
 def _read(checkpoint: str, subfolder: str, name: str) -> Any:
@@ -132,25 +143,16 @@ def _read(checkpoint: str, subfolder: str, name: str) -> Any:
     return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
 
 
-def _generate(pipeline: Any, steps: int) -> list[Tensor]:
+def _generate(pipeline: Any, dtype: torch.dtype, steps: int) -> list[Tensor]:
     """The pipeline's own defaults, with a fixed prompt and seed. One that needs an image gets a gradient of greys."""
     parameters = inspect.signature(pipeline.__call__).parameters
     torch.manual_seed(0)
     given = {"prompt": _PROMPT, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
+    given["output_type"] = "pt" if dtype == torch.bfloat16 else "np"  # NumPy has no bf16
     if "image" in parameters and parameters["image"].default is inspect.Parameter.empty:
         given["image"] = importlib.import_module("PIL.Image").linear_gradient("L").convert("RGB")
-    output = pipeline(**{name: value for name, value in (given | {"output_type": "np"}).items() if name in parameters})
+    output = pipeline(**{name: value for name, value in given.items() if name in parameters})
     results = [torch.as_tensor(value) for value in output.values() if hasattr(value, "shape")] or [*tensors_in(output)]
     if not results:
         raise ValueError("the pipeline returned no array to compare")
     return results
-
-
-def _timed(run: Run) -> tuple[Sequence[Tensor], float]:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    started = time.perf_counter()
-    results = run()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return results, time.perf_counter() - started
