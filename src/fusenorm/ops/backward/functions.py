@@ -16,19 +16,19 @@ from ...dispatch.operation import Keep
 from ...runtime.private import in_memory
 from ..rope.operands import RopeOperands, RopeOptions
 from ..row.operands import MODULATIONS, RowOperands, RowOptions, table_shape
-from .operands import BackwardOperands, BackwardOptions, Wanted
+from .operands import QUANTITIES, BackwardOperands, BackwardOptions, Wanted
 from .plan import BACKWARD
 
-_OF_THE_SUM = ("stream", "branch", "gate")  # what the new residual depends on
-_SUM = -1  # in place of an operand's slot
+_OF_THE_SUM = ("stream", "branch", "gate")  # the quantities that residual + gate * x depends on
+_SUM = -1  # in `_Recipe.saved`: the forward's second result, residual + gate * x
 
 
 class _Recipe(NamedTuple):
-    """All that follows from a call's signature, and from which of its operands need gradients."""
+    """What a forward saves and its backward computes. It is the same for all calls that share a plan."""
 
     options: BackwardOptions  # with nothing wanted yet
-    wanted: tuple[Wanted | None, ...]  # by slot
-    saved: tuple[int | None, ...]  # for each of the backward's operands after the incoming gradients: a slot
+    wanted: tuple[Wanted | None, ...]  # for each of the forward's operands
+    saved: tuple[int | None, ...]  # the forward's slot for each backward operand after the incoming gradients
 
 
 def keeper(options: RowOptions | RopeOptions, needed: Sequence[bool]) -> Keep:
@@ -45,7 +45,7 @@ def keeper(options: RowOptions | RopeOptions, needed: Sequence[bool]) -> Keep:
 
 
 def gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """One for each operand, from one for each result."""
+    """A gradient for each of the forward's operands, given one for each of its results."""
     recipe: _Recipe = ctx.recipe
     incoming = [in_memory(grad) for grad in incoming]
     out_grad, sum_grad = (None, *incoming) if recipe.options.op == "gated_add_backward" else (*incoming, None)[:2]
@@ -64,7 +64,7 @@ def _keep(ctx: Any, recipe: _Recipe, tensors: Sequence[Any], results: Any) -> No
     ctx.recipe = recipe
     ctx.set_materialize_grads(False)
     saved = [s if s is None else results[1] if s == _SUM else tensors[s] for s in recipe.saved]
-    # Autograd refuses to save an inference tensor. Eager gets by where it saves a cast or a sum of one.
+    # Autograd refuses to save an inference tensor. Eager often works anyway, since it saves a cast or a sum.
     ctx.save_for_backward(*[t.clone() if t is not None and t.is_inference() else t for t in saved])
     if recipe.options.op == "add_norm_modulate_backward" and not any(recipe.wanted[:4]):
         ctx.mark_non_differentiable(results[1])
@@ -79,7 +79,7 @@ def _recipe(options: Any, o: Any, results: Any, needed: Sequence[bool]) -> _Reci
         slots |= {"stream": slots["residual"], "branch": slots["x"]}
     else:
         slots["stream"] = slots["x"]
-    quantities = {slot: field.removesuffix("_term") for field, slot in slots.items()}
+    quantities = {slot: QUANTITIES.get(field, field) for field, slot in slots.items()}
     names = {quantity for slot, quantity in quantities.items() if needed[slot]}
 
     indexed: list[str] = []
@@ -122,9 +122,13 @@ def _recipe(options: Any, o: Any, results: Any, needed: Sequence[bool]) -> _Reci
 
 @functools.lru_cache(maxsize=1024)
 def _request(recipe: _Recipe, has_out: bool, has_sum: bool) -> tuple[BackwardOptions, list[int], list[bool]]:
-    """The backward's options, each operand's place in (None, out_grad, sum_grad, *its results), and what it reads.
+    """What to ask of the backward operation, given which incoming gradients there are.
 
     Equal gradients are computed once. One that equals an incoming gradient is that tensor: autograd sums and casts it.
+
+    Returns:
+        The options; the index of each operand's gradient in (None, out_grad, sum_grad, *results); and for each saved
+        tensor, whether it is read.
     """
     options, computed, sources = recipe.options, [], []
     for w in recipe.wanted:

@@ -13,6 +13,7 @@ from ...runtime.layout import Shape
 from ..row import operands as row_operands
 from ..row.operands import MODULATIONS
 
+QUANTITIES = {f"{name}_term": name for name in MODULATIONS}  # both halves of a pair have the gradient of their sum
 ROLES = Roles(leaders=("out_grad", "sum_grad"), integers=("indices",), names=row_operands.ROLES.names)
 
 
@@ -43,7 +44,7 @@ class BackwardOperands(NamedTuple):
 
 class BackwardOptions(NamedTuple):
     op: str
-    wanted: tuple[Any, ...]  # the fields of a `Wanted` for each result
+    wanted: tuple[Any, ...]  # for each result, a `Wanted` as a plain tuple
     kind: Kind | None = None
     eps: float = 0.0
     unit_offset: bool = False
@@ -61,7 +62,7 @@ class BackwardOptions(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """A gradient to compute. The halves of a pair are the same quantity."""
+    """A gradient to compute. Both halves of a (table, temb) pair have the same quantity."""
 
     quantity: str  # "stream", "branch", "gate", "weight", "bias", "scale", "shift", "cos" or "sin"
     dtype: torch.dtype
