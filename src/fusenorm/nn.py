@@ -51,6 +51,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 def _obstacle(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, known: bool) -> str | None:
+    """Why PyTorch's own `forward` must run. `known` says that its rules for these dtypes are reproduced."""
     shape = tuple(module.normalized_shape)
     if x.is_nested or not x.is_floating_point() or not shape or x.shape[-len(shape) :] != shape:
         return "its input is not a floating-point tensor that ends in its shape"

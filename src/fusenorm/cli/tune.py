@@ -79,7 +79,7 @@ def width_cases(width: int) -> list[Case]:
 
 
 def tune(cases: Sequence[Case], device: torch.device, timer: Timer = gpu_us) -> None:
-    """Each kernel's outcome is saved as soon as it is known."""
+    """Tune every kernel that the cases launch. Each outcome is saved as soon as it is known."""
     tuning.save(identity(device), {})  # a file that cannot be written should fail now
     kernels: dict[str, tuple[LaunchShape, list[Case]]] = {}
     for case in cases:

@@ -1,7 +1,7 @@
 """From shapes and strides to a kernel's arguments: which rows each program takes, and how it finds each operand.
 
-Nothing that the compiled kernel depends on may follow the batch size or the length. So every grid has at least three
-coordinates, and strides are described by a divisor that they share with the width.
+A new batch size or length must not need a new compile. So every grid is padded to at least three coordinates, and the
+compiler is told only that a stride has a divisor in common with the width, never its value.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def too_large(shape: Sequence[int]) -> str | None:
 
 
 def merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[Dimension]:
-    """The leading dimensions, the leader's fastest first, joined wherever every operand steps evenly across two."""
+    """The leading dimensions, from the leader's fastest on. Two are merged if every operand could view them as one."""
     merged: list[Dimension] = []
     for d in sorted((d for d, n in enumerate(sizes) if n > 1), key=lambda d: (strides[leader][d] or math.inf, -d)):
         steps = {field: s[d] for field, s in strides.items()}
@@ -43,7 +43,7 @@ def merge(sizes: Shape, strides: dict[str, list[int]], leader: str) -> list[Dime
 
 
 def grid_of(dimensions: Sequence[Dimension], tiling: AnyTiling, vectors: bool) -> tuple[Grid, int]:
-    """The grid and its number of tiles. With `vectors`, loads run along the rows, so their mask must be even too."""
+    """The grid and its number of tiles. With `vectors`, loads run down the columns, and need an aligned row mask."""
     rows = dimensions[0].size
     extents = [-(-rows // tiling.rows), *(d.size for d in dimensions[1:])]
     grid = Grid(Integer(rows, 8 if vectors and rows % 8 == 0 else 1), tuple(map(divisor_of, extents[:-1])))
@@ -58,7 +58,7 @@ def divisor_of(extent: int) -> tuple[Integer, Integer, Integer]:
 
 
 def view_of(m: Memory, leading: list[int], column: int, run: int, entry: int | None = None) -> View:
-    """An operand whose rows are `run` long."""
+    """An operand whose rows are `run` long, with these strides. `entry` is `Strides.entry`."""
     divisor = math.gcd(16 // m.dtype.itemsize, run, *leading, entry or 0)
     steps = tuple(Integer(stride, divisor) for stride in leading)
     step = column if column <= 2 else Integer(column)
@@ -66,7 +66,7 @@ def view_of(m: Memory, leading: list[int], column: int, run: int, entry: int | N
 
 
 def transposed_view(m: Memory, leading: list[int], column: int) -> View:
-    """An operand whose neighbours in memory are neighbouring rows."""
+    """A column-major operand: its stride along the first coordinate is 1."""
     divisor = 8 if math.gcd(column, *leading[1:]) % 8 == 0 else 1
     steps = (1, *(Integer(stride, divisor) for stride in leading[1:]))
     return View(_pointer(m), Strides(steps, Integer(column, divisor)))

@@ -35,14 +35,22 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def forget_plans() -> None:
-    """After a change to something that plans depend on. Compiled kernels and verdicts stay."""
+    """Call this after changing something that plans depend on. Compiled kernels and verdicts stay."""
     _plans.clear()
 
 
 def dispatch(
     operation: Operation, options: tuple[Any, ...], tensors: Sequence[Any], traced: bool = True, inside: bool = False
 ) -> Any:
-    """`traced` is False for a step of another call, and `inside` is True when an operator makes the call."""
+    """Make one call.
+
+    Args:
+        operation: What to run.
+        options: The fields of `operation.options`. A plain tuple is quickest, and it may leave off the defaults.
+        tensors: The fields of `operation.operands`, likewise.
+        traced: False if this is a step of another call, which `trace` has already heard of.
+        inside: True when a `torch.library` operator makes the call, so that it must not become one again.
+    """
     if not inside and (is_compiling() or interference()):
         return _unplanned(operation, options, tensors, None)
     key: tuple[Any, ...] = options, is_grad_enabled()
@@ -57,7 +65,7 @@ def dispatch(
                 addresses.append(address := t.data_ptr())
                 key += slot, t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), address & 15
         plan = _plans.get(key)
-    except (RuntimeError, TypeError):  # no address, or an option that cannot be a key and that the checks will name
+    except (RuntimeError, TypeError):  # a tensor has no address, or an option is unhashable, which the checks report
         plain, reason = False, _NOT_STRIDED
     if not plain:
         return _unplanned(operation, options, tensors, reason)
@@ -150,7 +158,7 @@ def _foreign(roles: Roles, operands: Operands) -> str | None:
 
 
 def _gradient(op: str, roles: Roles, operands: Operands) -> str | None:
-    """Why the call must be differentiable, if it must. Then it may not write to a given tensor."""
+    """Which operand needs a gradient, as a reason for `trace`, or None. Raises if such a call has a destination."""
     needing = [roles.name(field) for field, t in present(operands) if t.requires_grad]
     if not needing or not is_grad_enabled():
         return None

@@ -12,9 +12,9 @@ from ..runtime.layout import Shape
 
 
 class Dimensions(NamedTuple):
-    results: dict[str, Shape]  # in the order in which they are returned, each under the name of its `out=`
+    results: dict[str, Shape]  # in the order returned. One that can have a destination goes by that field's name
     free: list[int]  # the axes that can be cut. Every result spans them
-    special: dict[str, tuple[int | None, ...]]  # the axes of the last dimensions, where they are not broadcasting's
+    special: dict[str, tuple[int | None, ...]]  # for operands that broadcast otherwise: each dimension's axis
     offsets: tuple[tuple[str, int], ...] = ()  # (option, axis): a rank adds where its part starts to that option
 
     def spanned(self, field: str, shape: Sequence[int]) -> dict[int, int]:

@@ -87,7 +87,7 @@ def _cached_layouts(call: _Call, operands: Any) -> dict[str, Memory]:
 
 
 def _laid_out(result: Tensor | None, m: Memory, x: Tensor) -> Tensor:
-    """A compiler relies on the strides that it was promised. Kernels give those, and PyTorch's own code mostly does."""
+    """The result with the strides that the compiler was promised, copied if PyTorch's own code gave it others."""
     if result is not None and result.stride() == m.strides and not result.storage_offset():
         return result
     tensor = x.new_empty_strided(m.shape, m.strides, dtype=m.dtype)
@@ -95,7 +95,7 @@ def _laid_out(result: Tensor | None, m: Memory, x: Tensor) -> Tensor:
 
 
 def _autocast(device: str, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[None]:
-    """Autocast as it was where the call was traced. PyTorch's code on the other two paths can depend on it."""
+    """Restore autocast as it was when the call was traced. The "split" and "torch" paths can depend on it."""
     if autocast_dtype(device) == dtype or not torch.amp.is_autocast_available(device):
         return contextlib.nullcontext()
     return _switched_autocast(device, dtype)
@@ -120,7 +120,7 @@ def _compute(results: Any, text: str, inputs: list[Tensor]) -> Any:
 
 
 def _compute_into(results: Any, text: str, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-    """At most one result is left with no destination. A compiler can see through a write only if no list comes back."""
+    """Returns the one result with no destination, or an empty tensor: a list would block functionalisation."""
     call = _call_of(text)
     others = results(call, call.operands([*inputs, *outputs]))
     return others[0] if others else outputs[0].new_empty(0)

@@ -35,8 +35,8 @@ class NormOptions(NamedTuple):
     eps: float
     upcast: bool
     unit_offset: bool
-    module_width: int | None  # of the module that it came from, if that says
-    autocast: bool  # it is on, and may change what this norm computes
+    module_width: int | None  # the `normalized_shape` of the module that it came from, if any
+    autocast: bool  # autocast is on, and may change what this norm computes
 
     def with_tensors(self, operands: NormOperands) -> Norm:
         return self.cls(self.kind, operands.weight, operands.bias, self.eps, self.upcast, self.unit_offset)

@@ -1,4 +1,4 @@
-"""The text that tells an operator which call to make. Exported programs store it, so what it has said must stay valid.
+"""The text that tells an operator which call to make. Exported programs store it, so old texts must stay valid.
 
 It reads like Python: `rope(x, cos, sin, op='norm_rope', norm=None, interleaved=True, ...)`. That is the operation, the
 operands that were given, in order, and the options. An option that is left out has its default.

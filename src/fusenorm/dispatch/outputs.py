@@ -22,7 +22,7 @@ class _Pair:
     output: int  # positions among the operands that were given
     other: int
     footprints: tuple[Footprint, Footprint]
-    alike: bool  # at one address they are the same view, which is allowed
+    alike: bool  # if their addresses are equal too, they are the same view, which is allowed
     read_first: bool  # the kernels read `other` before they write
     error: str
 
@@ -66,7 +66,7 @@ class OutputGuard:
 
     @staticmethod
     def check_fake(op: str, roles: Roles, operands: Any) -> None:
-        """For fake tensors, at the sizes that are being traced. A compiler may part them before the real call."""
+        """For fake tensors, at the traced sizes. The real call may miss an overlap, if the compiler adds copies."""
         if not roles.given_outputs(operands):
             return
         storages = [t.untyped_storage() for _, t in present(operands)]
@@ -84,7 +84,7 @@ class OutputGuard:
         OutputGuard(op, roles, operands).protect(operands, addresses)
 
     def protect(self, tensors: Sequence[Any], addresses: Sequence[Any]) -> list[Any] | None:
-        """Raise on an overlap. If an output is a table, which kernels read late, return operands with a copy of it."""
+        """Raise on an overlap. If an output is an input that is not `read_first`, return operands with a copy of it."""
         for field, slot in self._outputs:
             if tensors[slot].is_inference() and not torch.is_inference_mode_enabled():
                 raise ValueError(f"{self._op}: {field} is an inference tensor, and inference mode is off")

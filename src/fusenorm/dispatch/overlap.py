@@ -43,7 +43,7 @@ def overlap(a: Footprint, b: Footprint, distance: int) -> bool:
     """Whether a and b share a byte, when b starts `distance` bytes after a."""
     if not (a.extent and b.extent):
         return False
-    # Counting b's bytes back from its last turns offset(a) = distance + offset(b) into a sum.
+    # They do if offset(a) = distance + offset(b). Counting b's offsets back from its last byte makes that one sum.
     slacks = range(a.itemsize + b.itemsize - 1)  # which byte of each element
     return any(_reachable([*a.steps, *b.steps], distance + b.extent - 1 - slack) for slack in slacks)
 

@@ -30,7 +30,7 @@ class _Cut(NamedTuple):
     parts: dict[int, tuple[int, int]]  # the start and length of this rank's part of each axis that is cut
 
     def placements(self, dims: dict[int, int]) -> tuple[Any, ...]:
-        """Of a tensor that is sharded along these axes, at these dimensions."""
+        """The placements of a tensor that has each of these axes at the given dimension."""
         from torch.distributed.tensor import Replicate, Shard
 
         return tuple([Shard(dims[axis]) if axis in dims else Replicate() for axis in self.axes])
@@ -42,7 +42,7 @@ def has_dtensor(tensors: Sequence[Any]) -> bool:
 
 
 def run_sharded(dispatch: Callable[..., Any], operation: Operation, options: Any, operands: Any) -> Any:
-    """The operands have passed their checks, by their global shapes."""
+    """Call `dispatch` on this rank's parts, and wrap the results. The global operands have passed their checks."""
     if operation.dimensions is None:
         raise TypeError(f"{options.op}: its operands cannot be DTensors")
     roles = operation.roles
@@ -126,7 +126,7 @@ def _part(t: Any, dims: dict[int, int], cut: _Cut) -> Tensor:
         sharded = {axis: dims[axis] for axis, placement in pairs if axis in dims and not placement.is_replicate()}
         wanted = cut.placements(sharded)
         if recorded and any(placement.is_partial() for placement in t.placements):
-            # The second step adds up the gradient. Given a partial one, the first calls it whole in PyTorch 2.10.
+            # In PyTorch 2.10 the first's backward takes a Partial gradient for a summed one. The second's sums it.
             t = t.redistribute(cut.mesh, wanted).redistribute(cut.mesh, wanted)
         elif t.placements != wanted:
             t = t.redistribute(cut.mesh, wanted)
@@ -162,7 +162,7 @@ class _Awaited(torch.autograd.Function):
 
 
 def _whole(part: Tensor, shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> Any:
-    """The DTensor of which each rank holds such a dense part. Its dimensions lie in memory in the part's order."""
+    """Wrap this rank's dense part of a result as a DTensor, whose strides are in the same order as the part's."""
     from torch.distributed.tensor import DTensor
 
     order = list(range(len(shape)))

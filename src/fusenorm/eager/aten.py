@@ -20,7 +20,7 @@ def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
 
 
 def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """(w, norms), for the first or last dimension. The operator does not look at strides."""
+    """(w, norms), for the first or last dimension. The operator ignores strides, so it gets contiguous tensors."""
     if hasattr(torch, "_weight_norm_interface"):
         w, norms = torch._weight_norm_interface(v.contiguous(), _kept(g, v, dim).contiguous(), dim)
     else:
@@ -29,7 +29,7 @@ def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tenso
 
 
 def weight_norm_backward(w_grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The gradients of v and g, likewise."""
+    """The gradients of v and g, for the first or last dimension."""
     operands = w_grad, v, _kept(g, v, dim), _kept(norms, v, dim)
     operator: Any = getattr(torch.ops.aten, "_weight_norm_interface_backward", _backward_formula)
     v_grad, g_grad = operator(*(t.contiguous() for t in operands), dim)

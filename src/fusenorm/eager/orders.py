@@ -1,4 +1,4 @@
-"""Which of PyTorch's summation orders applies to a norm, or why none that is known does."""
+"""The order in which PyTorch's CUDA kernels sum a row, for each kind of norm and each width."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from torch import Tensor
 from ..kernels.powers import ceil_power, floor_power
 from ..kernels.spec import Merge, Order
 
-MANY_ROWS = 16  # from here on, the written-out order does not depend on the row count
+MANY_ROWS = 16  # with at least this many rows, the order of `mean` does not depend on how many
 _WIDEST_MEAN = 130_560  # beyond it, `mean` may spread a row over several blocks
 _WIDEST_FUSED = 2**24  # beyond it, PyTorch's fused norms use another kernel
 
 
 class NoKernelOrder(Exception):
-    """The norm has to run in PyTorch. The message says why."""
+    """No kernel can give PyTorch's bits here, so this step has to run in PyTorch. The message says why."""
 
 
 class NormInput(NamedTuple):
-    """The tensor that eager would give the norm, which a kernel never makes."""
+    """The tensor that eager would pass to the norm. A kernel never stores it, but its strides decide the order."""
 
     sources: Sequence[Tensor]  # what it is computed from; the first gives its dtype
     shape: tuple[int, ...]
@@ -31,16 +31,16 @@ class NormInput(NamedTuple):
     fresh: bool = False  # it is a new tensor, and not the first source itself
 
     def last_is_fastest(self) -> bool:
-        """True only if it is certain."""
+        """Whether the last dimension has the smallest stride. In doubt, False."""
         x = self.sources[0]
         if self._follows_first():
             return x.shape[-1] == 1 or all(x.stride(-1) < x.stride(d) for d in range(x.ndim - 1) if x.shape[d] > 1)
-        # Every source has a say, and even the strides of dimensions of size 1 can decide.
+        # Every source affects the layout, even through the strides of dimensions of size 1.
         wide = [t for t in self.sources if t.ndim and t.shape[-1] > 1]
         return all(t.stride(-1) < stride for t in wide for stride in t.stride()[:-1] if stride)
 
     def may_be_channels_last(self) -> bool:
-        """False only if it is certain."""
+        """Whether PyTorch would take it for channels-last. In doubt, True."""
         x = self.sources[0]
         if len(self.shape) not in (4, 5):
             return False
@@ -70,7 +70,7 @@ def order_of(kind: str, width: int, rows: int) -> Order:
 
 
 def is_misaligned(t: Tensor) -> bool:
-    """PyTorch copies what is not contiguous, and the copy is aligned."""
+    """Whether PyTorch's kernel would get it off a 4-element boundary. One that is not contiguous is copied first."""
     return t.is_contiguous() and t.data_ptr() % (4 * t.itemsize) != 0
 
 

@@ -12,7 +12,10 @@ from ..runtime.layout import Memory, Shape
 
 
 def elementwise(*operands: Memory) -> Memory:
-    """Of two dimensions, the faster is the one that is faster in the first operand that steps along both."""
+    """The layout of an elementwise result, as TensorIterator chooses it.
+
+    Two dimensions are ordered as in the first operand that is broadcast along neither.
+    """
     sizes = itertools.zip_longest(*(m.shape[::-1] for m in operands), fillvalue=1)
     shape: Shape = tuple(map(max, sizes))  # here, dimensions count from the last
     steps = [

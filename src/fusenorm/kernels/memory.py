@@ -1,7 +1,8 @@
-"""Finding, loading and storing a block of an operand, whatever its strides.
+"""Addressing, loading and storing a block of an operand, whatever its strides.
 
-A place is (coordinates, live): the first coordinate is a column of row numbers, and `live` says which rows exist.
-A block is (coordinates, columns, mask). Offsets are 64-bit throughout.
+A `Place` is the rows of a tile: (coordinates, live). The first coordinate is a [rows, 1] tensor of row numbers, and
+`live` masks those past the end. A `Block` is some columns of those rows: (coordinates, columns, mask).
+Offsets are 64-bit throughout.
 """
 
 import triton
@@ -13,12 +14,12 @@ from .spec import AnyTiling, Grid, View
 
 Place = tuple[tuple[tensor, ...], tensor]
 Block = tuple[tuple[tensor, ...], tensor, tensor]
-Choice = tuple[tensor, tensor]  # for each row: its row of the tables, and a factor of 1 or NaN
+Choice = tuple[tensor, tensor]  # for each row: the table row that its index picks, and 1, or NaN for a bad index
 
 
 @triton.jit
 def locate(program: tensor, grid: "Grid", tiling: "AnyTiling") -> "Place":
-    """The rows of one program. Division is by multiplication: it sits ahead of every load."""
+    """The rows of one program. It divides by multiply and shift, since every load waits for this."""
     coordinates = ()  # type: tuple[tensor, ...]
     rest = program.to(tl.uint32)
     for i in tl.static_range(len(grid.divisors)):
@@ -43,7 +44,7 @@ def block_at(place: "Place", start: tensor, size: tl.constexpr, end: tl.constexp
 
 @triton.jit
 def addresses(view: "View", block: "Block") -> tensor:
-    """Pointers at the block's full shape: a narrower load would be spread through shared memory."""
+    """Pointers broadcast to the block's shape. Broadcasting the loaded values would go through shared memory."""
     coordinates, columns, mask = block
     pointer = view.pointer
     for i in tl.static_range(len(view.strides.leading) - 1, -1, -1):
@@ -64,7 +65,7 @@ def load_wide(view: "View", block: "Block") -> tensor:
 
 @triton.jit
 def choose(index: "View", place: "Place") -> "Choice":
-    """Read each row's index. One outside the tables chooses their first row, and marks its own row as NaN."""
+    """Load each row's index. One that is out of range picks table row 0, and makes its own row of the result NaN."""
     entry = load(index, block_at(place, 0, 1, 1, False)).to(tl.int64)
     valid = (entry >= 0) & (entry < index.strides.entry)
     return tl.where(valid, entry, 0), tl.where(valid, 1.0, float("nan"))
@@ -72,7 +73,7 @@ def choose(index: "View", place: "Place") -> "Choice":
 
 @triton.jit
 def load_chosen(view: "View", block: "Block", choice: "Choice | None") -> tensor:
-    """The table row that each row has chosen. With no choice, a plain load."""
+    """Gather the table row that each row's index picks. With no index, it is a plain load."""
     pointers = addresses(view, block)
     return tl.load(pointers if choice is None else pointers + choice[0] * view.strides.entry, block[2])
 
@@ -95,11 +96,11 @@ def unzip(values: tensor) -> "tuple[tensor, tensor]":
 
 @triton.jit
 def along_rows(values: tensor) -> tensor:
-    """The same values, moved to the threads that a load of contiguous rows would give them to.
+    """Convert a transposed tile to the register layout of a coalesced, row-major load.
 
-    Triton cannot be asked for a layout, and left alone it moves a transposed tile again at each of its uses.
-    So the values pass through a load that never happens. Its addresses must all differ: where they repeat, Triton
-    takes the results to repeat too, and reuses one row's for another.
+    Triton has no way to ask for a layout, and would otherwise convert the tile again at each use. So the values are
+    passed as `other` to a load whose mask is always false. Its addresses must all differ: if they repeat, Triton
+    assumes that the values repeat too, and reuses one row's for another.
     """
     nowhere = tl.multiple_of(tl.full((), 0, tl.int64).to(tl.pointer_type(values.dtype)), 16)
     rows, columns = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
@@ -109,5 +110,5 @@ def along_rows(values: tensor) -> tensor:
 
 @triton.jit
 def fence() -> None:
-    """Stands between loads and the stores that may overwrite them: several warps can hold the same element."""
+    """Put this between loads and any stores that may overwrite them, since several warps can load one element."""
     tl.debug_barrier()

@@ -9,7 +9,7 @@ from triton.language import tensor
 def widen(a: tensor) -> tensor:
     """a in fp32, for an add or a multiply whose result may be rounded to fp16.
 
-    Given a plain cast from bf16, LLVM would do that operation in fp16, which has more digits but far less range.
+    bf16 is converted by a shift. After a plain cast LLVM would narrow that operation to fp16, and lose bf16's range.
     """
     if a.dtype == tl.bfloat16:
         a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -18,7 +18,7 @@ def widen(a: tensor) -> tensor:
 
 @triton.jit
 def promote(a: tensor, b: tensor) -> "tuple[tensor, tensor]":
-    """PyTorch's rule for fp32, bf16 and fp16: any two different ones meet in fp32."""
+    """PyTorch's rule for fp32, bf16 and fp16: any two different dtypes promote to fp32."""
     if a.dtype != b.dtype:
         if a.dtype != tl.float32 and b.dtype != tl.float32:
             a, b = widen(a), widen(b)

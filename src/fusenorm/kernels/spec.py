@@ -1,4 +1,4 @@
-"""What a kernel is told: operand layouts at run time, and frozen descriptions at compile time."""
+"""A kernel's arguments. The named tuples carry run-time values, and the frozen dataclasses are `constexpr`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Strides(NamedTuple):
-    """Where an operand's elements lie, in elements."""
+    """An operand's strides, in elements."""
 
     leading: tuple[Any, ...]  # one per coordinate of the grid; empty for a vector that all rows share
     column: Any
@@ -43,7 +43,7 @@ class Merge:
     groups: int
     half: int
     alone: bool  # the row is too short to reach the upper lanes, which hold zeros
-    weights: tuple[tuple[int, float, float, float], ...]  # from this result on: (na/n, nb/n, nb)
+    weights: tuple[tuple[int, float, float, float], ...]  # (first result it applies to, na/n, nb/n, nb), for Welford
 
 
 @dataclass(frozen=True)
@@ -53,22 +53,22 @@ class Order:
     kind: str  # "layer", "rms" or "rms_unfused"
     width: int
     lanes: int  # PyTorch's threads per row
-    step: int  # columns that they take together: four each, or fewer in a short row
-    group: int  # lanes fold in runs of this length, and then the runs fold
+    step: int  # columns that all lanes load in one iteration: four each, or fewer in a short row
+    group: int  # lanes are reduced in groups of this size, and then the groups are reduced
     strided: bool = False  # a lane's columns lie `lanes` apart, not side by side
     merges: tuple[Merge, ...] = ()
 
 
 @dataclass(frozen=True)
 class Formula:
-    """The options of the formula that its operands do not show."""
+    """The arithmetic of a norm and what surrounds it, beyond what the operands' presence and dtypes imply."""
 
     order: Order | None = None  # None: no norm
     upcast: bool = False
     unit_offset: bool = False
     round_before_weight: bool = False
     round_after: bool = False  # to the input's dtype, whatever the norm was computed in
-    once: bool = False
+    once: bool = False  # compute in fp32, and round only the results
     plain_gate: bool = False  # the index does not apply to the gate
     narrowed: bool = False  # round to the weight's dtype before the weight, and not to the input's
 
@@ -84,16 +84,16 @@ class Piece:
 
 @dataclass(frozen=True)
 class RowTiling:
-    """How programs share the work. It never changes a result."""
+    """How the programs of a row-wise kernel divide the work. It never changes a result."""
 
     width: int
     rows: int  # per program
     warps: int
     held: tuple[Piece, ...]  # read once and kept in registers
-    streamed: int = 0  # blocks ahead of the held pieces, which are read twice
-    block: int = 0  # the size of each
+    streamed: int = 0  # how many blocks come before the held pieces. They are read twice, for the sum and the result
+    block: int = 0  # the columns in each of those
     splits: int = 1  # programs per row, when there is no norm
-    wrap: int = 0  # if set, the row is made of heads of this size that do not lie end to end
+    wrap: int = 0  # if set, a row consists of heads of this size that are not adjacent in memory
     early_weight: bool = False  # load the norm's weight with the row, and not after the sum
-    transposed: bool = False  # the stream's rows lie side by side in memory
-    packed: bool = False  # hold 16-bit pieces as they are, at the cost of widening them twice
+    transposed: bool = False  # the stream is column-major: neighbours in memory are in neighbouring rows
+    packed: bool = False  # keep held pieces in 16 bits to save registers, at the cost of converting them twice

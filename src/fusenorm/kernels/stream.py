@@ -1,4 +1,7 @@
-"""The first pass of both kernels: form the row `residual + gate * x`, sum it, and normalise its pieces."""
+"""The shared steps of a kernel that normalises rows: load `residual + gate * x`, reduce it, and normalise its pieces.
+
+The stream is the residual, or x if there is none. The branch is what is added to it.
+"""
 
 from typing import Any
 
@@ -11,8 +14,8 @@ from .memory import Block, Choice, Place, along_rows, block_at, load, load_chose
 from .rounding import add, fma, mul, offset, rsqrt, widen
 from .spec import Formula, RowTiling, View
 
-Pieces = Any  # one of Triton's tuples, with a tensor for each held piece; a list comprehension makes one too
-Statistics = tuple[tensor, tensor]  # mean and reciprocal deviation
+Pieces = Any  # a Triton tuple with a tensor for each held piece. In a kernel, a list comprehension makes one too
+Statistics = tuple[tensor, tensor]  # mean and rstd
 
 
 @triton.jit
@@ -69,18 +72,18 @@ def scan(
     residual: "View | None", x: "View", gate: "View | None", gate_term: "View | None",
     place: "Place", first: tensor, choice: "Choice | None", formula: "Formula", tiling: "RowTiling",
 ) -> "tuple[Pieces, orders.State]":  # fmt: skip
-    """Load the whole row. Returns its held pieces, and the state of the sum over the blocks ahead of them."""
+    """Load the whole row. Returns its held pieces, and the state of the sum over the streamed blocks."""
     order: tl.constexpr = formula.order
     state = (first, first) if formula.order is None else orders.begin(tiling.rows, order)
     if choice is not None and formula.order is not None:
-        state = (state[0], state[1] + (choice[1] - 1.0))  # NaN in the sum reaches the whole row at no cost
+        state = (state[0], state[1] + (choice[1] - 1.0))  # a bad index adds NaN, which reaches the whole row
     if tiling.streamed:
         for n in range(tiling.streamed):
             block = streamed_block(place, n, tiling)
             h = load_stream(residual, x, block, tiling)
             h = add_branch(h, residual, x, gate, gate_term, block, choice, formula)
             state = orders.absorb(state, h, n * tiling.block, False, order)
-    # Every load starts before the first transposition, whose barriers would hold the later ones back.
+    # Issue all loads before the first layout conversion, whose barriers would delay the later ones.
     blocks, loaded, held = (), (), ()  # type: tuple[Block, ...], Pieces, Pieces
     for i in tl.static_range(len(tiling.held)):
         blocks += (held_block(place, first, i, tiling),)
@@ -114,13 +117,13 @@ def statistics(
 
 @triton.jit
 def as_column(values: tensor) -> tensor:
-    """[rows] as [rows, 1], in a way that drops the sum's layout. In that layout each thread would hold whole rows."""
+    """[rows] as [rows, 1]. The transpose stops the reduction's layout, one row per thread, from spreading."""
     return tl.trans(values[None, :]) if values.shape[0] > 1 else values[:, None]
 
 
 @triton.jit
 def keep_packed(held: "Pieces", stats: "Statistics") -> "Pieces":
-    """The same pieces, as values that depend on the sum.
+    """The same pieces, multiplied by a 1 that is only known after the reduction.
 
     Otherwise the compiler keeps the fp32 copies that it made for the sum, which take twice the registers.
     """

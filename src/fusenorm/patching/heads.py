@@ -1,4 +1,4 @@
-"""An attention's work on q and k: their norms, RoPE, and joining the tokens of two streams."""
+"""An attention's work on q and k: their norms, RoPE, and concatenating the tokens of two streams."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def concatenated(parts: Sequence[Normed], ropes: Sequence[Rope | None]) -> Tenso
 
 
 def concatenated_then_rotated(text: Normed, image: Normed, rope: Rope | None) -> Tensor:
-    """The same, for one rotation over the text's tokens and then the image's."""
+    """`concatenated`, for one rotation over the text's tokens and then the image's."""
     boundary = text.x.shape[1]
     if rope is None or text.dtype != image.dtype or rope.cos.shape[-3] != boundary + image.x.shape[1]:
         return rotated(Normed(concatenated([text, image], [None, None])), rope)
@@ -77,7 +77,7 @@ def concatenated_then_rotated(text: Normed, image: Normed, rope: Rope | None) ->
 
 
 def cut(y: Normed, boundary: int) -> list[Normed]:
-    """The tokens before and after a boundary. The norm is computed first where its bits follow the number of rows."""
+    """The tokens before and after a boundary. If the norm's bits depend on the row count, it is computed first."""
     batch, length, heads, size = y.x.shape
     if y.norm is not None and y.norm.kind == "rms_unfused":
         few = batch * heads * min(boundary, length - boundary) < MANY_ROWS
@@ -86,7 +86,7 @@ def cut(y: Normed, boundary: int) -> list[Normed]:
 
 
 def attend(self: Any, upstream: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """[B, L, H * Dh], through diffusers' dispatch as the upstream module names it."""
+    """[B, L, H * Dh], through the `dispatch_attention_fn` of the Python module named `upstream`."""
     options = {
         "backend": self.processor._attention_backend,
         "parallel_config": self.processor._parallel_config,

@@ -1,4 +1,4 @@
-"""Compile a block's kernels side by side. Met one after another, they would make the first call twice as long."""
+"""Compile a block's kernels side by side. Compiled in turn, they would make the first call twice as long."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..runtime.threads import alongside
 from .norms import bypass
 
 Rehearsal = Sequence[tuple[nn.Module | None, Callable[[], object]]]  # each call, with the norm that it fuses
-FEW = MANY_ROWS  # tokens enough to need the same kernels as any greater number
+FEW = MANY_ROWS  # a rehearsal on this many tokens needs the same kernels as any longer call
 
 _warm: set[Hashable] = set()
 

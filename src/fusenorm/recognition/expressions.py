@@ -44,7 +44,7 @@ def stand_in(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def expression_of(
     function: Callable[..., Any], inputs: Mapping[str, Tensor | None], strict: bool = False
 ) -> Expression:
-    """Run `function(*inputs.values())` on stand-ins, and record its operations. Make those and call this `apart`.
+    """Run `function(*inputs.values())` on stand-ins, and record its operations. Call it through `apart`.
 
     If `strict`, the tree holds for all inputs of those dtypes, ranks and last sizes. A function that asks for anything
     else about a tensor, such as its device or its length, raises `ValueError`.
@@ -52,7 +52,7 @@ def expression_of(
     recorder = _Recorder(inputs, strict)
     with torch.no_grad(), recorder:
         result = function(*inputs.values())
-    if isinstance(result, (tuple, list)) and len(result) == 1:  # in a tree, that reads like its element
+    if isinstance(result, (tuple, list)) and len(result) == 1:  # its tree would equal that of its element
         raise ValueError("it returns a sequence of one")
     return Expression(recorder.tree(result), tuple(sorted(recorder.numbers)))
 

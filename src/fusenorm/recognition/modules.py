@@ -20,7 +20,7 @@ _OWN_MODULES = __name__.partition(".")[0] + ".nn"
 
 
 def is_pytorchs(module: nn.Module, cls: type[nn.Module]) -> bool:
-    """Whether the module has the `forward` that PyTorch gave this class, or that of its twin in `fusenorm.nn`."""
+    """Whether the module has the `forward` that PyTorch gave this class, or that of its subclass in `fusenorm.nn`."""
     return (_traced_has_forward if is_dynamo_compiling() else _has_forward)(type(module), cls)
 
 

@@ -45,7 +45,7 @@ def traced_search(module: nn.Module, names: tuple[str, str], *given: Any) -> Any
 
 
 def _own(module: nn.Module, name: str) -> tuple[Any, ...] | None:
-    """An attribute of the instance: (its value) if that is plain, () if it is not, and None if there is none."""
+    """An attribute of the instance: `(value,)` if it is a plain value, `()` if it is not, and None if it is absent."""
     state = vars(module)
     for holder in (state, state["_parameters"], state["_buffers"], state["_modules"]):
         if name in holder:
@@ -63,7 +63,7 @@ def _search_replica(cls: Any, *description: Any) -> _Outcome:
 
 @lru_cache(maxsize=1024)
 def _outcome(cls: Any, methods: Any, names: tuple[str, str], kinds: Any, state: Any, *given: Any) -> _Outcome:
-    """`methods` is in the key because some libraries replace one."""
+    """Build the replica, and search. `methods` is only for the cache's key, since some libraries replace a method."""
     nn.Module.__init__(replica := object.__new__(cls))
     vars(replica).update({name: own[0] if own else object() for name, own in state if own is not None})
     vars(replica).update({name: stand_in(*kind) for name, kind in zip(names, kinds, strict=True) if kind})

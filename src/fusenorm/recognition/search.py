@@ -52,11 +52,11 @@ def _run_candidate(candidate: Any, x: Tensor, weight: Tensor | None, bias: Tenso
 def _run_module(
     module: nn.Module, names: Sequence[str], strict: bool, reads: Reads, x: Tensor, *tensors: Tensor | None
 ) -> Any:
-    """Run its `forward` on a twin that has the stand-ins, and that passes on every other read."""
+    """Run its `forward` on a proxy, which has the stand-in tensors and records every other attribute that is read."""
     own: dict[str, Any] = {name: t for name, t in zip(names, tensors, strict=True) if t is not None}
-    own["__class__"], objections = type(module), []  # which is how `super()` and `isinstance` know it
+    own["__class__"], objections = type(module), []  # so that `super()` and `isinstance` accept the proxy
 
-    class Twin:
+    class Proxy:
         def __getattribute__(self, name: str) -> Any:
             if name in own:
                 return own[name]
@@ -71,7 +71,7 @@ def _run_module(
             own[name] = value
             objections.append(f"it sets {name}")
 
-    y = type(module).forward(Twin(), x)
+    y = type(module).forward(Proxy(), x)
     if strict and objections:
         raise ValueError(objections[0])
     return y

@@ -19,8 +19,8 @@ class Facts:
     no_kernels: str | None = None  # why no Triton kernel can run here
     unknown_order: str | None = None  # why PyTorch's summation orders are not known here
     interpreted: bool = False
-    packed_bf16: bool = True  # it computes on two bf16 values in one register, which Turing cannot
-    doubted_rounding: bool = False  # even Triton's 16-bit adds and multiplies must pass the self-check
+    packed_bf16: bool = True  # it has bf16x2 instructions, which Turing lacks
+    doubted_rounding: bool = False  # this GPU or Triton is untested, so even 16-bit adds need a self-check
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def facts(device: torch.device) -> Facts:
 
 
 def _may_have_triton(kind: str) -> bool:
-    """Triton's back ends for other accelerators than CUDA's and ROCm's come with their builds of PyTorch."""
+    """CUDA and ROCm may. So may another accelerator that this PyTorch was built for, which brings its own back end."""
     accelerator = torch.accelerator.current_accelerator()
     return kind == "cuda" or (kind != "mps" and accelerator is not None and kind == accelerator.type)
 

@@ -1,6 +1,6 @@
-"""Whether a compiled kernel can be launched past Triton's public launcher, which costs several microseconds.
+"""Launching a compiled kernel without Triton's public launcher, which costs several microseconds a call.
 
-The direct way rests on private names and on the order of `run`'s arguments. So each kernel is tried when it is loaded.
+This relies on private names and on the order of `run`'s arguments, so it is tested on each kernel as that is loaded.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from typing import Any
 
 
 def load_directly(compiled: Any, types: Sequence[str]) -> None:
-    """Load the kernel for calls of `compiled.run` with its run-time arguments alone, in a row.
+    """Prepare `compiled.run` to take only the run-time arguments, as a flat list.
 
-    Raises if this Triton does not work that way, and the kernel is then of no further use. Its grids are empty.
+    The test launches have empty grids. It raises if this Triton works differently, and `compiled` is then unusable.
     """
     # Triton builds its launcher from this signature. Parsing the nested one costs 3 us more on each launch.
     compiled.src = type(compiled.src)(compiled.src.fn, {f"argument{i}": name for i, name in enumerate(types)})
@@ -30,7 +30,7 @@ def blank(name: str) -> Any:
 
 
 class _Listener:
-    """Stands in for a kernel, and hears what Triton's public launcher passes to its `run`."""
+    """Stands in for a kernel, and records what Triton's public launcher passes to its `run`."""
 
     def __init__(self, compiled: Any) -> None:
         self._kernel = compiled

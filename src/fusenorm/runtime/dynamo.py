@@ -1,4 +1,4 @@
-"""Asking a question once, while `torch.compile` traces, where Dynamo could not trace the code that answers it."""
+"""Running code that Dynamo cannot trace: once, while it traces, with the result as a constant of the graph."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def constant(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 
 
 def constant_object(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`constant` for any result. It is kept for good, where the traced code can read it as it would a global."""
+    """`constant` for a result of any type. It is stored for ever on a global object, which traced code can read."""
 
     @constant
     def publish(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> str:
@@ -59,7 +59,7 @@ _autocasts = constant(autocasts)
 
 
 def fixed(value: Any) -> Any:
-    """A value, or nested tuples of them, with each symbolic number tied to what it is now."""
+    """A value, or nested tuples of them, with each symbolic number specialised to its present value."""
     if isinstance(value, tuple):
         return tuple([fixed(item) for item in value])
     if isinstance(value, (torch.SymInt, torch.SymFloat)) or (is_dynamo_compiling() and type(value) in (int, float)):

@@ -1,4 +1,4 @@
-"""Compiling a kernel for one class of arguments, and launching it at the least cost to the host.
+"""Compiling a kernel for a `Variant` of its arguments, and launching it at the least cost to the host.
 
 Only this module and `direct` touch Triton's compiler and launcher. It spells out each signature, because Triton's own
 specialisation looks at every integer and would compile again for a new length.
@@ -27,7 +27,7 @@ logger = logging.getLogger("fusenorm")
 
 Launcher = Callable[[list[int]], None]
 
-_compiled: dict[tuple[Variant, torch.device], Any] = {}  # kept for good: Triton 3.8 unloads a kernel that is freed
+_compiled: dict[tuple[Variant, torch.device], Any] = {}  # never evicted: Triton 3.8 unloads a kernel that is freed
 _building: dict[tuple[Variant, torch.device], threading.Lock] = {}
 _front_end = threading.RLock()  # for the parts of Triton that keep state in globals
 
@@ -78,7 +78,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch, but for its addresses. Arguments are nested tuples.
+    """Everything about one launch except its addresses. Arguments are nested tuples.
 
     A `Pointer`, `Integer` or float in them is passed at run time. Anything else is a compile-time constant.
     """
@@ -88,7 +88,7 @@ class Launch:
     arguments: tuple[Any, ...]
     programs: int
     warps: int
-    order: Order | None = None  # that its result depends on
+    order: Order | None = None  # the summation order that it reproduces, which needs a self-check
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def variant_of(launch: Launch) -> Variant:
 
 def compile_variant(variant: Variant, target: Any = None) -> Any:
     """Compile for the current GPU, or for a `GPUTarget`, which needs no GPU."""
-    with _front_end:  # its modules import each other, which two threads must not do at once
+    with _front_end:  # Triton's modules import each other, which is not safe on two threads at once
         import triton
         from triton.compiler import ASTSource
 
@@ -144,7 +144,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     options = {"num_warps": variant.warps, "num_stages": 1, "enable_fp_fusion": False}
     compiled = triton.compile(source, target, options)
     for name, value in options.items():
-        if getattr(compiled.metadata, name, None) != value:  # it drops an option that it does not know, in silence
+        if getattr(compiled.metadata, name, None) != value:  # Triton silently drops an option that it does not know
             raise ValueError(f"it ignored {name}={value}")
     return compiled
 

@@ -36,6 +36,6 @@ class Memory(NamedTuple):
         return Memory(shape, tuple(steps[d] for d in range(len(shape))), dtype)
 
     def broadcast(self, rank: int) -> list[int]:
-        """Strides against a shape of this rank: 0 wherever there is only one entry."""
+        """Its strides when broadcast to this rank: 0 for each dimension that is missing or has size 1."""
         own = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
         return [0] * (rank - len(own)) + own

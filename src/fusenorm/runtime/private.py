@@ -1,6 +1,6 @@
-"""The private names of PyTorch and CPython that a call uses. Each has no public twin, or one that is too slow.
+"""The private names of PyTorch and CPython that a call uses. Their public equivalents are missing or too slow.
 
-Where a name is gone its twin takes over. If it has none, every operation runs in plain PyTorch.
+If a name is gone, the public one takes over. If there is none, every operation runs in plain PyTorch.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def interference() -> str | None:
 
 
 def switched_off() -> str | None:
-    if is_dynamo_compiling():  # which guards on the public spelling
+    if is_dynamo_compiling():  # Dynamo can guard on `os.environ`, but not on its private dictionary
         off = os.environ.get("FUSENORM_DISABLE", "") not in ("", "0")
     else:
         off = _environment.get(_SWITCH) not in _OFF
@@ -75,7 +75,7 @@ def switched_off() -> str | None:
 
 @constant
 def needs_plain_operations() -> str | None:
-    """Why an operator of fusenorm's will not do either. Dynamo guards on the transforms itself."""
+    """Why the call cannot be a `torch.library` operator either, if it cannot. Dynamo guards on transforms itself."""
     if _jit_tracing() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()):
         return "torch.jit.trace or an ONNX export is active"
     if _transforms() or forward_ad._current_level >= 0:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 def alongside(calls: Sequence[Callable[[], object]]) -> Iterator[None]:
     """Make each call in a thread of its own while the block runs, and wait for them at its end.
 
-    The calls only get ahead with work that the caller would do anyway, so their errors are dropped, and so is a call
-    that gets no thread. None outlives the block, because Triton swaps the warning filters while it compiles.
+    The calls only do early what the caller would do later anyway. So their errors are ignored, and a call that gets no
+    thread is skipped. No thread outlives the block, because Triton swaps the warning filters while it compiles.
     """
 
     def attempt(call: Callable[[], object]) -> None:

@@ -43,5 +43,5 @@ def record(call: Call) -> None:
 
 @constant
 def record_fallback(op: str, reason: str) -> None:
-    """That PyTorch's own code runs. Under `torch.compile` it is heard while the graph is traced, and not again."""
+    """Record that PyTorch's own code runs. Under `torch.compile`, that happens only once, during tracing."""
     record(Call(op, "torch", reason))

@@ -26,7 +26,7 @@ class LaunchShape(NamedTuple):
     warps: int
 
 
-Pick = Callable[[int, int], tuple[int, int]]  # from the rule's rows and warps to those to use
+Pick = Callable[[int, int], tuple[int, int]]  # takes the default rows and warps, and gives the tuned ones
 Tuned = dict[str, dict[str, LaunchShape]]  # by device, then by kernel
 
 
@@ -53,7 +53,7 @@ def picker(device: torch.device, kernel: str) -> Pick:
 
 @contextlib.contextmanager
 def trying(shapes: Mapping[str, LaunchShape]) -> Iterator[dict[str, LaunchShape]]:
-    """This thread's new plans use these shapes, and not the file's. Yields the rule for each of their kernels."""
+    """Make this thread's new plans use these shapes, not the file's. Yields the default shape of each kernel seen."""
     rules: dict[str, LaunchShape] = {}
     token = _trial.set((shapes, rules))
     try:

@@ -13,7 +13,7 @@ from ...kernels.stream import held_block
 def activation_kernel(
     x: "View", factor: "View | None", out: "View", table: "View | None", grid: "Grid", tiling: "RowTiling"
 ) -> None:
-    """The table has an entry for each of x's bit patterns. The streams leave the cache first, so that it stays."""
+    """The table has an entry for each of x's bit patterns. The inputs use evict_first, so that it stays in cache."""
     place = locate(tl.program_id(0) // tiling.splits, grid, tiling)
     block = held_block(place, tl.program_id(0) % tiling.splits * tiling.held[0].size, 0, tiling)
     y = tl.load(addresses(x, block), block[2], eviction_policy="evict_first")

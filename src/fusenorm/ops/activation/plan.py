@@ -39,7 +39,7 @@ def _plan(options: ActivationOptions, o: ActivationOperands, checked: None) -> P
 
 
 def _table(function: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """It is never freed or replaced, since plans and CUDA graphs hold its address."""
+    """The function's value at every 16-bit pattern. It is never freed, since plans and CUDA graphs hold its address."""
     if (function, dtype, device) not in _tables:
         table = FUNCTIONS[function](torch.arange(2**16, device=device).to(torch.int16).view(dtype))
         if device.type != "cpu":

@@ -1,6 +1,6 @@
-"""The gradients of the row and rope operations in plain PyTorch: the twin of the backward kernel.
+"""The gradients of the row and rope operations in plain PyTorch: the same formulas as the backward kernel's.
 
-It serves what the kernel does not, and it can be differentiated again.
+They handle the calls that the kernel cannot, and they can be differentiated again.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def gradients(options: BackwardOptions, operands: BackwardOperands) -> tuple[Ten
 
 
 def _full_gradients(options: BackwardOptions, o: Any, names: set[str]) -> dict[str, Tensor]:
-    """Each at the shape of the product or sum that its operand takes part in."""
+    """The gradients before they are summed over the dimensions along which their operands were broadcast."""
     gate, scale = (_table(options, o, name) for name in ("gate", "scale"))
     h, grads, dh = o.stream, {}, o.sum_grad
     if options.adds:

@@ -1,8 +1,8 @@
-"""The backward kernel of the row and rope operations. All of it is in fp32, and it finds the statistics again.
+"""The backward kernel of the row and rope operations. All of it is in fp32, and it recomputes the norm's statistics.
 
-A program takes every n-th tile of rows. It stores the gradients that differ by row, and adds up the others. Its sums
-become one row of `sums` each, which the fold kernel finishes. With an index, the second coordinate is a row of the
-tables, and a program takes only the tokens that chose it.
+A program takes every n-th tile of rows. It stores the gradients that differ by row, and accumulates the others.
+Each accumulator ends as one row of `sums`, and the fold kernel adds those up. With an index, the second coordinate is
+a row of the tables, and a program takes only the tokens whose index picks it.
 """
 
 import triton
@@ -129,7 +129,7 @@ def _plus(
     values: tensor, table: "View | None", term: "View | None", block: "Block",
     d: "Derivative", name: tl.constexpr, steady: tl.constexpr,
 ) -> tensor:  # fmt: skip
-    """Add those halves of a pair that are steady, or those that are not."""
+    """Add the halves of a (table, temb) pair: the loop-invariant ones if `steady`, and otherwise the rest."""
     if table is not None and _is_steady(d, name) == steady:
         values += load_wide(table, block)
     if term is not None and _is_steady(d, name + "_term") == steady:
@@ -167,7 +167,7 @@ def _through_norm(
 
 @triton.jit
 def _means(a: "Pieces", b: "Pieces", tiling: "BackwardTiling") -> "tuple[tensor, tensor]":
-    """Of two rows at once, so that the warps meet only once."""
+    """The row means of a and of b, in one reduction, so that the warps synchronise only once."""
     first, second = a[0], b[0]
     for i in tl.static_range(1, len(a)):
         first, second = first + a[i], second + b[i]

@@ -17,7 +17,7 @@ def fold_kernel(
     out4: "View | None", out5: "View | None", out6: "View | None", out7: "View | None",
     jobs: "tuple[Job, ...]", tiling: "FoldTiling",
 ) -> None:  # fmt: skip
-    """Each group is a run of rows of `sums`, and becomes one row of its job's `out`."""
+    """Job i writes `out{i}`. Each row of that is the sum of one group of consecutive rows of `sums`."""
     blocks: tl.constexpr = (tiling.width + tiling.columns - 1) // tiling.columns
     group, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * tiling.columns
     _fold(sums, out0, jobs, 0, group, first, tiling)

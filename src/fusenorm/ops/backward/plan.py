@@ -31,7 +31,7 @@ def _plan(options: BackwardOptions, operands: BackwardOperands, checked: None) -
 
 
 def _is_scattered(options: BackwardOptions, t: Tensor | None) -> bool:
-    """Whether a row's elements lie so far apart that a copy is quicker, or at steps that the kernel cannot follow."""
+    """Whether to copy it first: loads along a row would not be coalesced, or a row's heads are not adjacent."""
     if t is None:
         return False
     *_, head, column = Memory.of(t).broadcast(max(t.ndim, 2))
@@ -58,7 +58,7 @@ def _kernel_step(plan: BackwardLaunches, layouts: list[tuple[Shape, torch.dtype]
 
 
 def _summed(buffer: Tensor, strides: Shape, shape: Shape, dtype: torch.dtype) -> Tensor:
-    """A new tensor that has these strides along the buffer's dimensions. Those where it has none are summed."""
+    """The gradient from a buffer. `strides` are the gradient's along the buffer's dimensions, and 0 means summed."""
     total = buffer.sum_to_size([n if stride else 1 for n, stride in zip(buffer.shape, strides, strict=True)])
     result = buffer.new_empty(shape, dtype=dtype)
     result.as_strided(total.shape, strides).copy_(total)

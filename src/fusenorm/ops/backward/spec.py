@@ -9,19 +9,19 @@ from ..rope.spec import Rotation
 
 @dataclass(frozen=True)
 class Derivative:
-    """The options of the backward that its operands do not show."""
+    """The arithmetic of a backward, beyond what the operands' presence and dtypes imply."""
 
     kind: str | None  # of the norm. Only "layer" differs from the others here
     unit_offset: bool
     adds: bool  # the stream does not include the branch yet
     summed: tuple[str, ...]  # the gradients that programs sum over their rows, in the order that they are stored
-    steady: tuple[str, ...]  # the halves of gate and scale that are the same for all of a program's rows
+    steady: tuple[str, ...]  # the halves of gate and scale that are loop-invariant, and so are loaded once
     rotation: Rotation | None = None
 
 
 @dataclass(frozen=True)
 class BackwardTiling:
-    """How programs share a backward. Each takes every n-th tile, so this fixes the order of the tables' sums."""
+    """How programs divide a backward. Each takes every n-th tile, so this fixes the order of the sums over rows."""
 
     width: int
     rows: int  # per tile
@@ -30,7 +30,7 @@ class BackwardTiling:
     pieces: int  # per program
     splits: int  # programs per row, when there is no norm
     prefetch: int  # tiles in flight
-    inner: int = 1  # if more, the rows count this many heads for each token
+    inner: int = 1  # heads per token, where each head is a row
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Launch shapes of the backward and fold kernels. They fix the order of sums, so the tuning file has no say."""
+"""Launch shapes of the backward and fold kernels. They fix the order of sums, so they are never tuned."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _IN_FLIGHT = 50_000  # bytes per multiprocessor. On an H100, both fewer and more
 class Rows(NamedTuple):
     width: int
     whole: bool  # a program needs all of a row
-    loaded: int  # bytes per column that come from memory
-    cached: int  # and at most from the cache: RoPE tables that all heads share
-    inner: int
+    loaded: int  # bytes per column that come from DRAM
+    cached: int  # bytes per column, at most, that come from cache: RoPE tables that all heads share
+    inner: int  # heads per token, where each head is a row
     interleaved: bool
 
 
@@ -30,7 +30,7 @@ def backward_tiling(rows: Rows, device: torch.device) -> tuple[BackwardTiling, i
     size, warps = (min(ceil_power(held), 512), 4) if held <= 2048 else (1024, 8) if held <= 8192 else (2048, 16)
     pieces = -(-held // size)
     height = floor_power(max(_TILE // (size * pieces), 1))
-    if rows.inner > 1:  # heads share their tables through the first cache, which a prefetch passes by
+    if rows.inner > 1:  # heads share their tables through L1, which a prefetch bypasses
         height, resident, prefetch = (2 * height, 3, 1) if rows.interleaved else (height, 5, 1)
     else:
         tile = height * size * pieces

@@ -24,7 +24,7 @@ _padded = triton.constexpr_function(ceil_power)
 
 @triton.constexpr_function
 def _rotates_held(rotation: Rotation, tiling: RowTiling) -> bool:
-    """Whether the pieces in registers are whole heads whose pairs lie side by side. If not, x is read again."""
+    """Whether the pieces in registers can be rotated as they are: whole, interleaved heads. If not, x is reloaded."""
     if not rotation.interleaved or tiling.streamed:
         return False
     if rotation.across_heads:
@@ -79,7 +79,7 @@ def _channels(place: "Place", start: tl.constexpr, count: tl.constexpr) -> "Bloc
 
 @triton.jit
 def _angles(cos: "View", sin: "View", place: "Place", rotation: "Rotation") -> "Angles":
-    """One entry per pair. Interleaved pairs span the whole head, rotated or not."""
+    """Load one entry per pair. With interleaved pairs the block covers the whole head, and masks the unrotated end."""
     size: tl.constexpr = _padded(rotation.head_size) // 2 if rotation.interleaved else _padded(rotation.pairs)
     pairs: tl.constexpr = rotation.pairs
     if rotation.per_channel and rotation.interleaved:

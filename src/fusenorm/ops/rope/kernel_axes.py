@@ -1,7 +1,7 @@
 """Reading compact RoPE tables. With A tables, pair n takes column n // A of table n % A.
 
-Each table's strides find the token's row on its own axis. A thread holds a run of neighbouring pairs, which need a few
-neighbouring columns of each table. It loads those and picks among the values: AMD cannot pick among pointers.
+Each table's strides select the token's row along that table's axis. A thread holds a run of adjacent pairs, which need
+a few adjacent columns of each table. It loads those and selects among the values: a select of pointers breaks AMD.
 """
 
 import triton
@@ -23,7 +23,7 @@ def gather(
     axes: tl.constexpr = rotation.axes
     run: tl.constexpr = min(size, 8)
     slots = run * tl.arange(0, size // run)[None, :]
-    raised = (first + slots + axes.pad * axes.count).to(tl.uint32)  # division is quickest with no sign
+    raised = (first + slots + axes.pad * axes.count).to(tl.uint32)  # unsigned division is quicker
     column, phase = (raised // axes.count).to(tl.int32) - axes.pad, (raised % axes.count).to(tl.int32)
 
     columns = (_columns(table0, 0, place, slots, column, phase, run, rotation),)  # type: Pieces

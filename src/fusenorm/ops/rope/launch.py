@@ -23,7 +23,7 @@ _KERNEL = Kernel.beside(__name__, "rope_kernel")
 
 
 def rotation_of(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, across: bool, per_channel: bool) -> Rotation:
-    """With separate products, for x of [B, L, H, Dh]."""
+    """The `Rotation` for x of [B, L, H, Dh], with "separate" arithmetic."""
     shared = all(Memory.of(table).broadcast(4)[2] == 0 for table in (cos, sin))
     pairs = cos.shape[-1] // (1 + per_channel)
     return Rotation(x.shape[2], x.shape[3], pairs, interleaved, "separate", across, shared, per_channel=per_channel)
@@ -60,7 +60,7 @@ def rope_launch(
 
 
 def _token_tiling(heads: int, size: int, order: Order | None, flat: bool, pick: Pick) -> RowTiling:
-    """For a norm across heads. `flat` says that they lie end to end."""
+    """For a norm across heads. `flat` says that they are adjacent in memory."""
     width = heads * size
     if order is not None and width < 1024:
         tiling = cut_row(width, order, rows=1, warps=pick(1, 1)[1], block=TILE, most_held=MOST_HELD)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Axes:
-    """Compact RoPE tables, one per axis of a grid. A token's pairs, counted across its heads, take them in turn."""
+    """Compact RoPE tables, one per axis of a grid. A token's pairs, counted across its heads, use them round-robin."""
 
     count: int
     pad: int  # this many pairs come first, and are not rotated

@@ -1,6 +1,6 @@
 """The row kernel: h = residual + gate * x; out = norm(h) * (offset + scale) + shift. Every part is optional.
 
-`passed` is one more table, whose chosen rows are written out at full size.
+`passed` is one more indexed table. Its rows are only gathered, and written to `passed_out`.
 """
 
 import triton
@@ -59,7 +59,7 @@ def row_kernel(
             store(passed_out, block, load_chosen(passed, block, choice))
     if tiling.streamed:
         for n in range(tiling.streamed):
-            again = streamed_block(place, tiling.streamed - 1 - n, tiling)  # the newest is likeliest to be cached
+            again = streamed_block(place, tiling.streamed - 1 - n, tiling)  # backwards, since the end is still in L2
             h = add_branch(
                 load_stream(residual, x, again, tiling), residual, x, gate, gate_term, again, choice, formula
             )

@@ -47,7 +47,7 @@ def row_launch(
     else:
         tiling = row_tiling(width, formula.order, pick)
     if not across and dimensions[0].size < tiling.rows:
-        dimensions.sort(key=lambda d: -min(d.size, tiling.rows))  # a tile is wasted on a short dimension
+        dimensions.sort(key=lambda d: -min(d.size, tiling.rows))  # tile a longer dimension, to fill the tiles
     grid, programs = grid_of(dimensions, tiling, vectors=bool(across))
 
     views: dict[str, View] = {}

@@ -42,7 +42,7 @@ class RowOperands(NamedTuple):
     indices: Tensor | None = None
     out: Tensor | None = None
     residual_out: Tensor | None = None
-    passed: Tensor | None = None  # a table whose chosen rows are one more result
+    passed: Tensor | None = None  # an indexed table, whose gathered rows are one more result
     passed_out: Tensor | None = None
 
     def modulation(self, name: str) -> Modulation | None:

@@ -81,7 +81,7 @@ def _layouts(options: RowOptions, operands: RowOperands) -> dict[str, Memory]:
     layouts = _new_results(options, operands, shapes := check_row(options, operands))
     if 0 not in shapes.result:
         return layouts
-    sizes = {"residual_out": shapes.stream}  # kernels get no empty call, so their rules do not cover one
+    sizes = {"residual_out": shapes.stream}  # `row_results` does not handle empty tensors
     return {name: Memory.dense(sizes.get(name, shapes.result), m.dtype) for name, m in layouts.items()}
 
 
@@ -115,7 +115,7 @@ def _reference(options: RowOptions, o: RowOperands) -> Any:
     common: dict[str, Any] = {"index": index, "rounding": options.rounding}
     if o.residual is None:
         y = reference.modulated(o.x, norm, scale, shift, index, options.scale_offset, options.rounding)
-        results = [_into(o.out, y.clone() if y is o.x else y, dtype)]  # as from a kernel, it is a tensor of its own
+        results = [_into(o.out, y.clone() if y is o.x else y, dtype)]  # like a kernel's result, it must not alias x
     elif options.op == "gated_add":
         return reference.gated_add(o.residual.to(dtype), o.x, gate, out=o.out, **common)
     else:

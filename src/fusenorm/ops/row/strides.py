@@ -12,9 +12,9 @@ from .operands import RowOperands, RowOptions, RowShapes, stream_of
 
 
 def row_results(options: RowOptions, o: RowOperands, norm: Norm | None, shapes: RowShapes) -> tuple[Memory, Memory]:
-    """The result and the sum, following the reference step by step."""
+    """The layouts of the result and of residual + gate * x. It follows the reference step by step."""
     dtype, fused = options.dtype or stream_of(o).dtype, norm is not None and norm.kind != "rms_unfused"
-    if stream_of(o).shape == shapes.result and 0 not in stream_of(o).stride():  # the other operands have no say
+    if stream_of(o).shape == shapes.result and 0 not in stream_of(o).stride():  # it alone decides the layout
         h = Memory.dense(shapes.stream, dtype, stream_of(o))
         return Memory.dense(shapes.result, dtype) if fused else h, h
 

@@ -1,8 +1,8 @@
 """The weight-norm kernel: w = g * v / |v|, or its backward if there is a `w_grad`.
 
 Operands are matrices with one row per norm. PyTorch gives each row a fixed number of lanes, and each lane sums its
-columns serially. Where one program per row would leave the GPU idle, a "sum" launch shares out the lanes, and a "scale"
-launch the columns.
+columns serially. Where one program per row would leave the GPU idle, there are two launches: "sum" divides the
+lanes among programs, and "scale" divides the columns.
 """
 
 import triton
@@ -30,7 +30,7 @@ def weight_norm_kernel(
     span: tl.constexpr = tiling.loads * tiling.depth * tiling.lanes
     program = tl.program_id(0)
     if tiling.stage == "scale":
-        program = tl.num_programs(0) - 1 - program  # what was summed last is likeliest to be cached
+        program = tl.num_programs(0) - 1 - program  # backwards: what "sum" read last is likeliest in L2
     place = locate(program, grid, tiling)
     part = place[0][1]
     first = part * span if tiling.stage == "scale" else part * tiling.taken if tiling.stage == "sum" else 0

@@ -18,7 +18,7 @@ ROLES = Roles(leaders=("v",), never_plain=("v", "w_grad"))
 class WeightOperands(NamedTuple):
     v: Tensor
     g: Tensor
-    w_grad: Tensor | None = None  # these two make it the backward
+    w_grad: Tensor | None = None  # given with `norms`, for the backward
     norms: Tensor | None = None
 
 

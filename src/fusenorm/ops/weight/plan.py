@@ -53,7 +53,8 @@ def _kernel_step(plan: WeightLaunches, operands: WeightOperands) -> Step:
         row_out = torch.empty_like(tensors[1], dtype=per_row, memory_format=torch.contiguous_format)
         addresses += out.data_ptr(), row_out.data_ptr()
         if plan.scratch:
-            addresses.append((_sums := out.new_empty(plan.scratch, dtype=torch.float32)).data_ptr())  # kept to the end
+            sums = out.new_empty(plan.scratch, dtype=torch.float32)  # named, so that it outlives the launches
+            addresses.append(sums.data_ptr())
         for launcher in launchers:
             launcher(addresses.copy())
         return out, row_out
@@ -78,7 +79,7 @@ def _reference(options: WeightOptions, o: WeightOperands) -> tuple[Tensor, Tenso
 
 
 def _layouts(options: WeightOptions, o: WeightOperands) -> dict[str, Memory]:
-    """Where PyTorch computes the weight from separate operations, it decides the layout, and there are no norms."""
+    """If PyTorch has no fused operator for this dim, its own code decides the layout, and there are no norms."""
     if not _is_fused(options, o.v):
         w, norms = _reference(options, o)
         per_norm = Memory.dense((0,), w.dtype) if norms is None else Memory.dense(tuple(norms.shape), norms.dtype)

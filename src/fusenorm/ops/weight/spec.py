@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightTiling:
-    """How programs share a weight norm. It never changes a result. A row is all that one norm is taken over.
+    """How programs divide a weight norm. It never changes a result. A row is the elements of one norm.
 
     A block is `loads` loads, each of `depth` steps of `taken` lanes.
     """
@@ -21,4 +21,4 @@ class WeightTiling:
     loads: int
     looped: bool = False  # a program takes more than one block
     prefetch: int = 1  # blocks in flight in that loop
-    spares_cache: bool = False  # the cache should first drop results, and values that were read for the last time
+    spares_cache: bool = False  # use evict_first for stores and last reads, so that the rest stays in L2

@@ -17,7 +17,7 @@ _PROGRAMS = 256  # enough to keep a GPU's memory busy
 class Weight:
     count: int  # of norms
     length: int  # of the row that each is taken over
-    last: bool  # the norms lie along the last dimension, so neighbours in memory are in neighbouring rows
+    last: bool  # the kept dimension is the last, so the matrix of rows is column-major
     backward: bool
     itemsize: int
 
@@ -52,7 +52,7 @@ def _last(weight: Weight) -> list[WeightTiling]:
     if padded <= 4096 and count >= 8 * _PROGRAMS and weight.itemsize == 4:
         if weight.backward:  # two operands do not fit in registers, but part of them stays cached
             return [WeightTiling("whole", lanes, lanes, 32, 16, depth=1, loads=8, looped=True, spares_cache=True)]
-        return [WeightTiling("whole", lanes, lanes, 8, 16, depth=4, loads=padded // 256)]  # 8 rows fill a memory sector
+        return [WeightTiling("whole", lanes, lanes, 8, 16, depth=4, loads=padded // 256)]  # 8 rows fill a sector
     rows = min(count, 32)
     if count >= 1024:
         summing = WeightTiling("sum", lanes, 1, 512, 4, depth=1, loads=4, looped=True, prefetch=4)
@@ -62,7 +62,7 @@ def _last(weight: Weight) -> list[WeightTiling]:
 
 
 def _tuned(tiling: WeightTiling, weight: Weight, device: torch.device) -> WeightTiling:
-    """The tuning file holds these names, so they must stay as they are."""
+    """The kernel's name is a key of the tuning file, so it must not change."""
     family = "weight norm" + " backward" * weight.backward + (" last" if weight.last else " first")
     size = f"{ceil_power(weight.count)} x {ceil_power(weight.length)}"
     rows, warps = picker(device, f"{family}, {size}, {8 * weight.itemsize} bits, {tiling.stage}")(

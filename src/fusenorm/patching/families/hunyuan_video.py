@@ -30,7 +30,7 @@ UPSTREAM = "diffusers.models.transformers.transformer_hunyuan_video"
 
 
 def _choice(tables: Sequence[Tensor], x: Tensor, first: int | None) -> tuple[Sequence[Tensor], Tensor]:
-    """From the usual tables followed by the first frame's: [B, 2, D] of each, and the index."""
+    """Stack each usual table with the first frame's as [B, 2, D], and make the index that picks between them."""
     both = torch.stack(list(tables), 1).unflatten(1, (2, -1)).unbind(2)
     index = x.new_zeros((1, x.shape[1]), dtype=torch.bool)
     index[:, :first].fill_(True)

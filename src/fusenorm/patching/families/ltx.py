@@ -65,7 +65,7 @@ def tables(
     self: Any, hidden_states: Tensor, num_frames: int | None = None, height: int | None = None,
     width: int | None = None, rope_interpolation_scale: Any = None, video_coords: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The tables are as large as the stream. So the positions are repeated and the rates padded, and not they."""
+    """Repeat and pad the small positions and rates. Upstream does so to the tables, which are the stream's size."""
     device, pad = hidden_states.device, self.dim % 6
     if video_coords is None:
         sizes = hidden_states.shape[0], num_frames, height, width

@@ -19,7 +19,7 @@ BLOCK = f"{UPSTREAM}.LTX2VideoTransformerBlock"
 
 
 class _Stream:
-    """Its layers' names start with a prefix. The add of each branch waits, so that it fuses with the next norm."""
+    """The video or the audio stream. Each branch's add is deferred, so that it fuses with the next norm."""
 
     def __init__(self, block: Any, prefix: str, h: Tensor, temb: Tensor) -> None:
         self._block, self._prefix, self.h = block, prefix, h

@@ -47,7 +47,7 @@ def _modulations(table: Tensor, temb: Tensor) -> Sequence[Modulation]:
 
 
 def _rehearsal(self: Any, h: Tensor, temb: Tensor, rotary_emb: Any) -> Rehearsal:
-    """The block's glue on a few tokens."""
+    """The block's fused calls on a few tokens, for `warm_up` to compile their kernels."""
     h, angles = h[:, :FEW], rotary_emb and [table[:, :FEW] for table in rotary_emb]
     shift, scale, gate, *_ = _modulations(self.scale_shift_table, temb[:, :FEW])
     return [
@@ -101,7 +101,7 @@ def attention(
 
 
 def _heads(x: Tensor, module: Any, heads: int, rotary_emb: Any) -> Tensor:
-    """Each entry is in the tables twice."""
+    """Upstream's tables hold each entry twice, so every other one is read."""
     rope = None if rotary_emb is None else Rope(rotary_emb[0][..., 0::2], rotary_emb[1][..., 1::2])
     return rotated(normed(x, module), rope, heads)
 

@@ -1,7 +1,7 @@
 """The RoPE of transformers' attention modules, which call a global function named `apply_rotary_pos_emb`.
 
-Their `forward` changes with every release, so it is not rewritten. A patched module runs a copy of it, in which that
-one name means something else.
+Their `forward` changes with every release, so it is not rewritten. A patched module runs a copy of it, whose globals
+bind that one name to the fused rotation.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotated_and_moved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The same without `out=`, for autograd and compilers. The usual x, a view of [B, L, H, Dh], needs no copy."""
+    """`_rotated` without `out=`, for autograd and compilers. The usual x, a view of [B, L, H, Dh], needs no copy."""
     y = general_rope(x.transpose(1, 2), cos, sin, interleaved=False, per_channel=True).transpose(1, 2)
     if x.is_contiguous():
         return y.flatten().view(x.shape)  # which also sets the strides of dimensions of size 1
@@ -110,7 +110,7 @@ class _Overlay(dict[str, Any]):
 
 @functools.cache
 def _snapshot(forward: Any) -> dict[str, Any]:
-    """The same for Dynamo, which reads only a plain dictionary, and would go to the module if that had its name."""
+    """`_Overlay` for Dynamo, which needs a plain dict. Given `__name__`, it would read the real module's globals."""
     return {NAME: functools.partial(_rotate, forward)}
 
 
