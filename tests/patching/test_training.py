@@ -1,7 +1,9 @@
-"""Patched models train on the kernels: stock's loss exactly, its gradients closely, and no more memory."""
+"""Patched models train on the kernels: stock's loss exactly, each gradient as accurately, and no more memory."""
 
 import contextlib
+import copy
 import inspect
+import statistics
 from collections import Counter
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from tiny import TINY, changed
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 from transformers.models.llama import modeling_llama
 
 import fusenorm
@@ -53,9 +56,13 @@ def arithmetic():
     return RecordedCudaArithmetic()
 
 
+def trained(model):
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def step(model, inputs, autocast=False):
-    """The loss, the gradients as one vector, the trace, and the bytes that autograd kept besides parameters."""
-    kept, parameters = {}, [p for p in model.parameters() if p.requires_grad]
+    """The loss, each parameter's gradient, the trace, and the bytes that autograd kept besides parameters."""
+    kept, parameters = {}, trained(model)
 
     def pack(t):
         kept[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
@@ -67,22 +74,59 @@ def step(model, inputs, autocast=False):
             with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
                 y = model(**inputs)[0]
             loss = y.float().square().sum()
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
-    return loss, torch.cat([t.float().flatten() for t in gradients]), calls, sum(kept.values())
+    return loss, dict(zip(parameters, gradients, strict=True)), calls, sum(kept.values())
 
 
-def compare(model, inputs, tolerance, autocast=False):
+def true_gradients(model, inputs):
+    """Those of the stock model in fp64."""
+    model = copy.deepcopy(model).double()
+    inputs = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, inputs)
+    torch.manual_seed(0)
+    with attention():
+        loss = model(**inputs)[0].double().square().sum()
+        gradients = torch.autograd.grad(loss, list(trained(model).values()), materialize_grads=True)
+    return dict(zip(trained(model), gradients, strict=True))
+
+
+def assert_as_accurate(got, eager, true):
+    """Each parameter's error is of the size of eager's for that parameter.
+
+    Two correct backwards round differently, so either's error may be the larger. With these few tokens the ratio
+    comes near 2, and the bound is twice that. Eager's error can also be tiny by luck, so its relative error counts as
+    at least the median over all parameters.
+    """
+    errors = {name: float((eager[name] - t).norm()) for name, t in true.items()}
+    sizes = {name: float(t.norm()) for name, t in true.items()}
+    typical = statistics.median(errors[name] / size for name, size in sizes.items() if size)
+    for name, t in true.items():
+        assert (got[name].shape, got[name].dtype) == (eager[name].shape, eager[name].dtype), name
+        assert (got[name] - t).norm() <= 4 * max(errors[name], typical * sizes[name]), name
+
+
+def compare(model, inputs, autocast=False):
     """A step of the stock model against one of the patched. Returns the trace, and what both kept."""
+    if "timestep" in inputs:  # Qwen-Image rounds it to bf16, which alone would make eager's error 10%
+        inputs = inputs | {"timestep": inputs["timestep"].to(BF16).to(inputs["timestep"].dtype)}
     stock_loss, want, _, stock_bytes = step(model, inputs, autocast)
+    true = true_gradients(model, inputs)
     fusenorm.patch(model, strict=True)
     loss, got, calls, own_bytes = step(model, inputs, autocast)
     assert_same_bits(loss, stock_loss)
-    assert (got - want).norm() < tolerance * want.norm()
+    assert_as_accurate(got, want, true)
     assert any(call.op.endswith("_backward") for call in calls)
     assert {call.path for call in calls if call.op.startswith(OPERATIONS)} <= {"kernel", *["split"] * autocast}, calls
     return calls, own_bytes, stock_bytes
+
+
+def test_one_wrong_small_gradient_is_noticed():
+    true = {"large": torch.randn(1000).double(), "other": torch.randn(1000).double(), "small": 1e-3 * torch.randn(8)}
+    eager = {name: t.to(BF16) for name, t in true.items()}
+    assert_as_accurate(eager, eager, true)
+    with pytest.raises(AssertionError, match="small"):
+        assert_as_accurate(eager | {"small": 1.05 * eager["small"]}, eager, true)
 
 
 def checkpointed(model, example):
@@ -98,7 +142,7 @@ def checkpointed(model, example):
 def test_full_fine_tuning(family, dtype):
     example = example_of(family)
     model = example.build(dtype, DEVICE).requires_grad_()
-    calls, own_bytes, stock_bytes = compare(model, example.inputs(dtype, DEVICE), 1e-4 if dtype == FP32 else 0.1)
+    calls, own_bytes, stock_bytes = compare(model, example.inputs(dtype, DEVICE))
     assert {call.path for call in calls} == {"kernel"}, calls
     assert own_bytes <= stock_bytes
 
@@ -107,7 +151,7 @@ def test_full_fine_tuning(family, dtype):
 def test_checkpointing_under_autocast(family):
     example = example_of(family)
     model = checkpointed(example.build(FP32, DEVICE).requires_grad_(), example)
-    calls, *_ = compare(model, example.inputs(FP32, DEVICE), 0.1, autocast=True)
+    calls, *_ = compare(model, example.inputs(FP32, DEVICE), autocast=True)
     counts = Counter(call.op for call in calls)
     assert counts["norm_modulate"] > counts["norm_modulate_backward"] > 0  # some ran again
 
@@ -118,7 +162,7 @@ def test_lora_with_checkpointing(family):
     targets = ["to_q", "to_k", "to_out.0"] if example.is_diffusers else ["q_proj", "k_proj"]
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     model = peft.inject_adapter_in_model(config, checkpointed(example.build(BF16, DEVICE), example))
-    calls, *_ = compare(model, example.inputs(BF16, DEVICE), 0.1)
+    calls, *_ = compare(model, example.inputs(BF16, DEVICE))
     assert {call.path for call in calls} == {"kernel"}
     assert "norm_rope_backward" in {call.op for call in calls}
 
