@@ -67,6 +67,7 @@ from unpacked.fusenorm.runtime.trace import trace
 with trace() as calls:
     torch.save([run(*given) for given in torch.load("inputs.pt")], "results.pt")
 print(*(call.path for call in calls))
+assert torch.ops.fusenorm.compute  # which a call needs under a compiler or a dispatch mode
 """
 
 
@@ -79,6 +80,7 @@ def test_the_solution_runs_without_fusenorm(exported, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "helpers")}
     done = subprocess.run([sys.executable, "-c", ALONE], capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert done.stdout.split() == ["kernel"] * len(BATCHES), done.stderr
+    assert done.returncode == 0, done.stderr
     with cuda_arithmetic():
         for got, given in zip(torch.load(tmp_path / "results.pt"), inputs, strict=True):
             assert_same_bits(got, contracts.run(*given))

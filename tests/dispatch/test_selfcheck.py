@@ -69,6 +69,19 @@ def test_another_rope_arithmetic_in_pytorch_leads_to_the_torch_path(monkeypatch)
         check("norm_rope", *arguments, interleaved=True, arithmetic="addcmul", path="torch")
 
 
+def test_a_trial_runs_once_and_can_say_which_form_matched():
+    here, draws = rand(1).device, []
+    form = selfcheck.Check("form", "a form", lambda random: draws.append(random(4)) or ("fma", 2), assumed="plain")
+    assert [exactness.require(form, here) for _ in range(2)] == [(("fma", 2), "")] * 2
+    (drawn,) = draws
+    assert_same_bits(drawn, selfcheck.Random(here)(4))
+    fusenorm.configure(exact=False)
+    try:
+        assert exactness.require(form, here).verdict == "plain"
+    finally:
+        fusenorm.configure(exact=True)
+
+
 def test_it_waits_for_a_capture_to_end(monkeypatch):
     x = rand(16, 128)
     with monkeypatch.context() as capture:
