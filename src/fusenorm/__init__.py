@@ -3,7 +3,7 @@
 from . import nn
 from .dispatch.exactness import configure
 from .norm import Norm
-from .ops import add_norm_modulate, gated_add, norm_modulate, norm_rope, weight_norm
+from .ops import add_norm_modulate, channel_norm, gated_add, group_norm, norm_modulate, norm_rope, weight_norm
 from .patching import Report, patch, unpatch
 from .runtime.trace import trace
 
@@ -12,8 +12,10 @@ __all__ = [
     "Norm",
     "Report",
     "add_norm_modulate",
+    "channel_norm",
     "configure",
     "gated_add",
+    "group_norm",
     "nn",
     "norm_modulate",
     "norm_rope",

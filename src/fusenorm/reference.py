@@ -10,18 +10,20 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .eager import aten
 from .norm import Norm
 
 __all__ = [
-    "Arithmetic", "Modulation", "Norm", "Rounding",
-    "add_norm_modulate", "gated_add", "norm_modulate", "norm_rope", "weight_norm",
+    "Arithmetic", "ChannelKind", "Modulation", "Norm", "Rounding",
+    "add_norm_modulate", "channel_norm", "gated_add", "group_norm", "norm_modulate", "norm_rope", "weight_norm",
 ]  # fmt: skip
 
 Rounding = Literal["eager", "once"]
 Arithmetic = Literal["separate", "complex", "addcmul"]
+ChannelKind = Literal["l2", "rms", "rms_divided"]
 Modulation = Tensor | tuple[Tensor, Tensor]  # a pair stands for its sum: (learned table, timestep embedding)
 
 
@@ -96,6 +98,44 @@ def norm_rope(
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """g * v / |v|, the norm taken over every dimension but `dim`. As in PyTorch, dim=-1 means all of them."""
     return aten.weight_norm(v, g, dim)
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5,
+    *, activation: str | None = None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """activation(F.group_norm(input, ...))"""
+    y = F.group_norm(input, num_groups, weight, bias, eps)
+    return _into(out, F.silu(y) if activation == "silu" else y)
+
+
+def channel_norm(
+    x: Tensor, kind: ChannelKind, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-12,
+    *, factor: float | None = None, activation: str | None = None, out: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """activation(norm(x) * factor * weight + bias), with the norm over dimension 1. Each step rounds to x's dtype."""
+    statistic = channel_statistic(x, kind, eps)
+    y = (x * statistic if kind == "rms" else x / statistic).to(x.dtype)
+    y = y if factor is None else y * factor
+    y = y if weight is None else (y * per_channel(weight, x)).to(x.dtype)
+    y = y if bias is None else (y + per_channel(bias, x)).to(x.dtype)
+    return _into(out, F.silu(y) if activation == "silu" else y)
+
+
+def channel_statistic(x: Tensor, kind: ChannelKind, eps: float) -> Tensor:
+    """For each pixel, what "rms" multiplies by and the other kinds divide by."""
+    if kind == "rms_divided":
+        return ((x * x).mean(1, keepdim=True) + eps).sqrt()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if kind == "rms":
+        return (wide.pow(2).mean(1, keepdim=True) + eps).rsqrt()
+    norms: Tensor = torch.linalg.vector_norm(wide, 2, 1, keepdim=True)
+    return norms.clamp_min(eps)
+
+
+def per_channel(t: Tensor, x: Tensor) -> Tensor:
+    """[C] in the shape that broadcasts along dimension 1 of x."""
+    return t[(slice(None), *[None] * (x.ndim - 2))]
 
 
 def rows_of(m: Modulation, index: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 
@@ -57,6 +58,9 @@ def mend():
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.get_bf16 = lambda self, value: _encode([value], tl.bfloat16)
     builder.create_fma = lambda self, a, b, c: _encode(fma(a.data, b.data, c.data), tl.float32)
+
+    libdevice.exp = lambda x: tl.exp(x)
+    libdevice.fast_dividef = lambda a, b: a / b
 
     _patch_language_once()
     _remember_types()

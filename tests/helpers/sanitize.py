@@ -25,6 +25,8 @@ from fusenorm.bench import contracts
 from fusenorm.compat import sglang, wangp
 from fusenorm.ops.activation.functions import activation
 from fusenorm.ops.activation.operands import FUNCTIONS
+from fusenorm.ops.channel_norm.functions import channel_norm_into
+from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.rope.functions import general_rope
 from fusenorm.ops.rope.operands import RopeOperands, RopeOptions
 from fusenorm.ops.rope.plan import ROPE
@@ -132,6 +134,33 @@ def cases(device):
     yield activated("gated", "silu", x=new(3, 1031), factor=new(3, 1031))
     yield activated("into a slice", "gelu tanh", x=new(19, 72), out=new(19, 80)[:, 8:])
     yield activated("a copy", None, x=new(19, 7), out=new(19, 9)[:, 2:])
+
+    def last(*shape, dtype=BF16):
+        return new(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
+
+    def summed(name, x, kind=None, **addends):
+        def fused(x, bias=None, residual=None):
+            parts, out = (x, bias, residual, bias if residual is not None else None), torch.empty_like(x)
+            if kind is None:
+                return pointwise(parts, x.new_empty(x.shape), ("mul 0.3", "silu"))
+            return channel_norm_into(out, parts, kind, 1e-6, (), (), x.contiguous().stride(), torch.empty_like(x))
+
+        def eager(x, bias, residual=None):
+            h = (x + bias if residual is None else (x + bias) + (residual + bias)).contiguous()
+            return FUNCTIONS["silu"](h * 0.3) if kind is None else reference.channel_norm(h, kind, eps=1e-6)
+
+        return Case(f"{'channel_norm' if kind else 'pointwise'}: {name}", fused, eager, {"x": x} | addends)
+
+    affine = {"weight": new(6), "bias": new(6), "activation": "silu"}
+    yield op("group_norm", "a few elements", input=new(2, 6, 7, 5), num_groups=2, out=last(2, 6, 7, 5), **affine)
+    yield op("group_norm", "deep loads", input=new(1, 6, 5800), num_groups=2, **affine)
+    yield op("group_norm", "odd, subnormal", input=wide(1, 2, 16411) * 1e-39, num_groups=2)
+    yield in_place(op("group_norm", "in place", input=last(2, 6, 9, 8), num_groups=3, **affine), out="input")
+    yield op("channel_norm", "contiguous", x=new(2, 70, 7, 5), kind="l2", weight=new(70), factor=2.0, activation="silu")
+    yield in_place(op("channel_norm", "vectors, in place", x=last(1, 136, 3, 5), kind="rms_divided"), out="x")
+    yield summed("a sum", last(2, 72, 5, 12), "rms", bias=new(72, 1, 1), residual=last(2, 72, 5, 12))
+    yield summed("two layouts", last(2, 70, 9, 8), bias=new(70, 1, 1), residual=new(2, 70, 9, 8))
+    yield summed("odd", last(1, 3, 9, 7, dtype=FP32), bias=wide(3, 1, 1))
 
     yield weight("first", (5, 300), 0)
     yield weight("first, looped", (2, 8200), 0)

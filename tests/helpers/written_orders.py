@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from interpreter import fma
 from torch.overrides import TorchFunctionMode
 
+from fusenorm.ops.group_norm import trial
+from fusenorm.patching.deferred.tensor import Deferred
+
 f32 = np.float32
 
 
@@ -66,6 +69,55 @@ def layer_sums(x):
     return state[0].reshape(-1), state[1].reshape(-1)
 
 
+def group_moments(x):
+    """The mean of each row, and its variance."""
+    rows, n = x.shape
+    lanes = 512 if n >= 512 else 32
+    values, live = (padded(a, lanes).reshape(rows, -1, lanes) for a in (x, np.ones(x.shape, bool)))
+    mu, m2, count = np.zeros((3, rows, lanes), f32)
+    for v, alive in zip(values.swapaxes(0, 1), live.swapaxes(0, 1), strict=True):
+        new = mu + (v - mu) / (count + 1)
+        m2, mu, count = np.where(alive, fma(v - mu, v - new, m2), m2), np.where(alive, new, mu), count + alive
+    state = [a.reshape(rows, -1, 32) for a in (mu, m2, count)]
+    for axis in (2,) * 5 + (1,) * 4 * (lanes > 32):
+        (ma, mb), (sa, sb), (na, nb) = (np.split(a, 2, axis) for a in state)
+        d, w = mb - ma, nb / np.maximum(na + nb, 1)
+        state = [np.where(nb > 0, fma(d, w, ma), ma), np.where(nb > 0, fma(d * d * na, w, sa + sb), sa), na + nb]
+    return state[0].reshape(rows), state[1].reshape(rows) / f32(n)
+
+
+def channel_sums(t, squares=False):
+    """The sum over dimension 1 of a tensor, or of its squares by fma, in the order that its strides give."""
+    channels, stride = t.shape[1], t.stride(1)
+    others = []  # [size, stride], from the last dimension on
+    for n, step in reversed([(n, t.stride(d)) for d, n in enumerate(t.shape) if d != 1 and n > 1]):
+        if others and step == others[-1][0] * others[-1][1]:
+            others[-1][0] *= n
+        else:
+            others.append([n, step])
+    rows = array(t.movedim(1, -1)).reshape(-1, channels)
+    vector = 0
+    if not others or stride < others[0][1]:
+        vector = 16 // t.itemsize if stride == 1 and channels >= 128 else 0
+        a = min(power_below(channels // (vector or 1)), 512)
+        height = min(power_below(len(rows)), 512 // min(a, 32))
+        width = min(a, 512 // height)
+    else:
+        divided = [t.data_ptr() // t.itemsize, others[0][0], stride, *(step for _, step in others[1:])]
+        v = next(v for v in (4, 2, 1) if v == 1 or (others[0][1] == 1 and not any(n % v for n in divided)))
+        a = min(power_below(len(rows) // v), 512 // v)
+        width, height = 1, min(power_below(channels), 512 // v // min(a, 32))
+    height = height if -(-channels // width) >= min(16 * height, 256) else 1
+    lanes = width * height
+    q = padded(rows, (vector or 4) * lanes)
+    q = q.reshape(len(q), -1, lanes, vector) if vector else q.reshape(len(q), -1, 4, lanes).swapaxes(2, 3)
+    chains = np.zeros_like(q[:, 0])
+    for step in q.swapaxes(0, 1):
+        chains = fma(step, step, chains) if squares else chains + step
+    totals = np.add.accumulate(chains, 2)[..., -1].reshape(-1, height, width)
+    return halve(halve(totals, 2), 1).reshape(t.shape[0], 1, *t.shape[2:])
+
+
 def array(t):
     return None if t is None else t.detach().float().numpy()
 
@@ -95,6 +147,31 @@ def rms_norm(x, shape, weight=None, eps=None):
     variance = mean(rows * rows) if mixed else rms_sum(rows) / f32(shape[0])
     z = (1 / np.sqrt(variance + f32(eps)))[:, None] * rows
     return tensor(z if weight is None else array(weight) * z, x)
+
+
+def group_norm(x, groups, weight=None, bias=None, eps=1e-5):
+    rounded, fused = trial.ASSUMED
+    rows = array(x).reshape(len(x) * groups, -1)
+    mu, variance = group_moments(rows)
+    rstd = 1 / np.sqrt(variance + array(torch.tensor(eps, dtype=x.dtype)))
+    if rounded:
+        mu, rstd = (array(torch.from_numpy(a).to(x.dtype)) for a in (mu, rstd))
+    mu, rstd, rows = (
+        mu.reshape(-1, groups, 1, 1),
+        rstd.reshape(-1, groups, 1, 1),
+        array(x).reshape(len(x), groups, x.shape[1] // groups, -1),
+    )
+    if weight is None and bias is None:
+        return tensor((rows - mu) * rstd, x)
+    a = rstd if weight is None else rstd * array(weight).reshape(groups, -1, 1)
+    beta = f32(0) if bias is None else array(bias).reshape(groups, -1, 1)
+    return tensor(fma(a, rows, fma(-a, mu, beta) if fused else beta - a * mu), x)
+
+
+def convolution(function, x, weight, bias=None, *options):
+    """Like cuDNN's in two ways: the layout does not matter, and the bias is added to the rounded result."""
+    y = function(x.double().contiguous(), weight.double().contiguous(), None, *options).to(x.dtype)
+    return y if bias is None else y + bias.view(-1, *[1] * (y.ndim - 2))
 
 
 def weight_sums(a, b, dim):
@@ -128,6 +205,8 @@ class CudaArithmetic(TorchFunctionMode):
     """Within it, the operations whose bits differ between CPU and CUDA give CUDA's on a CPU, but for rsqrt."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if Deferred in types:  # it comes back with real tensors
+            return NotImplemented
         if func is torch._weight_norm_interface and args[0].dtype != torch.float64:
             return weight_norm(*args)
         if func is torch.ops.aten._weight_norm_interface_backward and args[0].dtype != torch.float64:
@@ -140,8 +219,13 @@ class CudaArithmetic(TorchFunctionMode):
         name = func.__name__
         if func in (F.layer_norm, F.rms_norm):
             return result.copy_(globals()[name](*args, **kwargs))
+        if name == "mean" and args[0].ndim == 5 and args[1:2] == (-1,) and args[0].stride(-1) != 1:
+            x = args[0].movedim(-1, 1)
+            return result.copy_(self.of_feature_maps(func, x[:, :1], (x, 1, True), {}).reshape(result.shape))
         if name == "mean" and args[0].numel() and (args[1:] == (-1,) or (kwargs or {}).get("dim") == -1):
             return tensor(mean(array(args[0]).reshape(-1, args[0].shape[-1])), result)
+        if (emulated := self.of_feature_maps(func, result, args, kwargs or {})) is not None:
+            return result.copy_(emulated)
         if name == "_weight_norm" and args[2] in (0, args[0].ndim - 1):
             return weight_norm(*args)[0]
         if name == "rsqrt" or (name == "pow" and args[1:] == (-0.5,)):
@@ -152,6 +236,24 @@ class CudaArithmetic(TorchFunctionMode):
             a, b, cos, sin = (array(part) for z in args for part in (z.real, z.imag))
             return torch.complex(torch.from_numpy(fma(a, cos, -(b * sin))), torch.from_numpy(fma(a, sin, b * cos)))
         return result
+
+    def of_feature_maps(self, func, result, args, kwargs):
+        x, dims = (args or [None])[0], (*args[1:], *kwargs.values())
+        if func is F.group_norm and x[0, 0].numel() > 1 and all(t.dtype == x.dtype for t in dims if torch.is_tensor(t)):
+            return group_norm(*args, **kwargs)
+        if func in (F.conv2d, F.conv3d) and not kwargs:
+            return convolution(func, *args) if x.dtype == args[1].dtype == result.dtype else None
+        if func is F.silu and not kwargs.get("inplace"):
+            return tensor(array(x) / (1 + np.exp(-array(x))), x)
+        if func is F.normalize and dims[:2] == (2, 1):
+            return x / torch.from_numpy(np.sqrt(channel_sums(x, True))).clamp_min(dims[2])
+        if func is torch.linalg.vector_norm and dims[:2] == (2, 1):
+            return tensor(np.sqrt(channel_sums(x, True)), result)
+        if func.__name__ == "mean" and dims == (1, True) and all(x.stride()):
+            return tensor(channel_sums(x) * (f32(result.numel()) / f32(x.numel())), result)
+        if func.__name__ == "sqrt":
+            return tensor(np.sqrt(array(x)), result)
+        return None
 
 
 class RecordedCudaArithmetic(CudaArithmetic):

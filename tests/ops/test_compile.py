@@ -11,6 +11,7 @@ from fusenorm import Norm
 from fusenorm.bench.case import FP32, Maker
 from fusenorm.bench.cases import CASES
 from fusenorm.bench.compat_cases import weight_cases
+from fusenorm.bench.feature_cases import FEATURE_CASES
 from fusenorm.runtime.launch import variant_of
 
 new = Maker("cpu", fill=False)
@@ -37,7 +38,7 @@ def covers(case):
 
 def matrix(architectures, usual):
     """Each case for each GPU. Pairs that are not `usual` run only with --whole-matrix."""
-    pairs = [(case, arch) for case in CASES + LONG_ROWS for arch in architectures]
+    pairs = [(case, arch) for case in CASES + LONG_ROWS if case not in FEATURE_CASES for arch in architectures]
     return [
         pytest.param(case, arch, id=f"{case.name}-{arch}", marks=() if usual(case, arch) else pytest.mark.whole_matrix)
         for case, arch in pairs
@@ -77,6 +78,34 @@ def test_the_same_kernels_compile_for_amd(compiler, case, arch):
         assert binary_bytes > 0
         assert "inline_asm" not in ir and "extern_elementwise" not in ir
         assert not re.search(r"arith\.select .*!tt\.ptr", ir)  # it breaks gfx950
+
+
+FEATURE_COVERING = ["GroupNorm + SiLU, 512", "Bias + residual", "Wan VAE add + norm"]
+
+
+@pytest.mark.parametrize(
+    ("case", "arch"),
+    [
+        pytest.param(
+            case, arch, id=f"{case.name}-{arch}",
+            marks=() if arch == 90 or case.name.startswith(tuple(FEATURE_COVERING)) else pytest.mark.whole_matrix,
+        )
+        for case in FEATURE_CASES
+        for arch in (75, 80, 90, 120, "gfx942", "gfx950")
+    ],
+)  # fmt: skip
+def test_the_kernels_for_feature_maps(compiler, case, arch):
+    for launch in offline.launches_of(case.fused, 90 if isinstance(arch, str) else arch, **case.make(new)):
+        if isinstance(arch, str):
+            ir, binary_bytes = compiler(arch, launch)
+            assert binary_bytes > 0 and "inline_asm" not in ir
+            continue
+        code = compiler(arch, launch)
+        assert code.spilled_bytes <= offline.TOLERATED_SPILL
+        assert not code.uses_fp64
+        assert code.shared_bytes <= 64 * 1024
+        assert launch.kernel.name == "coefficients" or code.loads[16]
+        assert launch.kernel.name in ("moments", "coefficients") or set(code.stores) == {16}
 
 
 @pytest.mark.parametrize("width", [72, pytest.param(1152, marks=pytest.mark.whole_matrix), 65536])

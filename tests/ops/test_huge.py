@@ -227,3 +227,24 @@ def test_gradients(name):
                 assert_rows_close(piece(grads[n], i, [ROWS]), want)
     for n, want in sums.items():
         assert_rows_close(grads[n], want)
+
+
+def test_group_norm():
+    x = new(PIECES, 128, 320, 320)
+    arguments = {"input": x, "num_groups": 32, "weight": new(128), "bias": new(128), "activation": "silu"}
+    assert x.numel() > LIMIT
+    check("group_norm", arguments, (PIECES,), out=torch.empty_like(x, memory_format=torch.channels_last))
+
+
+def test_a_group_past_the_quick_division():
+    check("group_norm", {"input": new(1, 2, 2**27 + 70001, dtype=FP32), "num_groups": 2}, (), 1)
+
+
+def test_channel_norm():
+    x = new(PIECES, 128, 320, 320)
+    check("channel_norm", {"x": x, "kind": "l2", "weight": new(128), "activation": "silu"}, (PIECES,))
+
+
+@pytest.mark.parametrize(("kind", "dtype", "frames"), [("l2", FP32, 3), ("rms", BF16, 3), ("rms_divided", BF16, 6)])
+def test_channel_norm_where_pytorch_sums_each_half_of_the_channels(kind, dtype, frames):
+    check("channel_norm", {"x": new(1, 96, frames, 1080, 1920, dtype=dtype), "kind": kind}, (), 1)

@@ -11,6 +11,7 @@ import torch
 from ..norm import Norm
 from .case import FP32, Arguments, Case, Maker
 from .compat_cases import COMPAT_CASES
+from .feature_cases import FEATURE_CASES
 
 
 def row_cases(name: str, make: Callable[[Maker], Arguments]) -> list[Case]:
@@ -106,5 +107,6 @@ CASES = [
         Case(f"{ADD_RMS}, {rows} x 7168", "add_norm_modulate", partial(_add_rms, rows), results=2)
         for rows in (1, 7, 18, 32, 64, 539, 11949, 14521)
     ),
+    *FEATURE_CASES,
     *COMPAT_CASES,
 ]

@@ -19,6 +19,7 @@ from ..runtime import tuning
 from . import ops, peers
 from .environment import environment
 from .example import Example
+from .feature_cases import group_norm_parts
 from .first_call import FirstCalls
 from .results import FORMAT, Results
 from .suites import SUITES, packages_for
@@ -70,6 +71,9 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
             if suite == "ops":
                 with _noting_failure(results, "Host time"):
                     results["host_us"] = timer(partial(ops.host_cost, device))
+                if any(case.op == "group_norm" for case in cases):
+                    with _noting_failure(results, "GroupNorm's parts"):
+                        results["group_norm_us"] = timer(partial(group_norm_parts, device))
             for number, case in enumerate(cases, 1):
                 say(f"{suite} [{number}/{len(cases)}] {case.name}")
                 with _noting_failure(results, case.name):

@@ -32,6 +32,11 @@ def show(results: Results) -> None:
         parts += tables[results["suite"]](cases)
         notes += [f"Left out: {c['case']}, {NAMES[n]}: {why}" for c in cases for n, why in c.get("skipped", {}).items()]
         notes += _exceptions(cases)
+    if us := results.get("group_norm_us"):
+        notes += [
+            f"GroupNorm of 128 x 1024 x 1024: a plain read takes {us['read']:.0f} us, the statistics {us['statistics']:.0f} us"
+            f" ({us['read'] / us['statistics']:.0%} of its speed), and the last pass {us['last pass']:.0f} us"
+        ]
     if host := results.get("host_us"):
         ours, theirs = host["norm_modulate"], host["F.rms_norm"]
         notes += [f"Host time per call: norm_modulate {ours:.1f} us, F.rms_norm {theirs:.1f} us, {ours / theirs:.2f}x"]

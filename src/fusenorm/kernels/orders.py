@@ -1,7 +1,8 @@
 """PyTorch's summation orders, each written once. docs/numerics.md spells them out.
 
 For a norm: `begin`, `absorb` for each piece of the row from left to right, then `conclude`. The state is (mean, total)
-per serial chain; only LayerNorm uses the mean. For weight norm: `absorb_products` for each piece, then `halve`.
+for each of PyTorch's per-thread accumulators, and only LayerNorm uses the mean. A lane is one of PyTorch's threads.
+For weight norm: `absorb_products` for each piece, then `halve`.
 """
 
 import triton
@@ -21,14 +22,14 @@ def begin(rows: tl.constexpr, order: "Order") -> "State":
 
 @triton.jit
 def absorb(state: "State", values: tensor, start: tensor, ragged: tl.constexpr, order: "Order") -> "State":
-    """Take in the columns from `start` on, a whole number of PyTorch's steps."""
+    """Accumulate the columns from `start` on. Their number is a multiple of `order.step`."""
     mean, total = state
     rows: tl.constexpr = values.shape[0]
     size: tl.constexpr = values.shape[1]
     step: tl.constexpr = order.step
     if ragged:
         values = tl.where(start + tl.arange(0, size)[None, :] < order.width, values, tl.zeros_like(values))
-    steps = _steps(values, step)
+    steps = split_steps(values, step)
     for j in tl.static_range(size // step):
         x = steps[j].to(tl.float32)
         if order.kind == "rms_unfused":
@@ -56,7 +57,7 @@ def conclude(state: "State", order: "Order") -> "State":
             if order.strided:
                 chains = tl.permute(tl.reshape(total, (rows, order.step // order.lanes, order.lanes)), (0, 2, 1))
             else:
-                chains = tl.reshape(total, (rows, order.lanes, 4))
+                chains = tl.reshape(total, (rows, order.lanes, order.step // order.lanes))
             sums = _unstack(chains)
             total = sums[0]
             for k in tl.static_range(1, len(sums)):
@@ -69,15 +70,15 @@ def conclude(state: "State", order: "Order") -> "State":
 @triton.jit
 def absorb_products(total: tensor, a: tensor, b: "tensor | None") -> tensor:
     """Each lane adds a * b, or a * a, for its columns in turn. Columns past the end must be zero."""
-    left = _steps(a, total.shape[1])
-    right = left if b is None else _steps(b, total.shape[1])
+    left = split_steps(a, total.shape[1])
+    right = left if b is None else split_steps(b, total.shape[1])
     for j in tl.static_range(len(left)):
         total = tl.fma(left[j].to(tl.float32), right[j].to(tl.float32), total)
     return total
 
 
 @triton.jit
-def _steps(values: tensor, step: tl.constexpr) -> "tuple[tensor, ...]":
+def split_steps(values: tensor, step: tl.constexpr) -> "tuple[tensor, ...]":
     """[rows, n * step] as n tensors of [rows, step]."""
     count: tl.constexpr = values.shape[1] // step
     if count == 1:
@@ -108,7 +109,7 @@ def _unstack(values: tensor) -> "tuple[tensor, ...]":
 
 @triton.jit
 def halve(values: tensor, groups: tl.constexpr) -> tensor:
-    """Fold each of `groups` runs to one sum. A sum over two entries has only one order, whatever the layout."""
+    """Tree-reduce each of `groups` runs. `tl.sum` only ever sees two entries, so the layout cannot change the order."""
     rows: tl.constexpr = values.shape[0]
     half: tl.constexpr = values.shape[1] // groups // 2
     if half > 0:
@@ -121,7 +122,7 @@ def halve(values: tensor, groups: tl.constexpr) -> tensor:
 def _welford(
     mean: tensor, total: tensor, quad: "tuple[tensor, ...]", start: tensor, ragged: tl.constexpr, order: "Order"
 ) -> "State":
-    """Each lane takes its next four values."""
+    """Welford's update, for each lane's next four values."""
     seen = start // order.lanes
     new_mean, new_total = mean, total
     for k in tl.static_range(4):

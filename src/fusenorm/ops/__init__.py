@@ -13,9 +13,11 @@ An `__init__.py` holds no code that the operations need, because the exported So
 """
 
 from ..dispatch import library  # noqa: F401 - it registers the torch.library operators
+from .channel_norm.functions import channel_norm
+from .group_norm.functions import group_norm
 from .rope import by_axes  # noqa: F401 - an exported program may call its operation
 from .rope.functions import norm_rope
 from .row.functions import add_norm_modulate, gated_add, norm_modulate
 from .weight.functions import weight_norm
 
-__all__ = ["add_norm_modulate", "gated_add", "norm_modulate", "norm_rope", "weight_norm"]
+__all__ = ["add_norm_modulate", "channel_norm", "gated_add", "group_norm", "norm_modulate", "norm_rope", "weight_norm"]

@@ -13,7 +13,9 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from .deferred.scope import OPEN, is_deferring
 from .leaves import weight_norm
 from .registry import rewrite_of
 from .rewrite import run_stock
@@ -42,6 +44,8 @@ class Site(Patch):
         module = self.module()
         if module is None:
             raise ReferenceError("the module of this patched forward no longer exists")
+        if not is_dynamo_compiling() and OPEN and is_deferring():  # the scope fuses the stock code's own calls
+            return type(module).forward(module, *args, **kwargs)
         if self.version > FORMAT:
             return run_stock(module, "a newer fusenorm patched it", *args, **kwargs)
         if (rewrite := rewrite_of(module)) is None:

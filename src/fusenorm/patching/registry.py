@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from ..runtime.dynamo import constant_object
 from . import families
 from .heads import SHARED_ATTENTION
-from .leaves import adaln, glu, norm, rope, weight_norm
+from .leaves import adaln, glu, group_norm, norm, rope, weight_norm
 from .rewrite import Rewrite
 
-REWRITES = (*families.REWRITES, *adaln.REWRITES, *glu.REWRITES, weight_norm.PARAMETRIZATION)
+REWRITES = (*families.REWRITES, *adaln.REWRITES, *glu.REWRITES, group_norm.REWRITE, weight_norm.PARAMETRIZATION)
 FUNCTIONS = sorted({weight_norm.HOOK, *(name for rewrite in REWRITES for name in rewrite.functions)})
 
 

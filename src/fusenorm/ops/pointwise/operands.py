@@ -1,0 +1,72 @@
+"""The operands and options of a pointwise pass, and the steps of an epilogue in plain PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...dispatch.operands import Roles
+
+# A step is "silu"; "add", "mul" or "div", which take the next term; or "add 0.5" or "mul 0.5". The number is text
+# because plans are looked up by their options, and 0.0 == -0.0.
+Steps = tuple[str, ...]
+ROLES = Roles(outputs=("out",), read_first=("x", "residual"))
+_OPERATORS = {"add": torch.add, "mul": torch.mul, "div": torch.div}
+
+
+class PointwiseOperands(NamedTuple):
+    """x is [N, C, ...], and the others broadcast to it. All but the terms have its dtype."""
+
+    x: Tensor
+    x_bias: Tensor | None = None
+    residual: Tensor | None = None
+    residual_bias: Tensor | None = None
+    out: Tensor | None = None
+    term0: Tensor | None = None
+    term1: Tensor | None = None
+    term2: Tensor | None = None
+    term3: Tensor | None = None
+
+
+class PointwiseOptions(NamedTuple):
+    op: str
+    steps: Steps
+
+
+def check_pointwise(options: PointwiseOptions, operands: PointwiseOperands) -> None:
+    """There is nothing to check: the function is not public, and its callers have looked at the operands."""
+
+
+def activation_steps(op: str, activation: str | None) -> Steps:
+    if activation is not None and activation != "silu":
+        raise ValueError(f"{op}: activation must be 'silu' or None, not {activation!r}")
+    return () if activation is None else (activation,)
+
+
+def terms_of(operands: Any) -> list[Tensor]:
+    return [t for field, t in zip(operands._fields, operands) if field.startswith("term") and t is not None]  # noqa: B905
+
+
+def sum_of(operands: Any) -> Tensor:
+    """(x + x_bias) + (residual + residual_bias). With only x, it is x itself."""
+    o = operands
+    h: Tensor = o.x if o.x_bias is None else o.x + o.x_bias
+    if o.residual is not None:
+        h = h + (o.residual if o.residual_bias is None else o.residual + o.residual_bias)
+    return h
+
+
+def apply_steps(y: Tensor, steps: Steps, terms: Sequence[Tensor]) -> Tensor:
+    waiting = list(terms)
+    for step in steps:
+        kind, _, number = step.partition(" ")
+        y = (
+            F.silu(y)
+            if kind == "silu"
+            else _OPERATORS[kind](y, float(number) if number else waiting.pop(0)).to(y.dtype)
+        )
+    return y

@@ -1,0 +1,40 @@
+"""The two paths of a pointwise pass."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ...dispatch.addressing import too_large
+from ...dispatch.operands import present
+from ...dispatch.operation import Operation, Plan
+from ...dispatch.steps import kernel_step, torch_plan
+from ...eager.orders import NoKernelOrder
+from ...runtime.layout import Memory
+from ...runtime.trace import Call
+from .launch import pointwise_launch
+from .operands import ROLES, PointwiseOperands, PointwiseOptions, apply_steps, check_pointwise, sum_of, terms_of
+from .trial import require_silu
+
+
+def too_many_pixels(x: Tensor) -> str | None:
+    return too_large((x.numel() // x.shape[1], x.shape[1]))
+
+
+def _plan(options: PointwiseOptions, o: PointwiseOperands, checked: None) -> Plan:
+    if reason := too_many_pixels(o.x):
+        return torch_plan(POINTWISE, options, reason)
+    try:
+        silu = require_silu(options.steps, o.x.dtype, o.x.device)
+    except NoKernelOrder as why:
+        return torch_plan(POINTWISE, options, str(why))
+    memory = {field: Memory.of(t) for field, t in present(o)}
+    launch = pointwise_launch(memory, options.steps, silu.verdict)
+    return Plan(Call(options.op, "kernel", silu.note), kernel_step(launch, ROLES, o, {"out": memory["out"]}))
+
+
+def _reference(options: PointwiseOptions, o: PointwiseOperands) -> Tensor:
+    assert o.out is not None
+    return o.out.copy_(apply_steps(sum_of(o), options.steps, terms_of(o)))
+
+
+POINTWISE = Operation("pointwise", PointwiseOptions, PointwiseOperands, ROLES, check_pointwise, _reference, _plan)

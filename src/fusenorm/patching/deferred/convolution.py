@@ -1,0 +1,151 @@
+"""Running a convolution channels-last, with no bias and no zero frames, wherever that gives eager's bits.
+
+cuDNN chooses its kernel by shape, version and free memory, and kernels sum in different orders. So each spelling is
+tried against eager's on the device, once per signature. Weights are converted on every call: a kept copy could go stale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cudnn
+
+from ...eager.equality import same_bits
+from ...runtime.cache import remember
+from ...runtime.device import capturing
+from ...runtime.layout import Memory, Shape
+from ...runtime.trace import Call, listeners, record
+from .layouts import allocate, channels_last, layout_of
+from .values import Padded, Pads, Value
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_EAGERS = Call("convolution", "torch", "no channels-last spelling has given eager's bits at this size")
+
+
+class Geometry(NamedTuple):
+    """Each has one entry for every dimension from 2 on."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+
+class _Spelling(NamedTuple):
+    pads: Pads  # the zeros that are written into the input
+    geometry: Geometry  # its padding stands for the others
+    frame: Any = None  # if only the last frame is not zeros: its index in the weight. An integer drops the dimension
+
+
+class _Choice(NamedTuple):
+    spelling: _Spelling | None  # None: eager's own
+    result: Memory  # eager's layout
+
+
+_choices: dict[Any, _Choice] = {}
+
+
+def convolve(x: Value, seen: Memory, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> tuple[Value, Memory]:
+    """An ungrouped convolution of x, whose layout in eager is `seen`. Returns the result, and its layout in eager."""
+    zeros = x.work if type(x.work) is Padded and x.work.mode == "constant" else None
+    inner, pads = (zeros.source, zeros.pads) if zeros else (x, ((0, 0),) * len(geometry.stride))
+    settings = cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    signature = seen, pads, layout_of(weight), bias is not None, geometry
+    key = x.device, signature, settings, torch.are_deterministic_algorithms_enabled()
+    if (choice := _choices.get(key)) is None and (choice := _choose(x.device, *signature)) is not None:
+        remember(_choices, key, choice)
+    if choice is None or choice.spelling is None:
+        if listeners.get():
+            record(_EAGERS)
+        y = _run(x.laid_out(seen.strides, seen.address), weight, bias, geometry)
+        return Value.of(y, private=True), layout_of(y)
+    if (written := choice.spelling.pads) != pads:
+        shape = (*inner.shape[:2], *[n + sum(pad) for n, pad in zip(inner.shape[2:], written, strict=True)])
+        x = inner if shape == inner.shape else inner.then(Padded(inner, written, "constant"), shape)
+    y = _spelled(choice.spelling, x.laid_out(channels_last(x.shape)), weight)
+    return Value.of(y, _per_channel(bias, y), private=True), choice.result
+
+
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    return (F.conv2d if x.ndim == 4 else F.conv3d)(x, weight, bias, *geometry)
+
+
+def _spelled(spelling: _Spelling, x: Tensor, weight: Tensor) -> Tensor:
+    if spelling.frame is not None:
+        x, weight = x[:, :, spelling.frame], weight[:, :, spelling.frame]
+    y = _run(x, weight.contiguous(memory_format=_FORMATS[x.ndim]), None, spelling.geometry)
+    return y.unsqueeze(2) if type(spelling.frame) is int else y
+
+
+def _per_channel(bias: Tensor | None, y: Tensor) -> Tensor | None:
+    return None if bias is None else bias.view(-1, *(1,) * (y.ndim - 2))
+
+
+def _spellings(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> Iterator[_Spelling]:
+    """The quickest come first."""
+    stride, padding, dilation = geometry
+    even = [before if before == after else 0 for before, after in pads]
+    written = tuple((before - n, after - n) for (before, after), n in zip(pads, even, strict=True))
+    own = geometry._replace(padding=tuple(a + b for a, b in zip(padding, even, strict=True)))
+    if (
+        len(pads) == 3
+        and pads[0] == (kernel[0] - 1, 0)
+        and (seen.shape[2], padding[0], dilation[0]) == (kernel[0], 0, 1)
+    ):
+        flat = ((0, 0), *written[1:])
+        yield _Spelling(flat, Geometry(stride[1:], own.padding[1:], dilation[1:]), -1)
+        yield _Spelling(flat, own, slice(-1, None))
+    yield _Spelling(written, own)
+    if written != pads:
+        yield _Spelling(pads, geometry)
+
+
+def _choose(
+    device: torch.device, seen: Memory, pads: Pads, weight: Memory, biased: bool, geometry: Geometry
+) -> _Choice | None:
+    """The trial. None if it cannot run now."""
+    if capturing(device):
+        return None
+    try:
+        x, w, bias = _telling_operands(device, seen, pads, weight, biased)
+        want = _run(_holding(seen, _padded(x, pads)), w, bias, geometry)
+        for spelling in _spellings(seen, pads, weight.shape[2:], geometry):
+            padded = _padded(x, spelling.pads)
+            padded = _holding(Memory(padded.shape, channels_last(padded.shape), x.dtype), padded)
+            y = _spelled(spelling, padded, w)
+            del padded
+            if same_bits(y if bias is None else y.add_(_per_channel(bias, y)), want):  # type: ignore[arg-type]
+                return _Choice(spelling, layout_of(want))
+            del y
+        return _Choice(None, layout_of(want))
+    except torch.OutOfMemoryError:  # it holds two results at once, where eager needs one
+        return None
+
+
+def _telling_operands(
+    device: torch.device, seen: Memory, pads: Pads, weight: Memory, biased: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Another order of summing changes few 16-bit results, and real data may be all zeros.
+
+    So the second half of x's channels repeats the first, and every other filter subtracts one half from the other. Its
+    result is then nothing but the rounding errors of the order.
+    """
+    generator, half = torch.Generator(device).manual_seed(0), seen.shape[1] // 2
+    sizes = [n - sum(pad) for n, pad in zip(seen.shape[2:], pads, strict=True)]
+    x = torch.empty((*seen.shape[:2], *sizes), dtype=seen.dtype, device=device).normal_(generator=generator)
+    w = allocate(weight, device).normal_(generator=generator)
+    bias = w.new_empty(len(w)).normal_(generator=generator)
+    x[:, half : 2 * half] = x[:, :half]
+    w[::2, half : 2 * half], w[::2, 2 * half :], bias[::2] = -w[::2, :half], 0, 0
+    return x, w, bias if biased else None
+
+
+def _padded(x: Tensor, pads: Pads) -> Tensor:
+    return F.pad(x, [n for pad in reversed(pads) for n in pad]) if any(map(sum, pads)) else x
+
+
+def _holding(m: Memory, values: Tensor) -> Tensor:
+    return values if layout_of(values) == m else allocate(m, values.device).copy_(values)

@@ -1,0 +1,90 @@
+"""`Deferred`: a tensor whose numbers are not computed yet, or are not in eager's layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.layout import Memory
+from .layouts import allocate, channels_last
+from .values import Value
+
+_NO_DATA = torch.empty(0, device="meta")
+
+
+class Deferred(Tensor):
+    """It answers the usual questions about its layout as eager's tensor would. Any other use makes it real.
+
+    One can outlive its scope, as a frame in the cache of a causal convolution.
+    """
+
+    value: Value
+    memory: Memory  # eager's layout
+    view_of: Callable[[], Tensor] | None  # if eager's is a view: it takes that view of the real tensor
+    made: Tensor | None  # the real tensor, which stands for this one from then on
+
+    @staticmethod
+    def of(value: Value, memory: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
+        deferred = _NO_DATA.as_subclass(Deferred)
+        deferred.value, deferred.memory, deferred.view_of, deferred.made = value, memory, view_of, None
+        return deferred
+
+    def realised(self) -> Tensor:
+        if self.made is None:
+            if self.view_of is not None:
+                self.made = self.view_of()
+            else:
+                self.value.write(made := allocate(self.memory, self.value.device), private=False)
+                self.made = made
+            self.value, self.view_of = Value.of(self.made), None
+        return self.made
+
+    def snapshot(self) -> None:
+        """Stop depending on tensors that a user can write to, and on those much larger than this one."""
+        if self.made is not None or self.view_of is not None:
+            self.realised()
+            return
+        stored = self.value.stored()
+        if not stored.private or stored.t.untyped_storage().nbytes() > 1.5 * stored.t.nbytes:
+            shape = self.memory.shape
+            stored.write(copy := allocate(Memory(shape, channels_last(shape), stored.t.dtype), stored.t.device), True)
+            self.value = Value.of(copy, private=True)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        return call_on_real(func, args, kwargs or {})
+
+
+def _of_dimension(values: Sequence[int], dim: int | None = None) -> Any:
+    return values if dim is None else values[dim]
+
+
+_QUESTIONS: dict[Any, Callable[..., Any]] = {
+    Tensor.shape.__get__: lambda d: d.memory.shape,  # type: ignore[attr-defined]
+    Tensor.dtype.__get__: lambda d: d.memory.dtype,  # type: ignore[attr-defined]
+    Tensor.device.__get__: lambda d: d.value.device,  # type: ignore[attr-defined]
+    Tensor.ndim.__get__: lambda d: len(d.memory.shape),  # type: ignore[attr-defined]
+    Tensor.dim: lambda d: len(d.memory.shape),
+    Tensor.numel: lambda d: math.prod(d.memory.shape),
+    Tensor.size: lambda d, dim=None: _of_dimension(d.memory.shape, dim),
+    Tensor.stride: lambda d, dim=None: _of_dimension(d.memory.strides, dim),
+}
+
+
+def call_on_real(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if args and type(args[0]) is Deferred and args[0].made is None and (question := _QUESTIONS.get(func)):
+        return question(*args, **kwargs)
+    return func(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+
+
+def real(argument: Any) -> Any:
+    """The argument, with a real tensor for each deferred one in it."""
+    if type(argument) is Deferred:
+        return argument.realised()
+    return type(argument)(map(real, argument)) if type(argument) in (tuple, list) else argument

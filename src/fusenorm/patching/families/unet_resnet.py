@@ -1,0 +1,103 @@
+"""diffusers' `ResnetBlock2D`, outside an autoencoder.
+
+The host limits a UNet, so this builds the values of `deferred` directly, and does not pay for a scope.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...recognition.modules import is_pytorchs
+from ...runtime.layout import Memory
+from ..deferred.convolution import Geometry, convolve
+from ..deferred.layouts import allocate, layout_of, outcome_of
+from ..deferred.rules import with_step
+from ..deferred.values import GroupNorm, Normalised, Sum, Value
+from ..rewrite import OptionalRewrite, run_stock
+from ..slots import is_plain
+from .autoencoders import call_obstacle
+
+_PLAIN = (Tensor, nn.Parameter, type(None))
+
+
+def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
+    if reason := call_obstacle(self, input_tensor, temb) or _unfit(self) or _obstacle(self, input_tensor, temb):
+        return run_stock(self, reason, input_tensor, temb)
+    x, seen, device = Value.of(input_tensor), layout_of(input_tensor), input_tensor.device
+    h, layout = _normalised(x, seen, self.norm1)
+    h, layout = _convolved(with_step(h, "silu"), layout, self.conv1)
+    if self.time_emb_proj is not None:
+        temb = self.time_emb_proj(temb if self.skip_time_act else F.silu(temb))[:, :, None, None]
+    if self.time_embedding_norm == "default" and temb is not None:
+        h, layout = _added(h, layout, temb)
+    h, layout = _normalised(h, layout, self.norm2)
+    if self.time_embedding_norm == "scale_shift":
+        scale, shift = temb.chunk(2, 1)
+        h = with_step(with_step(h, "mul", 1 + scale), "add", shift)
+    h, layout = _convolved(with_step(h, "silu"), layout, self.conv2)
+    if self.conv_shortcut is not None:
+        x, seen = _convolved(x, seen, self.conv_shortcut)
+    out = allocate(outcome_of(device, torch.add, seen, layout).layout, device)
+    Sum(h, x).write(out, private=False)
+    return out if self.output_scale_factor == 1 else out / self.output_scale_factor
+
+
+def _unfit(self: Any) -> str | None:
+    return None if self.upsample is None and self.downsample is None else "it changes the resolution"
+
+
+def _obstacle(self: Any, x: Tensor, temb: Any) -> str | None:
+    if self.training and (self.dropout.p or self.conv_shortcut is not None):
+        return "it is in training mode"
+    if x.ndim != 4 or x.data_ptr() % 64 or 0 in x.stride() or x.shape[1] != self.norm1.num_channels:
+        return "its input is an unaligned or broadcast view, or has other channels than the block's"
+    if (temb is None) != (self.time_emb_proj is None) or (temb is None and self.time_embedding_norm == "scale_shift"):
+        return "its time embedding does not go through its own projection"
+    if temb is not None and (
+        type(temb) is not Tensor or temb.dtype != x.dtype or temb.shape[:-1] not in ((1,), x.shape[:1])
+    ):
+        return "its time embedding is not a plain [N, D] tensor of the input's dtype"
+    if self.time_emb_proj is not None and not is_plain(self.time_emb_proj):
+        return "its time_emb_proj has hooks"
+    for name, cls in _PARTS:
+        part = getattr(self, name)
+        if part is not None and not (is_pytorchs(part, cls) and is_plain(part) and _is_usual(part, cls, x)):
+            return f"its {name} has hooks, or is not a usual {cls.__name__} of the input's dtype"
+    return None
+
+
+def _is_usual(part: Any, cls: type, x: Tensor) -> bool:
+    if cls is nn.SiLU or cls is nn.Dropout:
+        return not part.inplace
+    weight, bias = part.weight, part.bias
+    if type(weight) not in _PLAIN or type(bias) not in _PLAIN:
+        return False
+    if any(t is not None and (t.dtype != x.dtype or t.device != x.device) for t in (weight, bias)):
+        return False
+    if cls is nn.GroupNorm:
+        return True
+    return type(part) is cls and part.groups == 1 and part.padding_mode == "zeros" and not isinstance(part.padding, str)
+
+
+def _normalised(x: Value, seen: Memory, norm: Any) -> tuple[Value, Memory]:
+    layout = outcome_of(x.device, F.group_norm, seen, norm.num_groups).layout
+    return x.then(Normalised(x, GroupNorm(norm.num_groups, norm.weight, norm.bias, norm.eps, seen.strides))), layout
+
+
+def _convolved(x: Value, seen: Memory, conv: Any) -> tuple[Value, Memory]:
+    return convolve(x, seen, conv.weight, conv.bias, Geometry(conv.stride, conv.padding, conv.dilation))
+
+
+def _added(x: Value, seen: Memory, temb: Tensor) -> tuple[Value, Memory]:
+    return x.then(Sum(x, Value.of(temb))), outcome_of(x.device, torch.add, seen, layout_of(temb)).layout
+
+
+_PARTS = [
+    ("norm1", nn.GroupNorm), ("norm2", nn.GroupNorm), ("nonlinearity", nn.SiLU), ("dropout", nn.Dropout),
+    ("conv1", nn.Conv2d), ("conv2", nn.Conv2d), ("conv_shortcut", nn.Conv2d),
+]  # fmt: skip
+REWRITES = (OptionalRewrite("diffusers.models.resnet.ResnetBlock2D", block, unfit=_unfit, quiet=True),)

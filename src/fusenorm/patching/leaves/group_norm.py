@@ -1,0 +1,39 @@
+"""`nn.GroupNorm`, in any model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...dispatch.operands import needs_gradient
+from ...ops import group_norm
+from ...recognition.modules import is_pytorchs
+from ..rewrite import OptionalRewrite, run_stock
+
+# Below this, PyTorch's kernels lose less on the GPU than a patched call costs the host.
+LEAST_ELEMENTS = 2**20
+
+
+class _GroupNorm(OptionalRewrite):
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return ()
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        return None if is_pytorchs(module, nn.GroupNorm) else "its class's forward was replaced"
+
+
+def _forward(self: Any, input: Tensor) -> Any:
+    x, weight, bias = input, self.weight, self.bias
+    if type(x) is not Tensor or x.is_nested or x.ndim < 3 or x.numel() < LEAST_ELEMENTS:
+        return run_stock(self, "PyTorch's own kernel is as quick at this size", x)
+    if needs_gradient(x, weight, bias):
+        return run_stock(self, "it needs a gradient", x)
+    try:
+        return group_norm(x, self.num_groups, weight, bias, self.eps)
+    except (TypeError, ValueError):  # callers know PyTorch's errors
+        return run_stock(self, "its input does not fit it", x)
+
+
+REWRITE = _GroupNorm("torch.nn.modules.normalization.GroupNorm", _forward, unfit=lambda module: None, quiet=True)

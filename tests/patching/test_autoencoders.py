@@ -1,0 +1,229 @@
+"""Tiny autoencoders and UNets, patched: their bits, their strides, and what else may be attached to them."""
+
+import copy
+import gc
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from support import BF16, DEVICE, FP16, FP32, GPU, assert_same_bits, cuda_arithmetic
+from tiny import assert_same_results, run
+from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
+
+import fusenorm
+from fusenorm.patching.families import autoencoders
+from fusenorm.patching.leaves import group_norm
+
+GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(autoencoders, "LEAST_PIXELS", 0)
+    monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
+
+
+def built(example, dtype=BF16):
+    return example.build(dtype, DEVICE), example.inputs(dtype, DEVICE)
+
+
+def check(example, model, inputs):
+    """Patch the model, and assert that it keeps its bits and strides. Returns the count of each (op, path)."""
+    want, _ = run(example, model, inputs)
+    assert all(t.isfinite().all() and t.any() for t in want)
+    assert not fusenorm.patch(model).skipped
+    got, calls = run(example, model, inputs)
+    assert_same_results(got, want)
+    assert [t.stride() for t in got] == [t.stride() for t in want]
+    return Counter((call.op, call.path) for call in calls)
+
+
+def norm_calls(example, model, inputs):
+    """How many times the stock model calls a GroupNorm or a norm over the channels."""
+    calls = []
+    norms = [m for m in model.modules() if "norm" in type(m).__name__.lower() and type(m) is not torch.nn.LayerNorm]
+    handles = [norm.register_forward_hook(lambda *_: calls.append(1)) for norm in norms]
+    run(example, model, inputs)
+    for handle in handles:
+        handle.remove()
+    return len(calls)
+
+
+def check_all_norms_fused(name, example, dtype=BF16):
+    model, inputs = built(example, dtype)
+    count, paths = norm_calls(example, model, inputs), check(example, model, inputs)
+    if name == "minimax_h3" and example.method == "decode":
+        assert paths["norm_rope", "kernel"]
+        return
+    # An attention's GroupNorm gets three dimensions, and is left to PyTorch.
+    attentions = sum(getattr(m, "group_norm", None) is not None for m in model.modules()) // 2
+    fused = paths["group_norm" if name in GROUPED else "channel_norm", "kernel"]
+    assert fused == count - attentions if example.sizes.batch == 1 else fused >= 0.9 * count
+    assert all(path == "kernel" or (GPU and op == "convolution") for op, path in paths), paths
+
+
+@pytest.mark.parametrize("direction", [lambda example: example, encoding], ids=["decode", "encode"])
+@pytest.mark.parametrize("name", AUTOENCODERS)
+def test_each_autoencoder(name, direction):
+    check_all_norms_fused(name, direction(AUTOENCODERS[name]))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("kl", FP16), ("kl", FP32), ("wan", FP32), ("ltx", FP32)], ids=str)
+def test_other_dtypes(name, dtype):
+    check_all_norms_fused(name, AUTOENCODERS[name], dtype)
+
+
+@pytest.mark.parametrize("direction", [lambda example: example, encoding], ids=["decode", "encode"])
+@pytest.mark.parametrize("name", AUTOENCODERS if GPU else ["kl", "qwen_image"])
+def test_tiling_and_slicing(name, direction):
+    example = direction(tiled(AUTOENCODERS[name]))
+    paths = check(example, *built(example))
+    assert sum(count for (op, path), count in paths.items() if "norm" in op and path == "kernel") > 16
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, BF16) for name in UNETS), ("sd", FP16), ("unet2d", FP32)], ids=str
+)
+def test_each_unet(name, dtype):
+    model, inputs = built(UNETS[name], dtype)
+    paths = check(UNETS[name], model, inputs)
+    assert paths["group_norm", "kernel"] == sum(type(m) is torch.nn.GroupNorm for m in model.modules())
+
+
+@pytest.mark.parametrize(
+    "config", [{"resnet_time_scale_shift": "scale_shift"}, {"mid_block_scale_factor": 1.5}], ids=str
+)
+def test_a_unets_other_resnets(config):
+    example = copy.deepcopy(UNETS["unet2d"])
+    example.config.update(config)
+    assert ("ResnetBlock2D", "torch") not in check(example, *built(example))
+
+
+@pytest.mark.parametrize("example", [AUTOENCODERS["kl"], UNETS["unet2d"]], ids=["kl", "unet2d"])
+def test_a_channels_last_model(example):
+    model, inputs = built(example)
+    assert check(example, model.to(memory_format=torch.channels_last), inputs)["group_norm", "kernel"]
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("qwen_image", "up_blocks.1.resnets.0"),
+        ("qwen_image", "up_blocks.1.resnets.0.conv1"),
+        ("kl", "up_blocks.0.resnets.1.norm2"),
+    ],
+)
+def test_a_hook_sees_eagers_tensors(name, part):
+    (model, inputs), seen = built(example := AUTOENCODERS[name]), []
+    model.decoder.get_submodule(part).register_forward_hook(lambda module, args, y: seen.extend([args[0], y]))
+    paths = check(example, model, inputs)
+    assert paths["group_norm" if name in GROUPED else "channel_norm", "kernel"] >= 8
+    for got, want in zip(seen[2:], seen[:2], strict=True):
+        assert (type(got), got.stride()) == (torch.Tensor, want.stride())
+        assert_same_bits(got, want)
+
+
+def test_a_hook_that_is_added_between_two_frames():
+    """The frames that the first call left in the cache are then read by stock code."""
+    model, inputs = built(example := AUTOENCODERS["wan"])
+    conv, handles = model.decoder.up_blocks[0].resnets[0].conv1, []
+    model.decoder.register_forward_hook(lambda *_: handles.append(conv.register_forward_hook(lambda *_: None)))
+    model.post_quant_conv.register_forward_pre_hook(lambda *_: [handle.remove() for handle in handles] and None)
+    paths = check(example, model, inputs)
+    assert paths["channel_norm", "kernel"] and paths["WanDecoder3d", "torch"] == 2
+
+
+def test_the_callers_cache_holds_eagers_frames():
+    model, inputs = built(AUTOENCODERS["wan"])
+    caches = []
+    for prepare in (lambda model: None, fusenorm.patch):
+        prepare(model)
+        caches.append([None] * 40)
+        with torch.no_grad(), cuda_arithmetic(), fusenorm.trace() as calls:
+            for frame in inputs["z"].split(1, 2)[:2]:
+                model.decoder(frame, feat_cache=caches[-1], feat_idx=[0])
+    assert any(call.op == "channel_norm" for call in calls)
+    for want, got in zip(*caches, strict=True):
+        if isinstance(want, torch.Tensor):
+            assert (got.stride(), got.device) == (want.stride(), want.device)
+            assert_same_bits(copy.deepcopy(got), want)
+
+
+@pytest.mark.parametrize("example", [AUTOENCODERS["kl"], UNETS["unet2d"]], ids=["kl", "unet2d"])
+def test_lora_on_a_convolution(example):
+    import peft
+
+    model, inputs = built(example)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["conv1"], init_lora_weights=False), model)
+    assert check(example, model.to(BF16), inputs)["group_norm", "kernel"] >= 10
+
+
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+def test_group_offloading(level):
+    model, inputs = built(example := AUTOENCODERS["kl"])
+    model.enable_group_offload(torch.device(DEVICE), torch.device("cpu"), level, num_blocks_per_group=1)
+    assert check(example, model, inputs)["group_norm", "kernel"] >= 10
+
+
+def test_a_changed_weight_is_seen_and_no_weight_is_changed_or_kept():
+    model, inputs = built(example := AUTOENCODERS["kl"])
+    before = {name: (p.clone(), p.stride()) for name, p in model.named_parameters()}
+    check(example, model, inputs)
+    assert all(
+        torch.equal(p, before[name][0]) and p.stride() == before[name][1] for name, p in model.named_parameters()
+    )
+    model.decoder.mid_block.resnets[0].conv1.weight.data.mul_(2)
+    fusenorm.unpatch(model)
+    assert check(example, model, inputs)["group_norm", "kernel"]
+    weights = [weakref.ref(p) for p in model.parameters()]
+    del model
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        check_all_norms_fused("wan", AUTOENCODERS["wan"])
+
+
+@pytest.mark.parametrize("name", ["kl", "qwen_image"])
+def test_where_a_gradient_is_needed_stock_code_runs(name):
+    model, inputs = built(AUTOENCODERS[name], FP32)
+    z, gradients = inputs["z"].requires_grad_(), []
+    for prepare in (lambda model: None, fusenorm.patch):
+        prepare(model)
+        with fusenorm.trace() as calls, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            gradients += torch.autograd.grad(model.decode(z).sample.square().sum(), z)
+    assert calls[0].reason == "it needs a gradient" and {call.path for call in calls} == {"torch"}
+    torch.testing.assert_close(*gradients)
+
+
+def test_under_autocast_the_stock_code_runs():
+    model, inputs = built(example := AUTOENCODERS["qwen_image"], FP32)
+    with torch.autocast(DEVICE, BF16):
+        assert check(example, model, inputs)["QwenImageDecoder3d", "torch"] == 1
+
+
+def test_a_small_picture_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr(autoencoders, "LEAST_PIXELS", 2**16)
+    example = AUTOENCODERS["qwen_image"]
+    assert {path for _, path in check(example, *built(example))} == {"torch"}
+
+
+@pytest.mark.parametrize("part", ["decoder", "decoder.mid_block.resnets.0"])
+def test_wrong_input_raises_pytorchs_error(part):
+    model, _ = built(AUTOENCODERS["kl"])
+    fusenorm.patch(model)
+    with pytest.raises(RuntimeError, match="channels"), torch.no_grad():
+        model.get_submodule(part)(torch.ones(1, 6, 2, 2, dtype=BF16, device=DEVICE), None)
+
+
+def test_a_patched_decoder_compiles_to_one_graph():
+    model, inputs = built(AUTOENCODERS["kl"])
+    fusenorm.patch(model)
+    torch.compiler.reset()
+    with torch.no_grad():
+        got = torch.compile(model.decoder, backend="eager", fullgraph=True)(inputs["z"])
+        fusenorm.unpatch(model)
+        torch.testing.assert_close(got, model.decoder(inputs["z"]), atol=0.1, rtol=0.1)

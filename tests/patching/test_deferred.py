@@ -1,0 +1,173 @@
+"""Code that runs in a scope computes what it does outside one, whatever it does with its tensors."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, DEVICE, FP32, GPU, as_tuple, assert_same_bits, cuda_arithmetic, rand
+
+import fusenorm
+from fusenorm.patching.deferred import convolution
+from fusenorm.patching.deferred.scope import is_deferring, run_deferred
+from fusenorm.patching.deferred.tensor import Deferred
+
+
+def check(program, *inputs):
+    """`program` gets a deferred feature map, a convolution, and copies of the inputs. Returns the trace."""
+    x, weight, bias = rand(2, 8, 3, 4, 6), rand(8, 8, 3, 3, 3) / 16, rand(8)
+
+    def run(x, *inputs):
+        return program(F.conv3d(x, weight, bias, 1, 1), lambda t: F.conv3d(t, weight, bias), *inputs)
+
+    with torch.no_grad(), cuda_arithmetic():
+        want = run(x, *(t.clone() for t in inputs))
+        with fusenorm.trace() as calls:
+            got = run_deferred(run, x.device, (x, *(t.clone() for t in inputs)), {})
+    for result, expected in zip(as_tuple(got), as_tuple(want), strict=True):
+        assert (type(result), result.stride()) == (torch.Tensor, expected.stride())
+        assert_same_bits(result, expected)
+    assert any(call.path == "kernel" for call in calls)
+    return [call.op for call in calls if call.op != "convolution"]
+
+
+FUSED = {
+    "zeros": lambda h, conv: conv(F.pad(F.silu(h), (1, 1, 2, 0, 2, 0))),
+    "replicated": lambda h, conv: conv(F.pad(F.silu(h), (1, 2, 1, 1, 2, 0), "replicate")),
+    "reflected": lambda h, conv: conv(F.pad(F.silu(h), (2, 1, 0, 3, 1, 1), "reflect")),
+    "one frame": lambda h, conv: conv(F.pad(h[:, :, :1], (1, 1, 1, 1, 2, 0))),
+    "upsampled": lambda h, conv: conv(F.interpolate((h + h).float(), scale_factor=(1, 2, 4)).to(BF16)),
+    "a norm": lambda h, conv: conv(F.silu(F.normalize((h + h).float(), dim=1).to(BF16) * 3 + 0.0)),
+    "a norm over the last": lambda h, conv: conv(rms(h.movedim(1, -1), -1).movedim(-1, 1)),
+}
+
+
+def rms(x, dim):
+    return (x * torch.rsqrt(x.to(FP32).pow(2).mean(dim, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_the_work_between_two_convolutions_is_one_pass(name):
+    """The other two passes lay out the input and the result."""
+    assert len(check(FUSED[name])) <= 3
+
+
+OTHERS = {
+    "circular": lambda h, conv: conv(F.pad(h, (1, 1, 1, 1, 1, 1), "circular")),
+    "padded with ones": lambda h, conv: conv(F.pad(h, (1, 1), value=1)),
+    "padded with negative zeros": lambda h, conv: F.pad(h, (1, 1), value=-0.0),
+    "cropped": lambda h, conv: F.pad(h, (-1, 1)),
+    "tripled": lambda h, conv: F.interpolate(h, scale_factor=3),
+    "almost doubled": lambda h, conv: F.interpolate(h, scale_factor=(1, 1, 2.15)),
+    "trilinear": lambda h, conv: F.interpolate(h, scale_factor=2, mode="trilinear"),
+    "indexed": lambda h, conv: (h[1], h[True], h[:, [1, 0]], h[:, (1, 0)], h[..., ::2], h[:, :, :0]),
+    "repeated": lambda h, conv: (h.repeat(1, 1, 2, 1, 1), h[:, :, :1].repeat(1, 1, 2, 1, 1)),
+    "joined": lambda h, conv: (torch.cat([h, F.silu(h)], 1), torch.cat([h, h.float()], -1), torch.stack([h, h])),
+    "alpha": lambda h, conv: h.add(h, alpha=2),
+    "wider": lambda h, conv: (h + h.float(), h * h.float()[:1, :, :1, :1, :1], h.half(), h.double()),
+    "broadcast": lambda h, conv: (h[:, :1] + h, h + h[:1], h * h, 2 - h, h / 3),
+    "a statistic alone": lambda h, conv: (h**2, h.pow(2).mean(1, keepdim=True) + 1, (h**2).mean(1, True) * 2),
+    "another's statistic": lambda h, conv: (h + 1) * torch.rsqrt(h.float().pow(2).mean(1, True) + 1e-6),
+    "a narrow rsqrt": lambda h, conv: h * torch.rsqrt(h.pow(2).mean(1, True) + 1e-6),
+    "a norm left in fp32": lambda h, conv: F.normalize(h.float(), dim=1),
+    "a norm used twice": lambda h, conv: (y := F.group_norm(h, 2), conv(F.silu(y)), y + h),
+    "the bits": lambda h, conv: h.view(torch.int16).float(),
+    "questions": lambda h, conv: torch.tensor([*h.stride(), h.size(-1), h.is_contiguous(), h[1:].storage_offset()]),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_calls_get_eagers_tensors(name):
+    check(OTHERS[name])
+
+
+def through_a_view(h, conv, other):
+    h[:, :2] *= 2
+    return h
+
+
+def after_a_view_was_taken(h, conv, other):
+    view = h[:, :, 1:]
+    h += 1
+    return view
+
+
+def after_a_clone(h, conv, other):
+    clone, later = h.clone(), F.silu(h)
+    F.silu(h, inplace=True)
+    return clone, later, h
+
+
+def to_an_operand(h, conv, other):
+    later = h + other
+    other.view(-1).zero_()
+    return later
+
+
+def by_out(h, conv, other):
+    later = F.pad(other, (1, 1)), h + other
+    torch.neg(other, out=other)
+    return later
+
+
+@pytest.mark.parametrize("program", [through_a_view, after_a_view_was_taken, after_a_clone, to_an_operand, by_out])
+def test_a_write_is_seen_by_views_and_not_by_earlier_results(program):
+    check(program, rand(2, 8, 3, 4, 6))
+
+
+def test_a_tensor_that_outlives_the_scope_keeps_its_values_and_little_memory():
+    kept, x, weight = [], rand(1, 8, 6, 4, 4), rand(8, 8, 3, 3, 3)
+
+    def program(x):
+        kept.extend([F.pad(x, (1, 1)), (y := F.silu(F.group_norm(x, 2)))[:, :, -2:].clone()])
+        return F.conv3d(y, weight)
+
+    with cuda_arithmetic():
+        program(x)
+        run_deferred(program, x.device, (x,), {})
+    x.zero_()
+    assert [type(t) for t in kept[2:]] == [Deferred] * 2
+    assert kept[3].value.stored().t.untyped_storage().nbytes() == kept[1].nbytes
+    for got, want in zip(kept[2:], kept[:2], strict=True):
+        assert_same_bits(got + 0, want + 0)
+
+
+def test_an_error_is_pytorchs_and_closes_the_scope():
+    with pytest.raises(RuntimeError, match="must match"):
+        check(lambda h, conv: h)
+        run_deferred(lambda x: F.pad(x, (1, 1)) + x, torch.device(DEVICE, 0 if GPU else None), (rand(1, 2, 3, 4),), {})
+    assert not is_deferring()
+
+
+def test_a_spelling_with_another_order_is_refused(monkeypatch):
+    """Reversing the channels changes the order of the sums and nothing else, which few bf16 results would show."""
+
+    def in_fp32(x, weight, bias, geometry):
+        y = F.unfold(x.float().flatten(2, 3), 1).mT.contiguous()[..., None, :] * weight.float().flatten(1)
+        y = sum(y.unbind(-1)).mT.reshape(len(x), -1, *x.shape[2:]).to(x.dtype)
+        return y if bias is None else y + bias.view(-1, 1, 1, 1)
+
+    x, weight = rand(1, 64, 2, 4, 4), rand(8, 64, 1, 1, 1)
+    monkeypatch.setattr(convolution, "_run", in_fp32)
+    for flipped, paths in ((False, {"kernel"}), (True, {"kernel", "torch"})):
+        monkeypatch.setattr(convolution, "_choices", {})
+        spelled = lambda _, x, w, dims=[1] * flipped: in_fp32(x.flip(dims), w.flip(dims), None, None)  # noqa: E731
+        monkeypatch.setattr(convolution, "_spelled", spelled)
+        with fusenorm.trace() as calls:
+            got = run_deferred(F.conv3d, x.device, (x, weight), {})
+        assert {call.path for call in calls} == paths
+        assert_same_bits(got, in_fp32(x, weight, None, None))
+
+
+@pytest.mark.gpu
+def test_a_scope_can_be_captured_in_a_cuda_graph():
+    x, weight = rand(1, 32, 16, 16), rand(32, 32, 3, 3)
+
+    def program(x):
+        return F.conv2d(F.silu(F.group_norm(F.conv2d(x, weight), 4)), weight)
+
+    run_deferred(program, x.device, (x,), {})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), fusenorm.trace() as calls:
+        got = run_deferred(program, x.device, (x,), {})
+    x.normal_()
+    graph.replay()
+    assert ("group_norm", "kernel") in [(call.op, call.path) for call in calls]
+    assert_same_bits(got, program(x))
