@@ -25,7 +25,7 @@ from fusenorm.bench import contracts
 from fusenorm.compat import sglang, wangp
 from fusenorm.ops.activation.functions import activation
 from fusenorm.ops.activation.operands import FUNCTIONS
-from fusenorm.ops.channel_norm.functions import channel_norm_into
+from fusenorm.ops.channel.functions import channel_norm_into
 from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.rope.functions import general_rope
 from fusenorm.ops.rope.operands import RopeOperands, RopeOptions

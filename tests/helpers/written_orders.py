@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from interpreter import fma
 from torch.overrides import TorchFunctionMode
 
-from fusenorm.ops.group_norm import trial
+from fusenorm.ops.group import trial
 from fusenorm.patching.deferred.tensor import Deferred
 
 f32 = np.float32
@@ -168,9 +168,9 @@ def group_norm(x, groups, weight=None, bias=None, eps=1e-5):
     return tensor(fma(a, rows, fma(-a, mu, beta) if fused else beta - a * mu), x)
 
 
-def convolution(function, x, weight, bias=None, *options):
+def convolution(function, x, weight, bias=None, *options, **named):
     """Like cuDNN's in two ways: the layout does not matter, and the bias is added to the rounded result."""
-    y = function(x.double().contiguous(), weight.double().contiguous(), None, *options).to(x.dtype)
+    y = function(x.double().contiguous(), weight.double().contiguous(), None, *options, **named).to(x.dtype)
     return y if bias is None else y + bias.view(-1, *[1] * (y.ndim - 2))
 
 
@@ -241,8 +241,8 @@ class CudaArithmetic(TorchFunctionMode):
         x, dims = (args or [None])[0], (*args[1:], *kwargs.values())
         if func is F.group_norm and x[0, 0].numel() > 1 and all(t.dtype == x.dtype for t in dims if torch.is_tensor(t)):
             return group_norm(*args, **kwargs)
-        if func in (F.conv2d, F.conv3d) and not kwargs:
-            return convolution(func, *args) if x.dtype == args[1].dtype == result.dtype else None
+        if func in (F.conv2d, F.conv3d):
+            return convolution(func, *args, **kwargs) if x.dtype == args[1].dtype == result.dtype else None
         if func is F.silu and not kwargs.get("inplace"):
             return tensor(array(x) / (1 + np.exp(-array(x))), x)
         if func is F.normalize and dims[:2] == (2, 1):

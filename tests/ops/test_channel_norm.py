@@ -10,9 +10,9 @@ from fusenorm import reference
 from fusenorm.dispatch.selfcheck import Random
 from fusenorm.eager import reductions
 from fusenorm.eager.orders import NoKernelOrder
-from fusenorm.ops.channel_norm import trial
-from fusenorm.ops.channel_norm.functions import channel_norm_into
-from fusenorm.ops.channel_norm.operands import KINDS
+from fusenorm.ops.channel import trial
+from fusenorm.ops.channel.functions import channel_norm_into
+from fusenorm.ops.channel.operands import KINDS
 from fusenorm.runtime.layout import Memory
 
 LAST = torch.channels_last

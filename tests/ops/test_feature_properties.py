@@ -14,7 +14,7 @@ from test_properties import explore, shards  # noqa: F401
 
 import fusenorm
 from fusenorm import reference
-from fusenorm.ops.channel_norm.operands import KINDS
+from fusenorm.ops.channel.operands import KINDS
 from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.pointwise.operands import PointwiseOperands, apply_steps, sum_of
 

@@ -8,8 +8,8 @@ from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, che
 import fusenorm
 from fusenorm import reference
 from fusenorm.dispatch import exactness, selfcheck
-from fusenorm.ops.group_norm import trial
-from fusenorm.ops.group_norm.spec import Generation
+from fusenorm.ops.group import trial
+from fusenorm.ops.group.spec import Generation
 from fusenorm.runtime import device
 
 LAST = torch.channels_last

@@ -12,7 +12,7 @@ from tiny import assert_same_results, run
 from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
 
 import fusenorm
-from fusenorm.patching.families import autoencoders
+from fusenorm.patching.families import autoencoders, unet_resnet
 from fusenorm.patching.leaves import group_norm
 
 GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
@@ -21,6 +21,7 @@ GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(autoencoders, "LEAST_PIXELS", 0)
+    monkeypatch.setattr(unet_resnet, "LEAST_ELEMENTS", 0)
     monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
 
 

@@ -69,6 +69,7 @@ OTHERS = {
     "a narrow rsqrt": lambda h, conv: h * torch.rsqrt(h.pow(2).mean(1, True) + 1e-6),
     "a norm left in fp32": lambda h, conv: F.normalize(h.float(), dim=1),
     "a norm used twice": lambda h, conv: (y := F.group_norm(h, 2), conv(F.silu(y)), y + h),
+    "an addend used again": lambda h, conv: (conv(rms(h + F.silu(h), 1)), h, conv(rms(h + h, 1))),
     "the bits": lambda h, conv: h.view(torch.int16).float(),
     "questions": lambda h, conv: torch.tensor([*h.stride(), h.size(-1), h.is_contiguous(), h[1:].storage_offset()]),
 }
@@ -96,6 +97,13 @@ def after_a_clone(h, conv, other):
     return clone, later, h
 
 
+def between_two_uses(h, conv, other):
+    h += 1
+    first = conv(torch.cat([h, h], 2)), conv(h)
+    h += 1
+    return *first, torch.cat([h, h], 2)
+
+
 def to_an_operand(h, conv, other):
     later = h + other
     other.view(-1).zero_()
@@ -108,7 +116,9 @@ def by_out(h, conv, other):
     return later
 
 
-@pytest.mark.parametrize("program", [through_a_view, after_a_view_was_taken, after_a_clone, to_an_operand, by_out])
+@pytest.mark.parametrize(
+    "program", [through_a_view, after_a_view_was_taken, after_a_clone, between_two_uses, to_an_operand, by_out]
+)
 def test_a_write_is_seen_by_views_and_not_by_earlier_results(program):
     check(program, rand(2, 8, 3, 4, 6))
 

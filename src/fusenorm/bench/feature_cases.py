@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import reference
 from ..dispatch.operands import present
-from ..ops.channel_norm.functions import channel_norm_into
-from ..ops.group_norm.functions import group_norm_into
-from ..ops.group_norm.launch import group_launches, group_step
-from ..ops.group_norm.operands import GroupOperands, GroupOptions
-from ..ops.group_norm.trial import ASSUMED
+from ..ops.channel.functions import channel_norm_into
+from ..ops.group.functions import group_norm_into
+from ..ops.group.launch import group_launches, group_step
+from ..ops.group.operands import GroupOperands, GroupOptions
+from ..ops.group.trial import ASSUMED
 from ..ops.pointwise.functions import pointwise
 from ..ops.pointwise.trial import require_silu
 from ..reference import ChannelKind

@@ -34,8 +34,9 @@ def show(results: Results) -> None:
         notes += _exceptions(cases)
     if us := results.get("group_norm_us"):
         notes += [
-            f"GroupNorm of 128 x 1024 x 1024: a plain read takes {us['read']:.0f} us, the statistics {us['statistics']:.0f} us"
-            f" ({us['read'] / us['statistics']:.0%} of its speed), and the last pass {us['last pass']:.0f} us"
+            f"GroupNorm of 128 x 1024 x 1024: a plain read takes {us['read']:.0f} us, and the statistics "
+            f"{us['statistics']:.0f} us, which is {us['read'] / us['statistics']:.0%} of its speed. "
+            f"The last pass takes {us['last pass']:.0f} us"
         ]
     if host := results.get("host_us"):
         ours, theirs = host["norm_modulate"], host["F.rms_norm"]

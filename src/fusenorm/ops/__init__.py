@@ -13,8 +13,8 @@ An `__init__.py` holds no code that the operations need, because the exported So
 """
 
 from ..dispatch import library  # noqa: F401 - it registers the torch.library operators
-from .channel_norm.functions import channel_norm
-from .group_norm.functions import group_norm
+from .channel.functions import channel_norm
+from .group.functions import group_norm
 from .rope import by_axes  # noqa: F401 - an exported program may call its operation
 from .rope.functions import norm_rope
 from .row.functions import add_norm_modulate, gated_add, norm_modulate

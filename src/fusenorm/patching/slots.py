@@ -76,3 +76,8 @@ def has_hub_kernels(module: nn.Module) -> bool:
 
 def pre_hooks(module: nn.Module) -> list[Any]:
     return list(vars(module).get("_forward_pre_hooks", {}).values())
+
+
+def children(module: nn.Module) -> list[Any]:
+    registry = vars(module).get("_modules")
+    return list(module.children()) if registry is None else [m for m in registry.values() if m is not None]

@@ -15,7 +15,7 @@ from ...dispatch.operands import Roles
 # because plans are looked up by their options, and 0.0 == -0.0.
 Steps = tuple[str, ...]
 ROLES = Roles(outputs=("out",), read_first=("x", "residual"))
-_OPERATORS = {"add": torch.add, "mul": torch.mul, "div": torch.div}
+_OPERATORS: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "div": torch.div}
 
 
 class PointwiseOperands(NamedTuple):

@@ -1,7 +1,8 @@
 """Running a convolution channels-last, with no bias and no zero frames, wherever that gives eager's bits.
 
 cuDNN chooses its kernel by shape, version and free memory, and kernels sum in different orders. So each spelling is
-tried against eager's on the device, once per signature. Weights are converted on every call: a kept copy could go stale.
+tried against eager's on the device, once per signature. Weights are converted on every call, since a copy
+that was kept could go stale.
 """
 
 from __future__ import annotations
@@ -34,10 +35,19 @@ class Geometry(NamedTuple):
     dilation: Shape
 
 
+class Convolution(NamedTuple):
+    """An ungrouped convolution as eager would call it."""
+
+    x: Memory
+    weight: Memory
+    biased: bool
+    geometry: Geometry
+
+
 class _Spelling(NamedTuple):
     pads: Pads  # the zeros that are written into the input
     geometry: Geometry  # its padding stands for the others
-    frame: Any = None  # if only the last frame is not zeros: its index in the weight. An integer drops the dimension
+    last_frame: str = ""  # "2-D" or "3-D": every frame but the last is zeros, and a convolution of that rank skips them
 
 
 class _Choice(NamedTuple):
@@ -48,14 +58,22 @@ class _Choice(NamedTuple):
 _choices: dict[Any, _Choice] = {}
 
 
-def convolve(x: Value, seen: Memory, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> tuple[Value, Memory]:
-    """An ungrouped convolution of x, whose layout in eager is `seen`. Returns the result, and its layout in eager."""
+def cudnn_settings() -> tuple[Any, ...]:
+    """All that a user can set, and that has a say in cuDNN's choice of a kernel."""
+    flags: Any = cudnn
+    deterministic = flags.deterministic, torch.are_deterministic_algorithms_enabled()
+    return flags.enabled, flags.benchmark, flags.conv.fp32_precision, *deterministic
+
+
+def convolve(
+    x: Value, weight: Tensor, bias: Tensor | None, convolution: Convolution, settings: tuple[Any, ...]
+) -> tuple[Value, Memory]:
+    """Returns the result, and its layout in eager. `settings` are `cudnn_settings()`."""
+    seen, _, _, geometry = convolution
     zeros = x.work if type(x.work) is Padded and x.work.mode == "constant" else None
     inner, pads = (zeros.source, zeros.pads) if zeros else (x, ((0, 0),) * len(geometry.stride))
-    settings = cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    signature = seen, pads, layout_of(weight), bias is not None, geometry
-    key = x.device, signature, settings, torch.are_deterministic_algorithms_enabled()
-    if (choice := _choices.get(key)) is None and (choice := _choose(x.device, *signature)) is not None:
+    key = x.device, convolution, pads, settings
+    if (choice := _choices.get(key)) is None and (choice := _choose(x.device, convolution, pads)) is not None:
         remember(_choices, key, choice)
     if choice is None or choice.spelling is None:
         if listeners.get():
@@ -74,10 +92,12 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> 
 
 
 def _spelled(spelling: _Spelling, x: Tensor, weight: Tensor) -> Tensor:
-    if spelling.frame is not None:
-        x, weight = x[:, :, spelling.frame], weight[:, :, spelling.frame]
+    if spelling.last_frame == "3-D":
+        weight = weight[:, :, -1:]
+    if flat := spelling.last_frame == "2-D":
+        x, weight = x.select(2, -1), weight.select(2, -1)
     y = _run(x, weight.contiguous(memory_format=_FORMATS[x.ndim]), None, spelling.geometry)
-    return y.unsqueeze(2) if type(spelling.frame) is int else y
+    return y.unsqueeze(2) if flat else y
 
 
 def _per_channel(bias: Tensor | None, y: Tensor) -> Tensor | None:
@@ -96,19 +116,18 @@ def _spellings(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> I
         and (seen.shape[2], padding[0], dilation[0]) == (kernel[0], 0, 1)
     ):
         flat = ((0, 0), *written[1:])
-        yield _Spelling(flat, Geometry(stride[1:], own.padding[1:], dilation[1:]), -1)
-        yield _Spelling(flat, own, slice(-1, None))
+        yield _Spelling(flat, Geometry(stride[1:], own.padding[1:], dilation[1:]), "2-D")
+        yield _Spelling(flat, own, "3-D")
     yield _Spelling(written, own)
     if written != pads:
         yield _Spelling(pads, geometry)
 
 
-def _choose(
-    device: torch.device, seen: Memory, pads: Pads, weight: Memory, biased: bool, geometry: Geometry
-) -> _Choice | None:
+def _choose(device: torch.device, convolution: Convolution, pads: Pads) -> _Choice | None:
     """The trial. None if it cannot run now."""
     if capturing(device):
         return None
+    seen, weight, biased, geometry = convolution
     try:
         x, w, bias = _telling_operands(device, seen, pads, weight, biased)
         want = _run(_holding(seen, _padded(x, pads)), w, bias, geometry)

@@ -6,16 +6,17 @@ runs on uninitialised tensors.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.cache import remember
+from ...runtime.cache import MOST_ENTRIES, remember
 from ...runtime.layout import Memory, Shape
 
-_ALIGNMENT = 64  # bytes. No kernel of PyTorch's or cuDNN's asks for more
+ALIGNMENT = 64  # bytes. No kernel of PyTorch's or cuDNN's asks for more
 
 
 class Outcome(NamedTuple):
@@ -29,7 +30,7 @@ _outcomes: dict[Any, Outcome] = {}
 
 def layout_of(t: Tensor) -> Memory:
     """Its address is only the offset from an aligned one."""
-    return Memory(t.shape, t.stride(), t.dtype, t.data_ptr() % _ALIGNMENT)
+    return Memory(t.shape, t.stride(), t.dtype, t.data_ptr() % ALIGNMENT)
 
 
 def allocate(m: Memory, device: torch.device) -> Tensor:
@@ -39,6 +40,7 @@ def allocate(m: Memory, device: torch.device) -> Tensor:
     return torch.empty(offset + span + 1, dtype=m.dtype, device=device).as_strided(m.shape, m.strides, offset)
 
 
+@functools.lru_cache(maxsize=MOST_ENTRIES)
 def channels_last(shape: Shape) -> Shape:
     """The strides of a dense tensor whose channels are neighbours."""
     strides, step = [1] * len(shape), shape[1]

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.cache import MOST_ENTRIES
 from ...runtime.layout import Memory, Shape
 from .layouts import layout_of
 from .tensor import Deferred, real
@@ -26,6 +27,7 @@ from .values import (
     GroupNorm,
     Normalised,
     Padded,
+    Pads,
     Permuted,
     Reshaped,
     Sliced,
@@ -46,11 +48,11 @@ class Rule(NamedTuple):
 
 
 def value_of(t: Any) -> Value:
-    return t.value if type(t) is Deferred else Value.of(t)
+    return t.value if type(t) is Deferred and t.made is None else Value.of(real(t))
 
 
 def memory_of(t: Any) -> Memory:
-    return t.memory if type(t) is Deferred else layout_of(t)
+    return t.memory if type(t) is Deferred and t.made is None else layout_of(real(t))
 
 
 def with_step(value: Value, step: str, term: Tensor | None = None) -> Value:
@@ -76,8 +78,8 @@ def _reshape(result: Memory, x: Any, *args: Any, **kwargs: Any) -> Value | None:
 
 
 def _permuted(value: Value, dims: Shape) -> Value:
-    if type(value.work) is Permuted:
-        value, dims = value.work.source, tuple(value.work.dims[d] for d in dims)
+    if isinstance(work := value.work, Permuted):
+        value, dims = work.source, tuple([work.dims[d] for d in dims])
     unmoved = dims == tuple(range(len(dims)))
     return value if unmoved else value.then(Permuted(value, dims), tuple(value.shape[d] for d in dims))
 
@@ -114,13 +116,19 @@ def _cat(result: Memory, tensors: Sequence[Any], dim: int = 0) -> Value | None:
 
 
 def _pad(result: Memory, x: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Value | None:
-    source, spatial = value_of(x), len(result.shape) - 2
-    zeros = value is None or (value == 0 and math.copysign(1, value) > 0)
-    if mode == "circular" or not zeros or len(pad) > 2 * spatial or min(pad, default=0) < 0:
+    source, pads = value_of(x), _pads(tuple(pad), len(result.shape) - 2)
+    if pads is None or mode == "circular" or not (value is None or (value == 0 and math.copysign(1, value) > 0)):
+        return None
+    return source.then(Padded(source, pads, mode), result.shape) if any(pad) else source
+
+
+@lru_cache(maxsize=MOST_ENTRIES)
+def _pads(pad: tuple[int, ...], spatial: int) -> Pads | None:
+    """From `F.pad`'s argument, which starts at the last dimension. None if it crops, or reaches the channels."""
+    if len(pad) > 2 * spatial or min(pad, default=0) < 0:
         return None
     amounts = [*pad, *[0] * (2 * spatial - len(pad))]
-    pads = tuple(zip(amounts[-2::-2], amounts[::-2], strict=True))
-    return source.then(Padded(source, pads, mode), result.shape) if any(pad) else source
+    return tuple(zip(amounts[-2::-2], amounts[::-2], strict=True))
 
 
 def _interpolate(
@@ -141,7 +149,7 @@ def _interpolate(
 
 def _cast(result: Memory, x: Any, *args: Any, **kwargs: Any) -> Value | None:
     source = value_of(x)
-    if kwargs or not all(isinstance(a, (torch.dtype, Tensor)) for a in args):
+    if kwargs or len(args) > 1 or (args and not isinstance(args[0], (torch.dtype, Tensor))):
         return None
     if result.dtype == torch.float32 and source.dtype.itemsize == 2:
         return Value(source.shape, result.dtype, source.device, Widened(source))
@@ -153,18 +161,15 @@ def _narrowed(value: Value, dtype: torch.dtype) -> Value | None:
     work = value.work
     if type(work) is Widened:
         return work.source if work.source.dtype == dtype else None
-    if isinstance(work, Normalised):
-        if not isinstance(work.norm, ChannelNorm) or work.norm.kind == "rms_divided" or work.steps:
-            return None
-    elif not isinstance(work, (Permuted, Upsampled)):
-        return None
-    if (source := _narrowed(work.source, dtype)) is None:
-        return None
-    return (
-        _permuted(source, work.dims)
-        if type(work) is Permuted
-        else source.then(replace(work, source=source), value.shape)
-    )
+    if type(work) is Normalised:
+        fits = type(work.norm) is ChannelNorm and work.norm.kind != "rms_divided" and not work.steps
+        source = _narrowed(work.source, dtype) if fits else None
+        return source and source.then(Normalised(source, work.norm))
+    if type(work) is Permuted:
+        return (source := _narrowed(work.source, dtype)) and _permuted(source, work.dims)
+    if type(work) is Upsampled:
+        return (source := _narrowed(work.source, dtype)) and source.then(Upsampled(source, work.factors), value.shape)
+    return None
 
 
 # Norms
@@ -184,6 +189,8 @@ def _is_whole(m: Memory) -> bool:
 
 
 def _channel_norm(source: Value, dim: int, norm: ChannelNorm) -> Value:
+    if dim == 1:
+        return source.then(Normalised(source, norm))
     dims = _moved(len(source.shape), dim, 1)
     source, strides = _permuted(source, dims), tuple(norm.strides[d] for d in dims)
     return _permuted(source.then(Normalised(source, norm._replace(strides=strides))), inverse(dims))
@@ -247,10 +254,10 @@ def _by_statistic(x: Any, other: Any, stage: str) -> Value | None:
 
 
 def _add(result: Memory, x: Any, other: Any) -> Value | None:
-    if not isinstance(other, Tensor):
-        variance = _statistic(result, x, "mean", stage="variance", eps=other, compute=lambda: real(x) + other)
-        return variance or _scaled("add", result, x, other)
-    if type(value_of(x).work) is Normalised and type(other) is not Deferred:
+    kind, number = type(value_of(x).work), not isinstance(other, Tensor)
+    if kind is Statistic and number:
+        return _statistic(result, x, "mean", stage="variance", eps=other, compute=lambda: real(x) + other)
+    if number or (kind is Normalised and type(other) is not Deferred):
         return _scaled("add", result, x, other)
     x, other = (x, other) if memory_of(x).shape == result.shape else (other, x)
     first, second = value_of(x), value_of(other)

@@ -14,17 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...runtime.cache import MOST_ENTRIES, remember
 from ...runtime.device import DTYPES
 from ...runtime.layout import Memory
-from .convolution import Geometry, convolve
-from .layouts import Span, outcome_of
+from .convolution import Convolution, Geometry, convolve, cudnn_settings
+from .layouts import Outcome, Span, layout_of, outcome_of
 from .rules import RULES, Rule, memory_of, value_of
 from .tensor import Deferred, call_on_real, real
 from .values import Stored, View
 
 OPEN: set[int] = set()  # the threads that are in a scope
-_TENSORS = (Deferred, Tensor, nn.Parameter)
-_PLAIN_VALUES = (
+_TENSORS = (Tensor, nn.Parameter)
+_PLAIN_VALUES = {
     int,
     float,
     bool,
@@ -35,8 +36,12 @@ _PLAIN_VALUES = (
     torch.device,
     torch.memory_format,
     torch.Size,
-)
+}
+_CONVOLUTIONS = (F.conv2d, F.conv3d)
 _IN_PLACE = {f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+
+
+_deferrable: dict[Any, Outcome | None] = {}  # by a call's signature
 
 
 class _NotDeferred(Exception):
@@ -63,9 +68,11 @@ def is_deferring() -> bool:
 
 
 class Scope(TorchFunctionMode):
+    """It sees about ten calls for each convolution, and the host limits small pictures. So it is written for speed."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._settings = device, cudnn_settings()
         self._made: list[weakref.ref[Deferred]] = []
         self._clones: list[weakref.ref[Deferred]] = []
 
@@ -76,69 +83,69 @@ class Scope(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _writes(func) or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
-            self._realise_all()  # pending work may read what is about to change, and a view must see the change
-        elif func is F.dropout and not kwargs.get("training", True):
-            return args[0]
-        elif (rule := RULES.get(func)) is not None or func is F.conv2d or func is F.conv3d:
-            args = [a.made if type(a) is Deferred and a.made is not None else a for a in args]
-            try:
-                return self._convolve(*args, **kwargs) if rule is None else self._defer(func, rule, args, kwargs)
-            except _NotDeferred:
-                pass
+        rule = RULES.get(func)
+        try:
+            if (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)) or (not rule and _writes(func)):
+                self._realise_all()  # pending work may read what is about to change, and a view must see the change
+            elif rule:
+                return self._defer(func, rule, args, kwargs)
+            elif func in _CONVOLUTIONS:
+                return self._convolve(*args, **kwargs)
+            elif func is F.dropout and not kwargs.get("training", True):
+                return args[0]
+        except _NotDeferred:
+            pass
         return call_on_real(func, args, kwargs)
 
     def _defer(self, func: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not args or not (rule.starts or Deferred in map(type, args)) or not _takes(rule, len(args), *kwargs):
+        signature, starts = [self._device, func, *kwargs], rule.starts
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            if type(argument) is Deferred and argument.made is None and argument.value.device == self._device:
+                signature.append(argument.memory)
+                starts = True
+            else:
+                signature.append(argument if type(argument) in _PLAIN_VALUES else self._described(argument))
+        if not starts or (func is Tensor.__getitem__ and not _is_basic(args[1])):
             raise _NotDeferred
-        first = args[0][0] if type(args[0]) in (tuple, list) and args[0] else args[0]
-        if not self._is_feature_map(first) or (func is Tensor.__getitem__ and not _is_basic(args[1])):
-            raise _NotDeferred
-        described = {name: self._described(a) for name, a in kwargs.items()}
         try:
-            outcome = outcome_of(self._device, func, *map(self._described, args), **described)
-        except Exception:  # the real call raises it again, unless only the stand-ins did not fit in memory
-            raise _NotDeferred from None
-        if outcome.same:
+            outcome = _deferrable[key := tuple(signature)]
+        except KeyError:
+            outcome = remember(_deferrable, key, self._outcome(func, rule, args, kwargs))
+        if outcome is not None and outcome.same:
             return args[0]
-        layout = outcome.layout
-        if (
-            len(layout.shape) not in (4, 5)
-            or 0 in layout.shape
-            or (value := rule.make(layout, *args, **kwargs)) is None
-        ):
+        if outcome is None or (value := rule.make(outcome.layout, *args, **kwargs)) is None:
             raise _NotDeferred
         view_of = functools.partial(call_on_real, func, args, kwargs) if outcome.view else None
-        deferred = self._new(Deferred.of(value, layout, view_of))
+        self._made.append(weakref.ref(deferred := Deferred.of(value, outcome.layout, view_of)))
         if func is Tensor.clone:
             self._clones.append(self._made[-1])
         return deferred
 
+    def _outcome(self, func: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome | None:
+        """None if no call with this signature can be deferred."""
+        described, named = self._described(tuple(args)), {name: self._described(a) for name, a in kwargs.items()}
+        first = described
+        while type(first) is tuple and first:
+            first = first[0]
+        if type(first) is not Memory or len(first.shape) not in (4, 5) or not _takes(rule, len(args), *kwargs):
+            return None
+        try:
+            outcome = outcome_of(self._device, func, *described, **named)
+        except Exception:  # the real call raises it again, unless only the stand-ins did not fit in memory
+            raise _NotDeferred from None
+        return outcome if len(outcome.layout.shape) in (4, 5) and 0 not in outcome.layout.shape else None
+
     def _convolve(
-        self, input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+        self, input: Any, weight: Any, bias: Any = None,
+        stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
     ) -> Tensor:  # fmt: skip
-        weight, bias = real(weight), real(bias)
-        if (
-            groups != 1
-            or isinstance(padding, str)
-            or not (self._is_feature_map(input) and self._is_feature_map(weight))
-        ):
+        layouts = self._described((input, weight, bias, stride, padding, dilation))
+        if groups != 1 or (convolution := _convolution_of(*layouts)) is None:
             raise _NotDeferred
-        seen, rank = memory_of(input), weight.ndim - 2
-        if 0 in seen.strides or 0 in weight.stride() or (len(seen.shape), seen.dtype) != (weight.ndim, weight.dtype):
-            raise _NotDeferred
-        if bias is not None and self._described(bias)[:3] != ((len(weight),), (1,), weight.dtype):
-            raise _NotDeferred
-        geometry = Geometry(*[(n,) * rank if type(n) is int else tuple(n) for n in (stride, padding, dilation)])
-        if any(len(n) != rank for n in geometry):
-            raise _NotDeferred
-        result = self._new(Deferred.of(*convolve(value_of(input), seen, weight, bias, geometry)))
+        value, layout = convolve(value_of(input), real(weight), real(bias), convolution, self._settings)
+        self._made.append(weakref.ref(result := Deferred.of(value, layout)))
         self._take_clones()
         return result
-
-    def _new(self, deferred: Deferred) -> Deferred:
-        self._made.append(weakref.ref(deferred))
-        return deferred
 
     def _take_clones(self) -> None:
         """A clone of a few frames would keep the whole input of a convolution alive."""
@@ -157,43 +164,49 @@ class Scope(TorchFunctionMode):
             deferred.realised()
         self._made.clear()
 
-    def _is_feature_map(self, t: Any) -> bool:
-        if type(t) is Deferred:
-            return t.value.device == self._device
-        return type(t) in _TENSORS and t.ndim in (4, 5) and self._is_readable(t)
-
-    def _is_readable(self, t: Tensor) -> bool:
-        """Whether the kernels can read it."""
-        plain = t.dtype in DTYPES and t.device == self._device and t.layout == torch.strided and not t.is_neg()
-        return plain and t.ndim > 0 and t.numel() > 0 and not (t.requires_grad and torch.is_grad_enabled())
-
     def _described(self, argument: Any) -> Any:
-        """The argument as `outcome_of` takes it."""
+        """The argument as `outcome_of` takes it. A tensor must be one that the kernels can read."""
         kind = type(argument)
-        if kind is Deferred or (kind in _TENSORS and self._is_readable(argument)):
-            memory: Memory = memory_of(argument)
-            return memory
         if kind is tuple or kind is list:
-            return tuple(map(self._described, argument))
+            return tuple([a if type(a) in _PLAIN_VALUES else self._described(a) for a in argument])
         if kind is slice:
-            return Span(*map(self._described, (argument.start, argument.stop, argument.step)))
+            return Span(*self._described((argument.start, argument.stop, argument.step)))
+        if kind is Deferred and argument.value.device == self._device:
+            return memory_of(argument)
+        if kind in _TENSORS and argument.device == self._device and argument.layout == torch.strided:
+            m, recorded = layout_of(argument), argument.requires_grad and torch.is_grad_enabled()
+            if m.dtype in DTYPES and m.shape and 0 not in m.shape and not (recorded or argument.is_neg()):
+                return m
         if kind not in _PLAIN_VALUES:
             raise _NotDeferred
         return argument
 
 
+@functools.lru_cache(maxsize=MOST_ENTRIES)
+def _convolution_of(x: Any, weight: Any, bias: Any, *sizes: Any) -> Convolution | None:
+    """From the described arguments. None if they are not the usual kinds."""
+    if type(x) is not Memory or type(weight) is not Memory or 0 in (*x.strides, *weight.strides):
+        return None
+    rank = len(weight.shape) - 2
+    geometry = Geometry(*[(n,) * rank if type(n) is int else n for n in sizes])
+    if any(type(n) is not tuple or len(n) != rank for n in geometry) or rank not in (2, 3):
+        return None
+    if (len(x.shape), x.dtype) != (rank + 2, weight.dtype) or (bias and bias[:3] != (weight.shape[:1], (1,), x.dtype)):
+        return None
+    return Convolution(x, weight, bias is not None, geometry)
+
+
 def _is_basic(index: Any) -> bool:
     """Whether it gives a view, and selects by no list, tensor or truth value."""
-    return all(i is None or i is ... or type(i) in (int, slice) for i in (index if type(index) is tuple else [index]))
+    return {int, slice, type(None), type(...)}.issuperset(map(type, index if type(index) is tuple else [index]))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=MOST_ENTRIES)
 def _writes(func: Any) -> bool:
     name = getattr(func, "__name__", "").partition(".")[0]
     return name in _IN_PLACE or name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
 
 
-@functools.cache
 def _takes(rule: Rule, count: int, *names: str) -> bool:
     """Whether the rule knows this many arguments by position, and these by name."""
     try:

@@ -6,14 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...runtime.layout import Memory
 from .layouts import allocate, channels_last
 from .values import Value
-
-_NO_DATA = torch.empty(0, device="meta")
 
 
 class Deferred(Tensor):
@@ -29,9 +26,15 @@ class Deferred(Tensor):
 
     @staticmethod
     def of(value: Value, memory: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
-        deferred = _NO_DATA.as_subclass(Deferred)
+        deferred = Deferred()  # it has no elements of its own
         deferred.value, deferred.memory, deferred.view_of, deferred.made = value, memory, view_of, None
         return deferred
+
+    # Properties are quicker than `__torch_function__`.
+    shape = property(lambda self: (self.memory if self.made is None else self.made).shape)
+    dtype = property(lambda self: self.memory.dtype)
+    device = property(lambda self: self.value.device)
+    ndim = property(lambda self: len(self.shape))
 
     def realised(self) -> Tensor:
         if self.made is None:
@@ -61,19 +64,19 @@ class Deferred(Tensor):
         return call_on_real(func, args, kwargs or {})
 
 
-def _of_dimension(values: Sequence[int], dim: int | None = None) -> Any:
-    return values if dim is None else values[dim]
+def _size(d: Deferred, dim: int | None = None) -> Any:
+    return d.memory.shape if dim is None else d.memory.shape[dim]
+
+
+def _stride(d: Deferred, dim: int | None = None) -> Any:
+    return d.memory.strides if dim is None else d.memory.strides[dim]
 
 
 _QUESTIONS: dict[Any, Callable[..., Any]] = {
-    Tensor.shape.__get__: lambda d: d.memory.shape,  # type: ignore[attr-defined]
-    Tensor.dtype.__get__: lambda d: d.memory.dtype,  # type: ignore[attr-defined]
-    Tensor.device.__get__: lambda d: d.value.device,  # type: ignore[attr-defined]
-    Tensor.ndim.__get__: lambda d: len(d.memory.shape),  # type: ignore[attr-defined]
     Tensor.dim: lambda d: len(d.memory.shape),
     Tensor.numel: lambda d: math.prod(d.memory.shape),
-    Tensor.size: lambda d, dim=None: _of_dimension(d.memory.shape, dim),
-    Tensor.stride: lambda d, dim=None: _of_dimension(d.memory.strides, dim),
+    Tensor.size: _size,
+    Tensor.stride: _stride,
 }
 
 

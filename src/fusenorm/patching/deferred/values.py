@@ -5,6 +5,7 @@ Layout, padding and concatenation cost no pass of their own: each hands a view o
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,19 +13,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.channel_norm.functions import channel_norm_into
-from ...ops.group_norm.functions import group_norm_into
+from ...ops.channel.functions import channel_norm_into
+from ...ops.group.functions import group_norm_into
 from ...ops.pointwise.functions import pointwise
 from ...ops.pointwise.operands import Steps
 from ...reference import ChannelKind
 from ...runtime.layout import Memory, Shape
-from .layouts import allocate, channels_last
+from .layouts import ALIGNMENT, allocate, channels_last
 
 Addends = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, x_bias, residual and residual_bias
 Pads = tuple[tuple[int, int], ...]  # before and after, for each dimension from 2 on
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Value:
     """A feature map's numbers, whatever their layout. Once they are computed, `work` becomes `Stored`."""
 
@@ -48,7 +49,7 @@ class Value:
 
     def laid_out(self, strides: Shape, address: int = 0) -> Tensor:
         """The numbers at these strides, for reading only."""
-        if type(work := self.work) is Stored and work.bias is None and work.t.data_ptr() % 64 == address:
+        if type(work := self.work) is Stored and work.bias is None and work.t.data_ptr() % ALIGNMENT == address:
             if work.t.stride() == strides:
                 return work.t
             if all(n == 1 or a == b for n, a, b in zip(self.shape, work.t.stride(), strides, strict=True)):
@@ -114,6 +115,12 @@ class Sum(Work):
     def write(self, out: Tensor, private: bool) -> None:
         pointwise(self.addends(), out)
 
+    def spare(self) -> Tensor | None:
+        """The first addend's memory, if nothing else can read it: a convolution's result that only this sum holds."""
+        work, others = self.first.work, weakref.ref(self.first)
+        self.first = self.first.then(work)
+        return work.t if type(work) is Stored and work.bias is not None and others() is None else None
+
 
 class GroupNorm(NamedTuple):
     groups: int
@@ -146,7 +153,8 @@ class Normalised(Work):
             group_norm_into(out, source.laid_out(norm.strides), *norm[:4], self.steps, self.terms)
         else:
             addends, sum_out = source.addends(), None
-            if type(source.work) is Sum:  # a residual stream, which the block's next add reads
+            # A sum is a residual stream, which the block's next add reads.
+            if type(source.work) is Sum and (sum_out := source.work.spare()) is None:
                 sum_out = allocate(Memory(source.shape, channels_last(source.shape), source.dtype), source.device)
             channel_norm_into(out, addends, norm.kind, norm.eps, self.steps, self.terms, norm.strides, sum_out)
             if sum_out is not None:

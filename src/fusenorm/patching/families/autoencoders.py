@@ -5,6 +5,7 @@ Their own code runs, with its work deferred: see `deferred`. So there is no sour
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,11 @@ from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
 from ..deferred.scope import run_deferred
 from ..rewrite import OptionalRewrite, Rewrite, run_stock
-from ..slots import is_plain
+from ..slots import children, is_plain
 
 # Of the picture or the video. Below this, deferring costs the host more than it saves the GPU.
 LEAST_PIXELS = 2**16
-_PACKAGES = ("torch", "diffusers", "peft")  # whose modules hand a tensor only to PyTorch's own functions
+_PACKAGES = ("builtins", "torch", "diffusers", "peft")  # whose code hands a tensor only to PyTorch's own functions
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,18 @@ def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:
 
 def _foreign_part(module: nn.Module) -> str | None:
     """The name of a module inside this one that must be given real tensors."""
-    for name, part in module.named_modules():
-        code = [type(part).forward, *([type(part.processor)] if "processor" in vars(part) else [])]
-        if any(str(own.__module__).partition(".")[0] not in _PACKAGES for own in code) or (name and not is_plain(part)):
-            return name or "class"
+    waiting = [module]
+    for part in waiting:  # `named_modules` would take three times as long
+        processor: Any = type(vars(part).get("processor"))
+        if not (_is_known(type(part).forward, processor) and (part is module or is_plain(part))):
+            return next(name for name, own in module.named_modules() if own is part) or "class"
+        waiting += children(part)
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_known(*code: Any) -> bool:
+    return all(str(own.__module__).partition(".")[0] in _PACKAGES for own in code)
 
 
 def _rewrite(name: str, scale: int) -> Rewrite:

@@ -13,23 +13,28 @@ from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
 from ...runtime.layout import Memory
-from ..deferred.convolution import Geometry, convolve
-from ..deferred.layouts import allocate, layout_of, outcome_of
+from ..deferred.convolution import Convolution, Geometry, convolve, cudnn_settings
+from ..deferred.layouts import ALIGNMENT, allocate, layout_of, outcome_of
 from ..deferred.rules import with_step
 from ..deferred.values import GroupNorm, Normalised, Sum, Value
 from ..rewrite import OptionalRewrite, run_stock
 from ..slots import is_plain
 from .autoencoders import call_obstacle
 
+# Of the input. Below this, the rewrite costs the host more than it saves the GPU.
+LEAST_ELEMENTS = 2**21
 _PLAIN = (Tensor, nn.Parameter, type(None))
 
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
+    if type(input_tensor) is Tensor and input_tensor.numel() < LEAST_ELEMENTS:
+        return run_stock(self, "PyTorch's own kernels are as quick at this size", input_tensor, temb)
     if reason := call_obstacle(self, input_tensor, temb) or _unfit(self) or _obstacle(self, input_tensor, temb):
         return run_stock(self, reason, input_tensor, temb)
     x, seen, device = Value.of(input_tensor), layout_of(input_tensor), input_tensor.device
+    settings = cudnn_settings()
     h, layout = _normalised(x, seen, self.norm1)
-    h, layout = _convolved(with_step(h, "silu"), layout, self.conv1)
+    h, layout = _convolved(with_step(h, "silu"), layout, self.conv1, settings)
     if self.time_emb_proj is not None:
         temb = self.time_emb_proj(temb if self.skip_time_act else F.silu(temb))[:, :, None, None]
     if self.time_embedding_norm == "default" and temb is not None:
@@ -38,9 +43,9 @@ def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
     if self.time_embedding_norm == "scale_shift":
         scale, shift = temb.chunk(2, 1)
         h = with_step(with_step(h, "mul", 1 + scale), "add", shift)
-    h, layout = _convolved(with_step(h, "silu"), layout, self.conv2)
+    h, layout = _convolved(with_step(h, "silu"), layout, self.conv2, settings)
     if self.conv_shortcut is not None:
-        x, seen = _convolved(x, seen, self.conv_shortcut)
+        x, seen = _convolved(x, seen, self.conv_shortcut, settings)
     out = allocate(outcome_of(device, torch.add, seen, layout).layout, device)
     Sum(h, x).write(out, private=False)
     return out if self.output_scale_factor == 1 else out / self.output_scale_factor
@@ -53,7 +58,7 @@ def _unfit(self: Any) -> str | None:
 def _obstacle(self: Any, x: Tensor, temb: Any) -> str | None:
     if self.training and (self.dropout.p or self.conv_shortcut is not None):
         return "it is in training mode"
-    if x.ndim != 4 or x.data_ptr() % 64 or 0 in x.stride() or x.shape[1] != self.norm1.num_channels:
+    if x.ndim != 4 or x.data_ptr() % ALIGNMENT or 0 in x.stride() or x.shape[1] != self.norm1.num_channels:
         return "its input is an unaligned or broadcast view, or has other channels than the block's"
     if (temb is None) != (self.time_emb_proj is None) or (temb is None and self.time_embedding_norm == "scale_shift"):
         return "its time embedding does not go through its own projection"
@@ -80,7 +85,7 @@ def _is_usual(part: Any, cls: type, x: Tensor) -> bool:
         return False
     if cls is nn.GroupNorm:
         return True
-    return type(part) is cls and part.groups == 1 and part.padding_mode == "zeros" and not isinstance(part.padding, str)
+    return part.groups == 1 and part.padding_mode == "zeros" and not isinstance(part.padding, str) and type(part) is cls
 
 
 def _normalised(x: Value, seen: Memory, norm: Any) -> tuple[Value, Memory]:
@@ -88,8 +93,9 @@ def _normalised(x: Value, seen: Memory, norm: Any) -> tuple[Value, Memory]:
     return x.then(Normalised(x, GroupNorm(norm.num_groups, norm.weight, norm.bias, norm.eps, seen.strides))), layout
 
 
-def _convolved(x: Value, seen: Memory, conv: Any) -> tuple[Value, Memory]:
-    return convolve(x, seen, conv.weight, conv.bias, Geometry(conv.stride, conv.padding, conv.dilation))
+def _convolved(x: Value, seen: Memory, conv: Any, settings: tuple[Any, ...]) -> tuple[Value, Memory]:
+    weight, bias, geometry = conv.weight, conv.bias, Geometry(conv.stride, conv.padding, conv.dilation)
+    return convolve(x, weight, bias, Convolution(seen, layout_of(weight), bias is not None, geometry), settings)
 
 
 def _added(x: Value, seen: Memory, temb: Tensor) -> tuple[Value, Memory]:

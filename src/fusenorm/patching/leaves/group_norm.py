@@ -12,7 +12,7 @@ from ...recognition.modules import is_pytorchs
 from ..rewrite import OptionalRewrite, run_stock
 
 # Below this, PyTorch's kernels lose less on the GPU than a patched call costs the host.
-LEAST_ELEMENTS = 2**20
+LEAST_ELEMENTS = 2**21
 
 
 class _GroupNorm(OptionalRewrite):

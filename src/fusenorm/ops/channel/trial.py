@@ -55,7 +55,7 @@ def _try_order(order: Order, norm: bool, m: Memory, random: Random) -> bool:
         values[..., channels // 2 : channels // 2 * 2] = -values[..., : channels // 2].roll(3, -1)
     x = values.to(m.dtype).mT
     memory = {"x": Memory.of(x), "out": Memory.of(totals := values.new_empty((len(x), 1, pixels)))}
-    rows, tiling = Pixels.of(memory, tuple(x.shape)), channel_tiling(order, 1, x.itemsize, False)
+    rows, tiling = Pixels.of(memory, tuple(x.shape)), channel_tiling(order, 1, x.itemsize)
     (grid, programs), views = rows.grid(tiling), (rows.view("x", channels), rows.view("out", 1))
     launch = Launch(_KERNEL, views, (grid, "fused square" if norm else "value", tiling), programs, tiling.warps)
     launcher_of(launch, x.device, [0, 1])([x.data_ptr(), totals.data_ptr()])

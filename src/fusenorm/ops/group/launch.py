@@ -95,4 +95,4 @@ def group_step(launches: GroupLaunches, o: GroupOperands) -> Callable[[Sequence[
 
 def _tiling(lanes: int) -> LaneTiling:
     """A chain is serial, so the lanes are spread over the whole GPU, and each loads far ahead."""
-    return LaneTiling(lanes, min(lanes, 128), 32 if lanes > 32 else 4, 4)
+    return LaneTiling(lanes, 32, 32 if lanes > 32 else 4, 8)

@@ -54,7 +54,7 @@ def channel_launch(options: ChannelOptions, memory: Mapping[str, Memory], order:
     """`memory` describes each of `ChannelOperands` that is present."""
     shape = memory["x"].shape
     pixels = Pixels.of(memory, shape)
-    tiling = channel_tiling(order, runs, memory["x"].dtype.itemsize, bool(pixels.planar))
+    tiling = channel_tiling(order, runs, memory["x"].dtype.itemsize)
     (grid, programs), (epilogue, numbers) = pixels.grid(tiling), epilogue_of(options.steps, silu)
     views = tuple(pixels.view(field, shape[1]) for field in ChannelOperands._fields)
     factor = mean_factor(math.prod(shape) // shape[1], shape[1])
@@ -77,11 +77,11 @@ def _divides_quickly(options: ChannelOptions, dtype: torch.dtype) -> bool:
     return dtype in dtypes and 2**-40 <= options.eps <= 1
 
 
-def channel_tiling(order: Order, runs: int, itemsize: int, planar: bool) -> ChannelTiling:
+def channel_tiling(order: Order, runs: int, itemsize: int) -> ChannelTiling:
     """Pieces of one size, so that all have the same layout. A thread loads 16 bytes of each."""
     width = order.width
     size = min(max(math.gcd(width, 256 // itemsize * floor_power(-(-width // 512))), order.step, 16), ceil_power(width))
     pieces = tuple(Piece(start, size, start + size > width) for start in range(0, width, size))
-    warps = 4
+    warps = 8
     rows = max(warps * 32 * 16 // itemsize // size, 1)
     return ChannelTiling(order, runs, pieces, rows, warps)
