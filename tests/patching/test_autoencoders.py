@@ -12,7 +12,7 @@ from tiny import assert_same_results, run
 from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
 
 import fusenorm
-from fusenorm.patching.families import autoencoders, unet_resnet
+from fusenorm.patching.families import autoencoders, unet_resnet, wan_vae
 from fusenorm.patching.leaves import group_norm
 
 GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
@@ -20,7 +20,7 @@ GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(autoencoders, "LEAST_PIXELS", 0)
+    monkeypatch.setattr(autoencoders, "SIZE_FACTOR", 0)
     monkeypatch.setattr(unet_resnet, "LEAST_ELEMENTS", 0)
     monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
 
@@ -130,7 +130,12 @@ def test_a_hook_that_is_added_between_two_frames():
     model, inputs = built(example := AUTOENCODERS["wan"])
     conv, handles = model.decoder.up_blocks[0].resnets[0].conv1, []
     model.decoder.register_forward_hook(lambda *_: handles.append(conv.register_forward_hook(lambda *_: None)))
-    model.post_quant_conv.register_forward_pre_hook(lambda *_: [handle.remove() for handle in handles] and None)
+
+    def start_again(*_):
+        for handle in handles:
+            handle.remove()
+
+    model.post_quant_conv.register_forward_pre_hook(start_again)
     paths = check(example, model, inputs)
     assert paths["channel_norm", "kernel"] and paths["WanDecoder3d", "torch"] == 2
 
@@ -183,6 +188,20 @@ def test_a_changed_weight_is_seen_and_no_weight_is_changed_or_kept():
     assert not any(weight() is not None for weight in weights)
 
 
+@pytest.mark.parametrize("name", ["wan", "qwen_image"])
+def test_a_residual_block_of_unknown_source_is_still_deferred(name, monkeypatch):
+    model, inputs = built(example := AUTOENCODERS[name])
+    calls, halves = [], wan_vae._both_halves
+    monkeypatch.setattr(wan_vae, "_both_halves", lambda *args: calls.append(halves(*args)) or calls[-1])
+    paths = check(example, model, inputs)
+    assert calls
+    calls.clear()
+    fusenorm.unpatch(model)
+    monkeypatch.setattr(wan_vae, "knows_method", lambda *args: False)
+    assert check(example, model, inputs)["channel_norm", "kernel"] == paths["channel_norm", "kernel"]
+    assert not calls
+
+
 def test_inference_mode():
     with torch.inference_mode():
         check_all_norms_fused("wan", AUTOENCODERS["wan"])
@@ -207,7 +226,7 @@ def test_under_autocast_the_stock_code_runs():
 
 
 def test_a_small_picture_is_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(autoencoders, "LEAST_PIXELS", 2**16)
+    monkeypatch.setattr(autoencoders, "SIZE_FACTOR", 1)
     example = AUTOENCODERS["qwen_image"]
     assert {path for _, path in check(example, *built(example))} == {"torch"}
 

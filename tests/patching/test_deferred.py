@@ -7,7 +7,7 @@ from support import BF16, DEVICE, FP32, GPU, as_tuple, assert_same_bits, cuda_ar
 
 import fusenorm
 from fusenorm.patching.deferred import convolution
-from fusenorm.patching.deferred.scope import is_deferring, run_deferred
+from fusenorm.patching.deferred.scope import OPEN, run_deferred
 from fusenorm.patching.deferred.tensor import Deferred
 
 
@@ -144,7 +144,7 @@ def test_an_error_is_pytorchs_and_closes_the_scope():
     with pytest.raises(RuntimeError, match="must match"):
         check(lambda h, conv: h)
         run_deferred(lambda x: F.pad(x, (1, 1)) + x, torch.device(DEVICE, 0 if GPU else None), (rand(1, 2, 3, 4),), {})
-    assert not is_deferring()
+    assert not OPEN
 
 
 def test_a_spelling_with_another_order_is_refused(monkeypatch):
@@ -157,13 +157,13 @@ def test_a_spelling_with_another_order_is_refused(monkeypatch):
 
     x, weight = rand(1, 64, 2, 4, 4), rand(8, 64, 1, 1, 1)
     monkeypatch.setattr(convolution, "_run", in_fp32)
-    for flipped, paths in ((False, {"kernel"}), (True, {"kernel", "torch"})):
+    for flipped in (False, True):
         monkeypatch.setattr(convolution, "_choices", {})
         spelled = lambda _, x, w, dims=[1] * flipped: in_fp32(x.flip(dims), w.flip(dims), None, None)  # noqa: E731
         monkeypatch.setattr(convolution, "_spelled", spelled)
         with fusenorm.trace() as calls:
             got = run_deferred(F.conv3d, x.device, (x, weight), {})
-        assert {call.path for call in calls} == paths
+        assert [call.op for call in calls if call.path != "kernel"] == ["convolution"] * flipped
         assert_same_bits(got, in_fp32(x, weight, None, None))
 
 

@@ -15,11 +15,17 @@ from support import BF16, DEVICE, DTYPES, FP32, GPU, assert_same_bits, cuda_arit
 from torch import nn
 
 import fusenorm
+from fusenorm.patching.families import unet_transformer
 
 D, TEXT, L = 48, 20, 257 if GPU else 3
 BLOCK = ["norm_modulate", "add_norm_modulate", "add_norm_modulate", "activation"]
 DECODER = ["norm_modulate", "norm_rope", "norm_rope", "gated_add", "norm_modulate", "activation", "gated_add"]
 PATH_OF_PLAIN_CPU = "kernel" if GPU else "torch"
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(unet_transformer, "LEAST_ELEMENTS", 0)
 
 
 def trained(module, dtype=BF16):
@@ -225,3 +231,18 @@ def test_a_replaced_gelu_is_noticed():
     with fusenorm.trace() as calls:
         assert_same_bits(module(x), GEGLU.forward(module, x))
     assert [call.reason for call in calls] == ["the source of gelu is not one that this fusenorm knows"]
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_small_block_keeps_pytorchs_adds_and_norms(hooked, monkeypatch):
+    monkeypatch.setattr(unet_transformer, "LEAST_ELEMENTS", 2**22)
+    block, inputs, seen = unet_block(), unet_inputs(), []
+    if hooked:
+        block.norm2.register_forward_hook(lambda *_: seen.append(1))
+    with cuda_arithmetic():
+        want = block(**inputs)
+        fusenorm.patch(block)
+        with fusenorm.trace() as calls:
+            assert_same_bits(block(**inputs), want)
+    assert [(call.op, call.path) for call in calls if is_operation(call)] == [("activation", "kernel")]
+    assert len(seen) == 2 * hooked

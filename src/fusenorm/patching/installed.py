@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import weakref
+from threading import get_ident
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .deferred.scope import OPEN, is_deferring
+from .deferred.scope import OPEN
 from .leaves import weight_norm
 from .registry import rewrite_of
 from .rewrite import run_stock
@@ -44,8 +45,10 @@ class Site(Patch):
         module = self.module()
         if module is None:
             raise ReferenceError("the module of this patched forward no longer exists")
-        if not is_dynamo_compiling() and OPEN and is_deferring():  # the scope fuses the stock code's own calls
-            return type(module).forward(module, *args, **kwargs)
+        if not is_dynamo_compiling() and OPEN and get_ident() in OPEN:
+            if OPEN[get_ident()] is None or (rewrite := rewrite_of(module)) is None:
+                return type(module).forward(module, *args, **kwargs)
+            return rewrite.run_in_scope(module, args, kwargs)
         if self.version > FORMAT:
             return run_stock(module, "a newer fusenorm patched it", *args, **kwargs)
         if (rewrite := rewrite_of(module)) is None:

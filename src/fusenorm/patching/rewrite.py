@@ -78,25 +78,26 @@ class Rewrite:
                 return run_stock(module, "it runs in float64", *args, **kwargs)
         return self.forward(module, *args, **given)
 
+    def run_in_scope(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside a scope of `deferred`, which fuses the stock code's own calls."""
+        return type(module).forward(module, *args, **kwargs)
+
 
 @dataclass(frozen=True)
 class OptionalRewrite(Rewrite):
-    """For a class that many models use, each in its own way. A module with other settings is not recognised.
+    """For a class that many models use, each in its own way. A module that it cannot serve is not recognised.
 
     So that module pays for no guard, and does not make `strict=True` raise.
 
     Args:
         unfit: Why the module's settings are not those that `forward` was written for, or None.
-        quiet: A module with an obstacle or a replaced `forward` is not recognised either, and so not reported.
     """
 
-    unfit: Callable[[Any], str | None] = field(kw_only=True)
-    quiet: bool = False
+    unfit: Callable[[Any], str | None] = field(default=lambda module: None, kw_only=True)
 
     def recognises(self, module: nn.Module) -> bool:
-        if self.obstacle(module) or not slots.holding(module, slots.is_original, slots.is_patched):
-            return not self.quiet
-        return not self.unfit(module)
+        reachable = slots.holding(module, slots.is_original, slots.is_patched)
+        return bool(reachable) and not self.obstacle(module) and not self.unfit(module)
 
 
 def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:

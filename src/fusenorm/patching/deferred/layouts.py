@@ -19,6 +19,10 @@ from ...runtime.layout import Memory, Shape
 ALIGNMENT = 64  # bytes. No kernel of PyTorch's or cuDNN's asks for more
 
 
+class NotDeferred(Exception):
+    """PyTorch must make this call, on real tensors."""
+
+
 class Outcome(NamedTuple):
     layout: Memory
     same: bool  # the call returns its first argument itself
@@ -52,15 +56,29 @@ def channels_last(shape: Shape) -> Shape:
 def outcome_of(device: torch.device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Outcome:
     """Each tensor is given as its `Memory`, each list as a tuple, and each slice as a `Span`.
 
-    Raises what the call raises.
+    Raises `NotDeferred` if the call fails. So does the real one, unless only the stand-ins did not fit in memory.
     """
     key = device, function, args, *kwargs.items()
     if (outcome := _outcomes.get(key)) is None:
-        made = [_stand_in(a, device) for a in args]
-        result = function(*made, **{name: _stand_in(a, device) for name, a in kwargs.items()})
-        view = isinstance(made[0], Tensor) and result.untyped_storage() is made[0].untyped_storage()
-        outcome = remember(_outcomes, key, Outcome(layout_of(result), result is made[0], view))
+        result, first = _on_stand_ins(device, function, args, kwargs)
+        view = isinstance(first, Tensor) and result.untyped_storage() is first.untyped_storage()
+        outcome = remember(_outcomes, key, Outcome(layout_of(result), result is first, view))
     return outcome
+
+
+@functools.lru_cache(maxsize=MOST_ENTRIES)
+def layouts_of(device: torch.device, function: Callable[..., Any], *args: Any) -> tuple[Memory, ...]:
+    """Likewise, for a function that returns several new tensors."""
+    return tuple(map(layout_of, _on_stand_ins(device, function, args, {})[0]))
+
+
+def _on_stand_ins(device: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The result, and the first argument."""
+    try:
+        made = _stand_in(args, device)
+        return function(*made, **{name: _stand_in(a, device) for name, a in kwargs.items()}), made[0]
+    except Exception:
+        raise NotDeferred from None
 
 
 class Span(NamedTuple):

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ...runtime.cache import MOST_ENTRIES, remember
 from ...runtime.device import DTYPES
 from ...runtime.layout import Memory
 from .convolution import Convolution, Geometry, convolve, cudnn_settings
-from .layouts import Outcome, Span, layout_of, outcome_of
+from .layouts import NotDeferred, Outcome, Span, layout_of, outcome_of
 from .rules import RULES, Rule, memory_of, value_of
 from .tensor import Deferred, call_on_real, real
-from .values import Stored, View
+from .values import Stored, Value, View
 
-OPEN: set[int] = set()  # the threads that are in a scope
+# The threads that are inside a module whose stock code runs throughout: in a scope, or with none.
+OPEN: dict[int, Scope | None] = {}
 _TENSORS = (Tensor, nn.Parameter)
 _PLAIN_VALUES = {
     int,
@@ -44,27 +46,34 @@ _IN_PLACE = {f"__i{name}__" for name in "add sub mul truediv div floordiv mod po
 _deferrable: dict[Any, Outcome | None] = {}  # by a call's signature
 
 
-class _NotDeferred(Exception):
-    """PyTorch must make this call."""
-
-
 def run_deferred(function: Callable[..., Any], device: torch.device, args: Sequence[Any], kwargs: Any) -> Any:
     """Call a function that needs no gradient, with its work on this device deferred. Its results are real."""
-    scope, thread = Scope(device), threading.get_ident()
-    OPEN.add(thread)
-    try:
-        with scope:
-            result = function(*args, **kwargs)
-    finally:
-        OPEN.discard(thread)
+    with _opened(scope := Scope(device)), scope:
+        result = function(*args, **kwargs)
     result = real(result)
     for deferred in scope.alive():  # the caller's cache holds these
         deferred.snapshot()
     return result
 
 
-def is_deferring() -> bool:
-    return threading.get_ident() in OPEN
+def run_undeferred(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call it with no rewrite of any module inside, for work so small that each would only decline."""
+    with _opened(None):
+        return function(*args, **kwargs)
+
+
+def in_one_call(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(scope, *args)` in this thread's scope, which sees none of its calls. None if that is not deferred."""
+    return handle_torch_function(in_one_call, (), function, *args)
+
+
+@contextlib.contextmanager
+def _opened(scope: Scope | None) -> Iterator[None]:
+    OPEN[thread := threading.get_ident()] = scope
+    try:
+        yield
+    finally:
+        del OPEN[thread]
 
 
 class Scope(TorchFunctionMode):
@@ -90,11 +99,14 @@ class Scope(TorchFunctionMode):
             elif rule:
                 return self._defer(func, rule, args, kwargs)
             elif func in _CONVOLUTIONS:
-                return self._convolve(*args, **kwargs)
+                return self.convolve(*args, **kwargs)
             elif func is F.dropout and not kwargs.get("training", True):
                 return args[0]
-        except _NotDeferred:
-            pass
+            elif func is in_one_call:
+                return args[0](self, *args[1:])
+        except NotDeferred:
+            if func is in_one_call:
+                return None
         return call_on_real(func, args, kwargs)
 
     def _defer(self, func: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -104,9 +116,9 @@ class Scope(TorchFunctionMode):
                 signature.append(argument.memory)
                 starts = True
             else:
-                signature.append(argument if type(argument) in _PLAIN_VALUES else self._described(argument))
+                signature.append(argument if type(argument) in _PLAIN_VALUES else self.described(argument))
         if not starts or (func is Tensor.__getitem__ and not _is_basic(args[1])):
-            raise _NotDeferred
+            raise NotDeferred
         try:
             outcome = _deferrable[key := tuple(signature)]
         except KeyError:
@@ -114,38 +126,39 @@ class Scope(TorchFunctionMode):
         if outcome is not None and outcome.same:
             return args[0]
         if outcome is None or (value := rule.make(outcome.layout, *args, **kwargs)) is None:
-            raise _NotDeferred
+            raise NotDeferred
         view_of = functools.partial(call_on_real, func, args, kwargs) if outcome.view else None
-        self._made.append(weakref.ref(deferred := Deferred.of(value, outcome.layout, view_of)))
+        deferred = self.deferred(value, outcome.layout, view_of)
         if func is Tensor.clone:
             self._clones.append(self._made[-1])
         return deferred
 
     def _outcome(self, func: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome | None:
         """None if no call with this signature can be deferred."""
-        described, named = self._described(tuple(args)), {name: self._described(a) for name, a in kwargs.items()}
+        described, named = self.described(tuple(args)), {name: self.described(a) for name, a in kwargs.items()}
         first = described
         while type(first) is tuple and first:
             first = first[0]
         if type(first) is not Memory or len(first.shape) not in (4, 5) or not _takes(rule, len(args), *kwargs):
             return None
-        try:
-            outcome = outcome_of(self._device, func, *described, **named)
-        except Exception:  # the real call raises it again, unless only the stand-ins did not fit in memory
-            raise _NotDeferred from None
+        outcome = outcome_of(self._device, func, *described, **named)
         return outcome if len(outcome.layout.shape) in (4, 5) and 0 not in outcome.layout.shape else None
 
-    def _convolve(
+    def convolve(
         self, input: Any, weight: Any, bias: Any = None,
         stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
     ) -> Tensor:  # fmt: skip
-        layouts = self._described((input, weight, bias, stride, padding, dilation))
+        layouts = self.described((input, weight, bias, stride, padding, dilation))
         if groups != 1 or (convolution := _convolution_of(*layouts)) is None:
-            raise _NotDeferred
-        value, layout = convolve(value_of(input), real(weight), real(bias), convolution, self._settings)
-        self._made.append(weakref.ref(result := Deferred.of(value, layout)))
-        self._take_clones()
+            raise NotDeferred
+        result = self.deferred(*convolve(value_of(input), real(weight), real(bias), convolution, self._settings))
+        if self._clones:
+            self._take_clones()
         return result
+
+    def deferred(self, value: Value, layout: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
+        self._made.append(weakref.ref(deferred := Deferred.of(value, layout, view_of)))
+        return deferred
 
     def _take_clones(self) -> None:
         """A clone of a few frames would keep the whole input of a convolution alive."""
@@ -164,13 +177,13 @@ class Scope(TorchFunctionMode):
             deferred.realised()
         self._made.clear()
 
-    def _described(self, argument: Any) -> Any:
+    def described(self, argument: Any) -> Any:
         """The argument as `outcome_of` takes it. A tensor must be one that the kernels can read."""
         kind = type(argument)
         if kind is tuple or kind is list:
-            return tuple([a if type(a) in _PLAIN_VALUES else self._described(a) for a in argument])
+            return tuple([a if type(a) in _PLAIN_VALUES else self.described(a) for a in argument])
         if kind is slice:
-            return Span(*self._described((argument.start, argument.stop, argument.step)))
+            return Span(*self.described((argument.start, argument.stop, argument.step)))
         if kind is Deferred and argument.value.device == self._device:
             return memory_of(argument)
         if kind in _TENSORS and argument.device == self._device and argument.layout == torch.strided:
@@ -178,7 +191,7 @@ class Scope(TorchFunctionMode):
             if m.dtype in DTYPES and m.shape and 0 not in m.shape and not (recorded or argument.is_neg()):
                 return m
         if kind not in _PLAIN_VALUES:
-            raise _NotDeferred
+            raise NotDeferred
         return argument
 
 

@@ -101,7 +101,10 @@ class Stored(Work):
     private: bool
 
     def write(self, out: Tensor, private: bool) -> None:
-        pointwise((self.t, self.bias, None, None), out)
+        if self.bias is None and len(out) == 1 and self.t.stride()[1:] == out.stride()[1:]:
+            out.copy_(self.t)  # whole frames, for which PyTorch's copy is as quick and costs the host less
+        else:
+            pointwise((self.t, self.bias, None, None), out)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """The convolutional autoencoders of diffusers, in both directions, and the samplers that its UNets share with them.
 
-Their own code runs, with its work deferred: see `deferred`. So there is no source to fingerprint.
+Their own code runs, with its work deferred: see `deferred`. So it needs no fingerprints.
 """
 
 from __future__ import annotations
@@ -16,35 +16,47 @@ from ...dispatch.operands import needs_gradient
 from ...runtime.device import DTYPES, facts
 from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
-from ..deferred.scope import run_deferred
+from ..deferred.scope import run_deferred, run_undeferred
 from ..rewrite import OptionalRewrite, Rewrite, run_stock
 from ..slots import children, is_plain
+from .wan_vae import BLOCKS
 
-# Of the picture or the video. Below this, deferring costs the host more than it saves the GPU.
-LEAST_PIXELS = 2**16
+# Deferring about doubles the host's work, so it pays only where the GPU has enough to do. Each class has its own least
+# size, from the sizes at which it broke even on an H100. They are all multiplied by this.
+SIZE_FACTOR = 1
 _PACKAGES = ("builtins", "torch", "diffusers", "peft")  # whose code hands a tensor only to PyTorch's own functions
 
 
 @dataclass(frozen=True)
 class _Deferring(OptionalRewrite):
-    scale: int = 1  # about how many of the picture's pixels lie along the side of one of the input's
+    least: int = 0  # of the input: pixels for a whole encoder or decoder, and otherwise elements
+    whole: bool = False
 
     @property
     def functions(self) -> tuple[str, ...]:
-        return ()
+        return BLOCKS[self.cls].functions if self.cls in BLOCKS else ()
 
     def obstacle(self, module: nn.Module) -> None:
         """There is no source to check."""
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x: Any = next(iter((*args, *kwargs.values())), None)
+        if not torch.compiler.is_compiling() and type(x) is Tensor and x.ndim > 3 and not x.is_nested:  # noqa: SIM102
+            if x.numel() < self.least * SIZE_FACTOR * (x.shape[1] if self.whole else 1):
+                return run_undeferred(
+                    run_stock, module, "PyTorch's own kernels are as quick at this size", *args, **kwargs
+                )
         if reason := call_obstacle(module, x, *args, *kwargs.values()):
             return run_stock(module, reason, *args, **kwargs)
-        if x.numel() // x.shape[1] * self.scale**2 < LEAST_PIXELS:
-            return run_stock(module, "PyTorch's own kernels are as quick at this size", *args, **kwargs)
         if name := _foreign_part(module):
             return run_stock(module, f"its {name} has hooks, or code from another package", *args, **kwargs)
         return self.forward(type(module).forward, x.device, (module, *args), kwargs)
+
+    def run_in_scope(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        quicker = BLOCKS.get(self.cls)
+        if quicker is None or quicker.obstacle(module):
+            return super().run_in_scope(module, args, kwargs)
+        return quicker.forward(module, *args, **kwargs)
 
 
 def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:
@@ -78,31 +90,32 @@ def _is_known(*code: Any) -> bool:
     return all(str(own.__module__).partition(".")[0] in _PACKAGES for own in code)
 
 
-def _rewrite(name: str, scale: int) -> Rewrite:
-    return _Deferring(f"diffusers.models.{name}", run_deferred, unfit=lambda module: None, quiet=True, scale=scale)
+def _rewrite(name: str, least: int, whole: bool = False) -> Rewrite:
+    name = f"diffusers.models.{name}"
+    return _Deferring(name, run_deferred, least=least, whole=whole)
 
 
-def _family(file: str, prefix: str, scale: int, encoder: str, decoder: str | None, *blocks: str) -> list[Rewrite]:
+def _family(prefix: str, wholes: dict[str, int], *blocks: str) -> list[Rewrite]:
     """The blocks are listed too, so that they stay fused where another part of the whole has hooks."""
-    scales = {encoder: 1} | ({decoder: scale} if decoder else {}) | dict.fromkeys(blocks, 2)
-    return [_rewrite(f"{file}.{prefix}{name}", own) for name, own in scales.items()]
+    prefix = f"autoencoders.{prefix}"
+    rewrites = [_rewrite(prefix + name, least, whole=True) for name, least in wholes.items()]
+    return rewrites + [_rewrite(prefix + name, 2**25) for name in blocks]
 
 
-_WAN = ("Encoder3d", "Decoder3d", "ResidualBlock", "Resample")
-_LTX = ("Encoder3d", "Decoder3d", "ResnetBlock3d")
-_KL = "autoencoders.autoencoder_kl"
+_KL, _WAN_BLOCKS = "autoencoder_kl", ("ResidualBlock", "Resample")
 REWRITES = (
-    *_family("autoencoders.vae", "", 8, "Encoder", "Decoder"),
-    _rewrite("upsampling.Upsample2D", 4),
-    _rewrite("downsampling.Downsample2D", 2),
-    *_family(f"{_KL}_wan", "Wan", 8, *_WAN),
-    *_family(f"{_KL}_qwenimage", "QwenImage", 8, *_WAN),
-    *_family(f"{_KL}_qwenimage21", "QwenImage21", 16, *_WAN),
+    *_family("vae.", {"Encoder": 250_000, "Decoder": 2500}),
+    *_family(f"{_KL}_wan.Wan", {"Encoder3d": 350_000, "Decoder3d": 1200}, *_WAN_BLOCKS),
+    *_family(f"{_KL}_qwenimage.QwenImage", {"Encoder3d": 350_000, "Decoder3d": 2900}, *_WAN_BLOCKS),
+    *_family(f"{_KL}_qwenimage21.QwenImage21", {"Encoder3d": 600_000, "Decoder3d": 1500}, *_WAN_BLOCKS),
     *_family(
-        f"{_KL}_hunyuan_video", "HunyuanVideo", 8, "Encoder3D", "Decoder3D", "ResnetBlockCausal3D", "UpsampleCausal3D"
+        f"{_KL}_hunyuan_video.HunyuanVideo", {"Encoder3D": 400_000, "Decoder3D": 2000},
+        "ResnetBlockCausal3D", "UpsampleCausal3D",
     ),
-    *_family(f"{_KL}_hunyuanvideo15", "HunyuanVideo15", 16, "Encoder3D", "Decoder3D", "ResnetBlock"),
-    *_family(f"{_KL}_ltx", "LTXVideo", 16, *_LTX),
-    *_family(f"{_KL}_ltx2", "LTX2Video", 16, *_LTX),
-    *_family(f"{_KL}_minimax_h3", "MiniMaxH3Video", 16, "Encoder3d", None, "ResnetBlock3d"),
-)
+    *_family(f"{_KL}_hunyuanvideo15.HunyuanVideo15", {"Encoder3D": 600_000, "Decoder3D": 700}, "ResnetBlock"),
+    *_family(f"{_KL}_ltx.LTXVideo", {"Encoder3d": 8_000_000, "Decoder3d": 1200}, "ResnetBlock3d"),
+    *_family(f"{_KL}_ltx2.LTX2Video", {"Encoder3d": 8_000_000, "Decoder3d": 1200}, "ResnetBlock3d"),
+    *_family(f"{_KL}_minimax_h3.MiniMaxH3Video", {"Encoder3d": 500_000}, "ResnetBlock3d"),
+    _rewrite("upsampling.Upsample2D", 2**23),
+    _rewrite("downsampling.Downsample2D", 2**25),
+)  # fmt: skip

@@ -15,7 +15,7 @@ from ...norm import Kind, ModuleRMSNorm, Norm, RoundedNorm
 from ...ops.row.functions import norm_modulate_as
 from ..heads import Rope, attend, rotated
 from ..norms import bypass
-from ..rewrite import Rewrite
+from ..rewrite import OptionalRewrite
 from ..streams import Normed, add
 
 UPSTREAM = "diffusers.models.autoencoders.autoencoder_kl_minimax_h3"
@@ -59,6 +59,8 @@ def _in_fp32(module: Any, x: Tensor, cls: type[Norm]) -> Norm | None:
 
 
 REWRITES = (
-    Rewrite(f"{UPSTREAM}.MiniMaxH3VideoTransformerBlock", block),
-    Rewrite(f"{UPSTREAM}.MiniMaxH3VideoAttention", attention, processor=f"{UPSTREAM}.MiniMaxH3VideoAttnProcessor"),
+    OptionalRewrite(f"{UPSTREAM}.MiniMaxH3VideoTransformerBlock", block),
+    OptionalRewrite(
+        f"{UPSTREAM}.MiniMaxH3VideoAttention", attention, processor=f"{UPSTREAM}.MiniMaxH3VideoAttnProcessor"
+    ),
 )

@@ -14,23 +14,31 @@ from torch import Tensor, nn
 from ...recognition.modules import is_pytorchs
 from ...runtime.layout import Memory
 from ..deferred.convolution import Convolution, Geometry, convolve, cudnn_settings
-from ..deferred.layouts import ALIGNMENT, allocate, layout_of, outcome_of
+from ..deferred.layouts import ALIGNMENT, NotDeferred, allocate, layout_of, outcome_of
 from ..deferred.rules import with_step
+from ..deferred.scope import run_undeferred
 from ..deferred.values import GroupNorm, Normalised, Sum, Value
 from ..rewrite import OptionalRewrite, run_stock
 from ..slots import is_plain
 from .autoencoders import call_obstacle
 
 # Of the input. Below this, the rewrite costs the host more than it saves the GPU.
-LEAST_ELEMENTS = 2**21
+LEAST_ELEMENTS = 2**22
 _PLAIN = (Tensor, nn.Parameter, type(None))
 
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
-    if type(input_tensor) is Tensor and input_tensor.numel() < LEAST_ELEMENTS:
-        return run_stock(self, "PyTorch's own kernels are as quick at this size", input_tensor, temb)
+    if not torch.compiler.is_compiling() and type(input_tensor) is Tensor and input_tensor.numel() < LEAST_ELEMENTS:
+        return run_undeferred(run_stock, self, "PyTorch's own kernels are as quick at this size", input_tensor, temb)
     if reason := call_obstacle(self, input_tensor, temb) or _unfit(self) or _obstacle(self, input_tensor, temb):
         return run_stock(self, reason, input_tensor, temb)
+    try:
+        return _fused(self, input_tensor, temb)
+    except NotDeferred:
+        return run_stock(self, "its operands do not fit each other", input_tensor, temb)
+
+
+def _fused(self: Any, input_tensor: Tensor, temb: Any) -> Tensor:
     x, seen, device = Value.of(input_tensor), layout_of(input_tensor), input_tensor.device
     settings = cudnn_settings()
     h, layout = _normalised(x, seen, self.norm1)
@@ -106,4 +114,4 @@ _PARTS = [
     ("norm1", nn.GroupNorm), ("norm2", nn.GroupNorm), ("nonlinearity", nn.SiLU), ("dropout", nn.Dropout),
     ("conv1", nn.Conv2d), ("conv2", nn.Conv2d), ("conv_shortcut", nn.Conv2d),
 ]  # fmt: skip
-REWRITES = (OptionalRewrite("diffusers.models.resnet.ResnetBlock2D", block, unfit=_unfit, quiet=True),)
+REWRITES = (OptionalRewrite("diffusers.models.resnet.ResnetBlock2D", block, unfit=_unfit),)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,6 +16,9 @@ from ..heads import ADAPTER_KEYWORDS, SHARED_ATTENTION
 from ..rewrite import OptionalRewrite, run_stock
 from ..slots import is_plain
 from ..streams import add_and_normalise, normed
+
+# Of the stream. Below this, a fused add and norm costs the host more than it saves the GPU.
+LEAST_ELEMENTS = 2**22
 
 
 def block(
@@ -28,14 +32,26 @@ def block(
         return run_stock(self, reason, h, attention_mask, text, *others)
 
     # Each branch is the first operand of its add, as upstream. So the sum has its strides, even where h is transposed.
-    y = normed(h, self.norm1).modulated()
+    large = torch.compiler.is_compiling() or h.numel() >= LEAST_ELEMENTS
+    y = normed(h, self.norm1).modulated() if large else _pytorchs_norm(h, self.norm1)
     context = text if self.only_cross_attention else None
     y = self.attn1(y, encoder_hidden_states=context, attention_mask=attention_mask, **options)
     if (cross_attention := self.attn2) is not None:
-        y, h = add_and_normalise(y, h, None, self.norm2)
+        y, h = _add_and_normalise(y, h, self.norm2, large)
         y = cross_attention(y, encoder_hidden_states=text, attention_mask=encoder_attention_mask, **options)
-    y, h = add_and_normalise(y, h, None, self.norm3)
+    y, h = _add_and_normalise(y, h, self.norm3, large)
     return self.ff(y) + h  # PyTorch's add is as fast as a kernel of ours, and cheaper to launch
+
+
+def _add_and_normalise(branch: Tensor, h: Tensor, norm: Any, large: bool) -> tuple[Tensor, Tensor]:
+    return add_and_normalise(branch, h, None, norm) if large else (_pytorchs_norm(h := branch + h, norm), h)
+
+
+def _pytorchs_norm(h: Tensor, norm: Any) -> Any:
+    """Without the call of the module, whose own rewrite would only decline."""
+    if is_pytorchs(norm, nn.LayerNorm) and is_plain(norm):
+        return F.layer_norm(h, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+    return norm(h)
 
 
 def _other_block(self: Any) -> str | None:
@@ -95,6 +111,6 @@ REWRITES = (
     OptionalRewrite("diffusers.models.attention.BasicTransformerBlock", block, unfit=_other_block),
     OptionalRewrite(
         SHARED_ATTENTION, attention, processor="diffusers.models.attention_processor.AttnProcessor2_0",
-        ignored=ADAPTER_KEYWORDS, unfit=_other_attention, quiet=True,
+        ignored=ADAPTER_KEYWORDS, unfit=_other_attention,
     ),
 )  # fmt: skip

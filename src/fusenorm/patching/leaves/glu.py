@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..activations import activated
-from ..rewrite import Rewrite, run_stock
+from ..rewrite import OptionalRewrite, Rewrite, run_stock
 
 UPSTREAM = "diffusers.models.activations"
 
@@ -25,4 +25,7 @@ def _geglu(self: Any, hidden_states: Tensor) -> Any:
     return activated(gate, self.gelu, value, "gelu none").computed()
 
 
-REWRITES = (Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu), Rewrite(f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",)))
+REWRITES = (
+    Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu),
+    OptionalRewrite(f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",)),
+)

@@ -36,4 +36,4 @@ def _forward(self: Any, input: Tensor) -> Any:
         return run_stock(self, "its input does not fit it", x)
 
 
-REWRITE = _GroupNorm("torch.nn.modules.normalization.GroupNorm", _forward, unfit=lambda module: None, quiet=True)
+REWRITE = _GroupNorm("torch.nn.modules.normalization.GroupNorm", _forward)
