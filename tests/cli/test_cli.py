@@ -23,7 +23,7 @@ def test_check(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert f"torch      {torch.__version__}" in lines
     if GPU:
-        assert sum("kernel  equal to PyTorch" in line for line in lines) == 15
+        assert sum("kernel  equal to PyTorch" in line for line in lines) == 18
     else:
         assert "device     no CUDA GPU" in lines
 

@@ -43,7 +43,7 @@ def test_a_pipelines_folder(tmp_path, capsys):
     )
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path / "plain")
     assert main(["verify", str(tmp_path / "plain"), "--dtype", "float32", "--steps", "2", "--offload"]) == 0
-    assert "equal: True (0 of 192 output values differ)" in capsys.readouterr().out
+    assert f"equal: True (0 of {192 * (256 if GPU else 1)} output values differ)" in capsys.readouterr().out
     transformer.save_pretrained(tmp_path / "unknown")
     with pytest.raises(SystemExit):
         main(["verify", str(tmp_path / "unknown")])

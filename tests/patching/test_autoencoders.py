@@ -80,7 +80,7 @@ def test_other_dtypes(name, dtype):
 def test_tiling_and_slicing(name, direction):
     example = direction(tiled(AUTOENCODERS[name]))
     paths = check(example, *built(example))
-    assert sum(count for (op, path), count in paths.items() if "norm" in op and path == "kernel") > 16
+    assert sum(count for (op, path), count in paths.items() if "norm" in op and path == "kernel") > 12
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,8 @@ def test_real_widths(example):
 @pytest.mark.parametrize("batch", [1, 5, 32])
 @pytest.mark.parametrize("example", zoo.LANGUAGE[::6], ids=lambda example: example.cls)
 def test_prefill_and_64_decode_steps_at_real_width(example, batch, attention):
-    example = replace(changed(example, {"batch": batch, "text": 77}, num_hidden_layers=2), new_tokens=65)
+    text = 77 if attention == "math" else 60  # past 128 keys, stock's default attention now and then gives other bits
+    example = replace(changed(example, {"batch": batch, "text": text}, num_hidden_layers=2), new_tokens=65)
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
     if attention == "default" and not all(map(torch.equal, *(example.run(model, inputs) for _ in range(2)))):
         pytest.skip("with PyTorch's default attention, the stock model does not repeat its own logits")

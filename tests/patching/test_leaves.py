@@ -20,6 +20,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
+from fusenorm.patching.leaves import group_norm
 from fusenorm.patching.leaves import norm as leaf
 
 D = 192
@@ -174,7 +175,7 @@ def test_anything_else_is_left_alone(name):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("module", [nn.LayerNorm((4, D)), nn.GroupNorm(2, 4), nn.BatchNorm1d(4), nn.PReLU()], ids=str)
+@pytest.mark.parametrize("module", [nn.LayerNorm((4, D)), nn.InstanceNorm1d(4), nn.BatchNorm1d(4), nn.PReLU()], ids=str)
 def test_pytorchs_other_modules_are_left_alone(module):
     assert fusenorm.patch(module) == fusenorm.Report()
 
@@ -303,3 +304,18 @@ def test_a_kernel_from_the_hub_is_kept(plain_cpu):
     kernels = vars(attention).setdefault("_kernel_funcs", {})
     kernels.setdefault("rotary_pos_emb", nn.Identity()).forward = lambda *args: args[:2]
     assert fusenorm.patch(model).skipped == {"model.layers.0.self_attn": "it uses a kernel from the Hub"}
+
+
+def test_group_norm_is_fused_where_it_is_large_and_needs_no_gradient(monkeypatch):
+    monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 100)
+    module, x = nn.GroupNorm(2, 8).to(DEVICE), rand(2, 8, 9, dtype=FP32)
+    with cuda_arithmetic(), fusenorm.trace() as calls:
+        with torch.no_grad():
+            want = module(x)
+            assert fusenorm.patch(module).patched == [""]
+            assert_same_bits(module(x), want)
+            module(x[:1])
+            with pytest.raises(RuntimeError):
+                module(x[:, 1:])
+        assert module(x).requires_grad
+    assert [call.path for call in calls] == ["kernel", "torch", "torch", "torch"]

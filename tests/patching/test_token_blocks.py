@@ -219,9 +219,9 @@ def test_what_a_shared_rewrite_cannot_serve_is_in_neither_list():
     assert "" not in fusenorm.patch(unet_block(norm_type="ada_norm_single"), strict=True).patched
 
 
-def test_a_block_of_unknown_source_is_reported(monkeypatch):
+def test_a_block_of_unknown_source_is_left_alone(monkeypatch):
     monkeypatch.setattr(BasicTransformerBlock, "forward", lambda self, x: x)
-    assert list(fusenorm.patch(unet_block()).skipped) == [""]
+    assert "" not in fusenorm.patch(unet_block(), strict=True).patched
 
 
 def test_a_replaced_gelu_is_noticed():

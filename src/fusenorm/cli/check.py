@@ -49,6 +49,10 @@ def _trials() -> dict[str, tuple[str, dict[str, Any]]]:
     for arithmetic in ("separate", "complex", "addcmul"):
         tensors = {"x": new(1, 64, 8, 128), "cos": new(1, 64, 1, 64), "sin": new(1, 64, 1, 64)}
         trials[f"RoPE, {arithmetic}"] = "norm_rope", {"interleaved": True, "arithmetic": arithmetic, **tensors}
+    maps, affine = new(2, 96, 32, 32), {"weight": new(96), "bias": new(96), "activation": "silu"}
+    trials["GroupNorm"] = "group_norm", {"input": maps, "num_groups": 32, **affine}
+    for channel_kind in ("l2", "rms"):
+        trials[f"channel norm, {channel_kind}"] = "channel_norm", {"x": maps, "kind": channel_kind, **affine}
     for dim in (0, 1):
         trials[f"weight norm, dim {dim}"] = "weight_norm", {"v": new(512, 512), "g": new(512), "dim": dim}
     return trials

@@ -150,7 +150,7 @@ def _generate(pipeline: Any, dtype: torch.dtype, steps: int) -> list[Tensor]:
     given = {"prompt": _PROMPT, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
     given["output_type"] = "pt" if dtype == torch.bfloat16 else "np"  # NumPy has no bf16
     if "prompt" not in parameters and torch.cuda.is_available():  # one of its small pictures would not fill a GPU
-        given["batch_size"] = 128
+        given["batch_size"] = 256
     if "image" in parameters and parameters["image"].default is inspect.Parameter.empty:
         given["image"] = importlib.import_module("PIL.Image").linear_gradient("L").convert("RGB")
     output = pipeline(**{name: value for name, value in given.items() if name in parameters})

@@ -140,7 +140,7 @@ def _choose(device: torch.device, convolution: Convolution, pads: Pads) -> _Choi
                 return _Choice(spelling, layout_of(want))
             del y
         return _Choice(None, layout_of(want))
-    except torch.OutOfMemoryError:  # it holds two results at once, where eager needs one
+    except RuntimeError:  # the trial does not fit in memory, or eager's own call is about to say what is wrong
         return None
 
 

@@ -22,13 +22,14 @@ from ..rewrite import OptionalRewrite, run_stock
 from ..slots import is_plain
 from .autoencoders import call_obstacle
 
-# Of the input. Below this, the rewrite costs the host more than it saves the GPU.
-LEAST_ELEMENTS = 2**22
+# Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is
+# slowest on a small batch, so a larger one counts as no more than eight items.
+LEAST_ELEMENTS = 2**21
 _PLAIN = (Tensor, nn.Parameter, type(None))
 
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
-    if not torch.compiler.is_compiling() and type(input_tensor) is Tensor and input_tensor.numel() < LEAST_ELEMENTS:
+    if not torch.compiler.is_compiling() and _is_small(input_tensor):
         return run_undeferred(run_stock, self, "PyTorch's own kernels are as quick at this size", input_tensor, temb)
     if reason := call_obstacle(self, input_tensor, temb) or _unfit(self) or _obstacle(self, input_tensor, temb):
         return run_stock(self, reason, input_tensor, temb)
@@ -57,6 +58,10 @@ def _fused(self: Any, input_tensor: Tensor, temb: Any) -> Tensor:
     out = allocate(outcome_of(device, torch.add, seen, layout).layout, device)
     Sum(h, x).write(out, private=False)
     return out if self.output_scale_factor == 1 else out / self.output_scale_factor
+
+
+def _is_small(x: Any) -> bool:
+    return type(x) is Tensor and x.ndim == 4 and not x.is_nested and x.numel() < LEAST_ELEMENTS * min(len(x), 8)
 
 
 def _unfit(self: Any) -> str | None:
