@@ -86,6 +86,14 @@ def _weight_norm_backward(new, b, n, d):
     return {"w_grad": new(b * n, d), "dim": 0} | saved
 
 
+def _group_norm(new, b, n, d):
+    return {"input": new(b, d, n), "num_groups": 2, "weight": new(d), "bias": new(d), "activation": "silu"}
+
+
+def _channel_norm(new, b, n, d):
+    return {"x": new(b, d, n), "kind": "rms", "weight": new(d), "bias": new(d), "activation": "silu"}
+
+
 def _fastvideo(new, b, n, d):
     norm = module(nn.LayerNorm, weight=new(d), bias=new(d))
     return {"residual": new(b, n, d), "x": new(b, n, d), "norm": norm} | modulation(new, b, d)
@@ -148,6 +156,8 @@ CALLS = [
     Call(wangp.scale_shift, _scale_shift, "kernel", in_place=True),
     Call(wangp.split_rope, _split_rope, "kernel", in_place=True),
 ]
+# Their width is dimension 1, and they take more than one launch or know other orders. So fewer tests apply to them.
+FEATURE_CALLS = [Call(fusenorm.group_norm, _group_norm), Call(fusenorm.channel_norm, _channel_norm)]
 
 
 def each(calls=CALLS):

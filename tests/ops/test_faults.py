@@ -10,7 +10,7 @@ from unittest import mock
 import offline
 import pytest
 import torch
-from calls import CALLS, each
+from calls import CALLS, FEATURE_CALLS, each
 from gradients import check_gradients
 from guarded import Guards
 from support import (
@@ -74,7 +74,7 @@ def on_cpu(*shape, dtype=BF16):
 def test_every_public_function_has_a_call():
     functions = [getattr(m, name) for m in (fastvideo, flaggems, flashinfer_bench, sglang, wangp) for name in m.__all__]
     functions += [getattr(fusenorm, name) for name in reference.__all__ if name.islower()]
-    assert set(functions) - {call.function for call in CALLS} == {fastvideo.fused_path_supported}
+    assert set(functions) - {call.function for call in CALLS + FEATURE_CALLS} == {fastvideo.fused_path_supported}
 
 
 def normalised(values, norm, path):
@@ -214,7 +214,7 @@ def test_a_misaligned_call_gets_a_kernel_of_its_own(call):
 
 
 @pytest.mark.gpu
-@each()
+@each(CALLS + FEATURE_CALLS)
 def test_a_misaligned_call_after_an_aligned_one(call):
     for start in (0, 1):
         call.check(call.make(starting_at(start), 2, 9, D))
@@ -250,7 +250,9 @@ def test_an_operand_that_is_one_short_is_named_with_both_shapes(call, path):
         assert len(set(re.findall(r"\[[\d, ]+\]", message))) >= 2, message
 
 
-@each([call for call in CALLS if call.function is not flashinfer_bench.run])  # whose contract moves its operands
+@each(
+    [call for call in CALLS + FEATURE_CALLS if call.function is not flashinfer_bench.run]
+)  # whose contract moves its operands
 def test_an_operand_on_another_device_is_named(call, path):
     for name, _, message in refusals(call, lambda _, t: t.to("meta")):
         assert f"{name} is on meta" in message
@@ -318,7 +320,7 @@ def test_an_index_whose_table_the_backward_does_not_read():
 
 
 @pytest.mark.gpu
-@each()
+@each(CALLS + FEATURE_CALLS)
 @pytest.mark.parametrize("sizes", [(70000, 2), (2, 70000)], ids=str)
 def test_more_rows_than_a_grid_axis_holds(call, sizes):
     call.check(call.make(rand, *sizes, D))
@@ -357,7 +359,7 @@ def test_in_place_with_more_threads_than_elements(monkeypatch):
                 check("add_norm_modulate", residual, x, Norm(kind), out=residual, residual_out=x)
 
 
-@each(CALLS if GPU else CALLS[3:5])
+@each(CALLS + FEATURE_CALLS if GPU else CALLS[3:5])
 def test_the_first_call_from_eight_threads_at_once(call, fresh, monkeypatch):
     monkeypatch.setattr(launch, "_compiled", {})
     barrier = threading.Barrier(8)
@@ -374,7 +376,7 @@ def test_the_first_call_from_eight_threads_at_once(call, fresh, monkeypatch):
 
 
 @pytest.mark.gpu
-@each()
+@each(CALLS + FEATURE_CALLS)
 def test_a_side_stream(call):
     made, stream = [], torch.cuda.Stream()
     arguments = call.make(lambda *shape, **dtype: made.append(rand(*shape, **dtype)) or made[-1], 2, 9, D)
@@ -394,7 +396,7 @@ def test_a_side_stream(call):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each()
+@each(CALLS + FEATURE_CALLS)
 def test_tensors_on_a_gpu_that_is_not_current(call):
     with torch.cuda.device(0):
         results = call.check(call.make(lambda *shape, **dtype: rand(*shape, **dtype).to("cuda:1"), 2, 9, D))

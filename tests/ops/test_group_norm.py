@@ -1,5 +1,6 @@
 """`group_norm` against PyTorch's, or on the interpreter against its written-down order."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,6 +153,18 @@ def test_it_compiles_to_an_operator():
         got = compiled(x, 2, weight, bias, activation="silu")
     assert [(call.op, call.path) for call in calls] == [("group_norm", "kernel")]
     assert_same_bits(got, check("group_norm", x, 2, weight, bias, activation="silu"))
+
+
+def test_compiled_on_a_cpu_with_symbolic_groups_it_has_eagers_strides(plain_cpu):
+    x = torch.randn(2, 8, 3, 5).contiguous(memory_format=LAST)
+    torch.compiler.reset()
+    got = torch.compile(
+        lambda x: fusenorm.group_norm(x, x.shape[1] // 4), backend="aot_eager", fullgraph=True, dynamic=True
+    )(x)
+    want = F.group_norm(x, 2)
+    assert got.stride() == want.stride()
+    assert_same_bits(got, want)
+    assert_same_bits(fusenorm.group_norm(x, numpy.int64(2), eps=numpy.float32(0.5)), F.group_norm(x, 2, eps=0.5))
 
 
 @pytest.mark.parametrize(

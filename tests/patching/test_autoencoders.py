@@ -202,6 +202,48 @@ def test_a_residual_block_of_unknown_source_is_still_deferred(name, monkeypatch)
     assert not calls
 
 
+def seamless(block):
+    def convolve(x, weight, bias):
+        return original(x.roll(1, -1), weight, bias)
+
+    original, block.conv1._conv_forward = block.conv1._conv_forward, convolve
+
+
+def with_dropout(block):
+    block.dropout.train().p = 0.5
+
+
+def with_other_parts(block):
+    block.train().dropout = torch.nn.Identity()
+
+
+def with_a_list_for_padding(block):
+    block.conv1.padding = list(block.conv1.padding)
+
+
+@pytest.mark.parametrize("change", [seamless, with_dropout, with_other_parts, with_a_list_for_padding])
+@pytest.mark.parametrize("name", ["unet2d", "qwen_image"])
+def test_a_block_that_the_user_has_changed(name, change):
+    model, inputs = built(example := (UNETS | AUTOENCODERS)[name])
+    change((model.down_blocks[0] if name == "unet2d" else model.decoder.mid_block).resnets[0])
+    paths = check(example, model, inputs)
+    assert paths["ResnetBlock2D", "torch"] == 1 if name == "unet2d" else paths["channel_norm", "kernel"]
+
+
+def test_a_cached_frame_has_its_numbers_for_any_reader():
+    block = built(AUTOENCODERS["wan"])[0].decoder.mid_block.resnets[0]
+    x, cache = torch.randn(1, 16, 2, 2, 3, device=DEVICE).to(BF16), [None] * 2
+    fusenorm.patch(block)
+    with torch.no_grad():
+        block(x, cache, [0])
+        assert type(cache[0]) is not torch.Tensor
+        seen = cache[0].as_subclass(torch.Tensor)
+        torch.compiler.reset()
+        got = torch.compile(block, backend="eager")(x, cache.copy(), [0])
+        assert_same_bits(seen, cache[0] + 0)
+        assert_same_bits(got, type(block).forward(block, x, [t + 0 for t in cache], [0]))
+
+
 def test_inference_mode():
     with torch.inference_mode():
         check_all_norms_fused("wan", AUTOENCODERS["wan"])

@@ -319,3 +319,10 @@ def test_group_norm_is_fused_where_it_is_large_and_needs_no_gradient(monkeypatch
                 module(x[:, 1:])
         assert module(x).requires_grad
     assert [call.path for call in calls] == ["kernel", "torch", "torch", "torch"]
+
+
+def test_a_patched_group_norm_exports_with_any_batch_size():
+    module, x = nn.Sequential(nn.GroupNorm(2, 8)).to(DEVICE), rand(2, 8, 9, dtype=FP32)
+    assert fusenorm.patch(module).patched
+    program = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},), strict=True)
+    assert_same_bits(program.module()(x := x.repeat(3, 1, 1)), module(x))

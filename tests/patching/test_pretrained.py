@@ -13,7 +13,7 @@ from tiny import assert_same_results
 import fusenorm
 from fusenorm.bench.case import tensors_in
 from fusenorm.cli import main
-from fusenorm.patching.leaves import norm
+from fusenorm.patching.leaves import group_norm, norm
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 PATH = "kernel" if GPU else "torch"
@@ -74,5 +74,7 @@ def test_verify_gives_ddpms_images(capsys):
 
 def test_wav2vec2(monkeypatch):
     monkeypatch.setattr(norm, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
     model, sound = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"), torch.randn(1, 8000)
-    assert check(model, lambda model: model(sound.to(DEVICE)))[1] == {"weight_norm": 1, "norm_modulate": 26}
+    counts = check(model, lambda model: model(sound.to(DEVICE)))[1]
+    assert counts == {"weight_norm": 1, "group_norm": 1, "norm_modulate": 26}

@@ -81,3 +81,10 @@ def pre_hooks(module: nn.Module) -> list[Any]:
 def children(module: nn.Module) -> list[Any]:
     registry = vars(module).get("_modules")
     return list(module.children()) if registry is None else [m for m in registry.values() if m is not None]
+
+
+def convolves_as_pytorch(module: nn.Module, cls: type[nn.Module]) -> bool:
+    """Whether a convolution's inner step is PyTorch's own. Recipes for seamless pictures replace it."""
+    functions = cls.forward, getattr(type(module), "_conv_forward", None)
+    homes = {getattr(function, "__globals__", {}).get("__name__") for function in functions}
+    return homes == {cls.__module__} and "_conv_forward" not in vars(module)

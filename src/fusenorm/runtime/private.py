@@ -5,6 +5,7 @@ If a name is gone, the public one takes over. If there is none, every operation 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pkgutil
 import sys
@@ -33,6 +34,8 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+
+without_function_modes = _find("torch:_C.DisableTorchFunction") or contextlib.nullcontext
 
 _jit_tracing = _find("torch:_C._is_tracing") or _find("torch:jit.is_tracing") or (lambda: False)
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")

@@ -10,7 +10,7 @@ from ...dispatch.checks import check_tensors
 from ...dispatch.core import dispatch
 from ...reference import ChannelKind, per_channel
 from ...runtime.layout import Shape
-from ..pointwise.operands import Steps, activation_steps
+from ..pointwise.operands import Steps, activation_steps, checked_number
 from .plan import CHANNEL_NORM
 
 
@@ -31,9 +31,7 @@ def channel_norm(
         activation: "silu" or None.
         out: Receives the result. It may be channels-last, a strided view, or x itself.
     """
-    for name, number in (("eps", eps), ("factor", 1 if factor is None else factor)):
-        if not isinstance(number, (int, float)):
-            raise TypeError(f"channel_norm: {name} must be a number, not {type(number).__name__}")
+    eps = checked_number("channel_norm", "eps", eps)
     given = {name: t for name, t in (("weight", weight), ("bias", bias)) if t is not None}
     check_tensors("channel_norm", {"x": x} | given)
     for name, t in given.items():
@@ -41,7 +39,7 @@ def channel_norm(
             raise ValueError(
                 f"channel_norm: {name} has shape {list(t.shape)}, but x of shape {list(x.shape)} needs [{x.shape[1]}]"
             )
-    steps = [] if factor is None else [f"mul {float(factor)}"]
+    steps = [] if factor is None else [f"mul {checked_number('channel_norm', 'factor', factor)}"]
     steps += ["mul" if name == "weight" else "add" for name in given]
     options = ("channel_norm", kind, eps, (*steps, *activation_steps("channel_norm", activation)))
     tensors = (x, None, None, None, out, None, *[per_channel(t, x) for t in given.values()])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -27,7 +28,7 @@ from .trial import require_order
 
 
 def _plan(options: ChannelOptions, o: ChannelOperands, checked: None) -> Plan:
-    if reason := too_many_pixels(o.x):
+    if reason := too_many_pixels(o.x) or (math.isnan(options.eps) and "eps is NaN"):
         return torch_plan(CHANNEL_NORM, options, reason)
     memory = _layouts(options, o) | {field: Memory.of(t) for field, t in present(o)}
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...dispatch.core import dispatch
 from ...runtime.dynamo import autocasts
-from ..pointwise.operands import Steps, activation_steps
+from ..pointwise.operands import Steps, activation_steps, checked_number
 from .plan import GROUP_NORM
 
 
@@ -30,13 +30,16 @@ def group_norm(
         activation: "silu" or None.
         out: Receives the result. It may be channels-last, a strided view, or the input itself.
     """
-    if isinstance(num_groups, bool) or not hasattr(num_groups, "__index__"):
+    if isinstance(num_groups, bool) or not isinstance(num_groups, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"group_norm: num_groups must be an integer, not {type(num_groups).__name__}")
-    if not isinstance(eps, (int, float)):
-        raise TypeError(f"group_norm: eps must be a number, not {type(eps).__name__}")
     if isinstance(input, Tensor) and not input.is_cpu and autocasts(input.device.type):
         input, weight, bias = _autocast(input), _autocast(weight), _autocast(bias)
-    options = ("group_norm", operator.index(num_groups), eps, activation_steps("group_norm", activation))
+    options = (
+        "group_norm",
+        int(num_groups),
+        checked_number("group_norm", "eps", eps),
+        activation_steps("group_norm", activation),
+    )
     result: Tensor = dispatch(GROUP_NORM, options, (input, weight, bias, out))
     return result
 

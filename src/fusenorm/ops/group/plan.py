@@ -68,7 +68,9 @@ def _norm(options: GroupOptions, o: GroupOperands) -> Tensor:
 
 
 def _layouts(options: GroupOptions, o: GroupOperands) -> dict[str, Memory]:
-    return {"out": Memory.dense(tuple(o.x.shape), o.x.dtype)}
+    """On a CPU, PyTorch keeps a channels-last layout."""
+    kept = o.x.is_cpu and o.x.ndim in (4, 5) and o.x.movedim(1, -1).is_contiguous()
+    return {"out": Memory.dense(tuple(o.x.shape), o.x.dtype, o.x if kept else None)}
 
 
 GROUP_NORM = Operation(

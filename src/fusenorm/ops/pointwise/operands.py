@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ def activation_steps(op: str, activation: str | None) -> Steps:
     if activation is not None and activation != "silu":
         raise ValueError(f"{op}: activation must be 'silu' or None, not {activation!r}")
     return () if activation is None else (activation,)
+
+
+def checked_number(op: str, name: str, number: Any) -> float:
+    if not isinstance(number, (int, float, numbers.Real)):
+        raise TypeError(f"{op}: {name} must be a number, not {type(number).__name__}")
+    return float(number)
 
 
 def terms_of(operands: Any) -> list[Tensor]:

@@ -52,7 +52,7 @@ class _Spelling(NamedTuple):
 
 class _Choice(NamedTuple):
     spelling: _Spelling | None  # None: eager's own
-    result: Memory  # eager's layout
+    result: Memory  # eager's layout. It is read only with a spelling
 
 
 _choices: dict[Any, _Choice] = {}
@@ -128,6 +128,8 @@ def _choose(device: torch.device, convolution: Convolution, pads: Pads) -> _Choi
     if capturing(device):
         return None
     seen, weight, biased, geometry = convolution
+    if seen.shape[1] == 1:  # it has no halves to cancel
+        return _Choice(None, seen)
     try:
         x, w, bias = _telling_operands(device, seen, pads, weight, biased)
         want = _run(_holding(seen, _padded(x, pads)), w, bias, geometry)
@@ -141,7 +143,7 @@ def _choose(device: torch.device, convolution: Convolution, pads: Pads) -> _Choi
             del y
         return _Choice(None, layout_of(want))
     except RuntimeError:  # the trial does not fit in memory, or eager's own call is about to say what is wrong
-        return None
+        return _Choice(None, seen)
 
 
 def _telling_operands(

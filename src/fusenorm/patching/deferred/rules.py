@@ -68,8 +68,8 @@ def with_step(value: Value, step: str, term: Tensor | None = None) -> Value:
 # Views and copies
 
 
-def _same(result: Memory, x: Any, *args: Any, **kwargs: Any) -> Value:
-    return value_of(x)
+def _same(result: Memory, x: Any, *args: Any, **kwargs: Any) -> Value | None:
+    return None if type((value := value_of(x)).work) is Statistic else value  # whose order follows its strides
 
 
 def _reshape(result: Memory, x: Any, *args: Any, **kwargs: Any) -> Value | None:
@@ -178,12 +178,12 @@ def _narrowed(value: Value, dtype: torch.dtype) -> Value | None:
 def _group_norm(
     result: Memory, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Value | None:
-    if not _is_whole(seen := memory_of(x)):
+    if not _can_be_new(seen := memory_of(x)):
         return None
     return value_of(x).then(Normalised(value_of(x), GroupNorm(groups, real(weight), real(bias), eps, seen.strides)))
 
 
-def _is_whole(m: Memory) -> bool:
+def _can_be_new(m: Memory) -> bool:
     """Whether a new tensor can have this layout."""
     return not m.address and 0 not in m.strides
 
@@ -200,7 +200,7 @@ def _normalize(
     result: Memory, x: Any, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
 ) -> Value | None:
     seen = memory_of(x)
-    if p != 2 or type(dim) is not int or seen.dtype != torch.float32 or not _is_whole(seen):
+    if p != 2 or type(dim) is not int or seen.dtype != torch.float32 or not _can_be_new(seen):
         return None
     return _channel_norm(value_of(x), dim, ChannelNorm("l2", eps, seen.strides))
 
@@ -231,7 +231,7 @@ def _root(name: str, result: Memory, x: Any) -> Value | None:
     return _statistic(result, x, "variance", stage=name, compute=lambda: getattr(real(x), name)())
 
 
-def _is(a: Value, b: Value) -> bool:
+def _hold_the_same(a: Value, b: Value) -> bool:
     """Whether both are known to hold the same numbers. `b` may be the wider."""
     if type(b.work) is Widened and a.dtype != b.dtype:
         b = b.work.source
@@ -241,7 +241,7 @@ def _is(a: Value, b: Value) -> bool:
 def _by_statistic(x: Any, other: Any, stage: str) -> Value | None:
     """x times or over the root of its own mean square."""
     work = value_of(other).work
-    if type(work) is not Statistic or work.stage != stage or not _is(value_of(x), work.source):
+    if type(work) is not Statistic or work.stage != stage or not _hold_the_same(value_of(x), work.source):
         return None
     if stage == "rsqrt" and work.source.dtype != torch.float32:
         return None

@@ -24,7 +24,7 @@ from .rules import RULES, Rule, memory_of, value_of
 from .tensor import Deferred, call_on_real, real
 from .values import Stored, Value, View
 
-# The threads that are inside a module whose stock code runs throughout: in a scope, or with none.
+# The threads that are within `stock_throughout`, each with its scope if that code is deferred.
 OPEN: dict[int, Scope | None] = {}
 _TENSORS = (Tensor, nn.Parameter)
 _PLAIN_VALUES = {
@@ -48,18 +48,17 @@ _deferrable: dict[Any, Outcome | None] = {}  # by a call's signature
 
 def run_deferred(function: Callable[..., Any], device: torch.device, args: Sequence[Any], kwargs: Any) -> Any:
     """Call a function that needs no gradient, with its work on this device deferred. Its results are real."""
-    with _opened(scope := Scope(device)), scope:
-        result = function(*args, **kwargs)
+    scope = Scope(device)
+    try:
+        with stock_throughout(scope), scope:
+            result = function(*args, **kwargs)
+    except BaseException:
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            scope.snapshot_escaped()
+        raise
     result = real(result)
-    for deferred in scope.alive():  # the caller's cache holds these
-        deferred.snapshot()
+    scope.snapshot_escaped()
     return result
-
-
-def run_undeferred(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call it with no rewrite of any module inside, for work so small that each would only decline."""
-    with _opened(None):
-        return function(*args, **kwargs)
 
 
 def in_one_call(function: Callable[..., Any], *args: Any) -> Any:
@@ -68,7 +67,8 @@ def in_one_call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _opened(scope: Scope | None) -> Iterator[None]:
+def stock_throughout(scope: Scope | None = None) -> Iterator[None]:
+    """Within it, this thread's patched modules run their stock code."""
     OPEN[thread := threading.get_ident()] = scope
     try:
         yield
@@ -85,7 +85,13 @@ class Scope(TorchFunctionMode):
         self._made: list[weakref.ref[Deferred]] = []
         self._clones: list[weakref.ref[Deferred]] = []
 
-    def alive(self) -> list[Deferred]:
+    def snapshot_escaped(self) -> None:
+        """At the end, what is still alive is in a caller's cache."""
+        for deferred in self._alive():
+            deferred.snapshot()
+            deferred.expose()
+
+    def _alive(self) -> list[Deferred]:
         return [deferred for reference in self._made if (deferred := reference()) is not None]
 
     def __torch_function__(
@@ -173,7 +179,7 @@ class Scope(TorchFunctionMode):
         self._clones = waiting
 
     def _realise_all(self) -> None:
-        for deferred in self.alive():
+        for deferred in self._alive():
             deferred.realised()
         self._made.clear()
 
@@ -204,7 +210,9 @@ def _convolution_of(x: Any, weight: Any, bias: Any, *sizes: Any) -> Convolution 
     geometry = Geometry(*[(n,) * rank if type(n) is int else n for n in sizes])
     if any(type(n) is not tuple or len(n) != rank for n in geometry) or rank not in (2, 3):
         return None
-    if (len(x.shape), x.dtype) != (rank + 2, weight.dtype) or (bias and bias[:3] != (weight.shape[:1], (1,), x.dtype)):
+    if (len(x.shape), x.dtype) != (rank + 2, weight.dtype):
+        return None
+    if bias is not None and (bias.shape, bias.strides, bias.dtype) != (weight.shape[:1], (1,), x.dtype):
         return None
     return Convolution(x, weight, bias is not None, geometry)
 

@@ -9,8 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime.layout import Memory
+from ...runtime.private import without_function_modes
 from .layouts import allocate, channels_last
 from .values import Value
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Deferred(Tensor):
@@ -23,6 +26,7 @@ class Deferred(Tensor):
     memory: Memory  # eager's layout
     view_of: Callable[[], Tensor] | None  # if eager's is a view: it takes that view of the real tensor
     made: Tensor | None  # the real tensor, which stands for this one from then on
+    exposed = False
 
     @staticmethod
     def of(value: Value, memory: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
@@ -32,8 +36,8 @@ class Deferred(Tensor):
 
     # Properties are quicker than `__torch_function__`.
     shape = property(lambda self: (self.memory if self.made is None else self.made).shape)
-    dtype = property(lambda self: self.memory.dtype)
-    device = property(lambda self: self.value.device)
+    dtype = property(lambda self: (self.memory if self.made is None else self.made).dtype)
+    device = property(lambda self: (self.value if self.made is None else self.made).device)
     ndim = property(lambda self: len(self.shape))
 
     def realised(self) -> Tensor:
@@ -44,6 +48,8 @@ class Deferred(Tensor):
                 self.value.write(made := allocate(self.memory, self.value.device), private=False)
                 self.made = made
             self.value, self.view_of = Value.of(self.made), None
+            if self.exposed:
+                self.expose()
         return self.made
 
     def snapshot(self) -> None:
@@ -56,6 +62,13 @@ class Deferred(Tensor):
             shape = self.memory.shape
             stored.write(copy := allocate(Memory(shape, channels_last(shape), stored.t.dtype), stored.t.device), True)
             self.value = Value.of(copy, private=True)
+
+    def expose(self) -> None:
+        """Hold the numbers as its own data too, for the few functions that go around `__torch_function__`."""
+        held = self.value.stored().t if self.made is None else self.made
+        with without_function_modes():  # a mode could hand the call back to this class, for the real tensor
+            super().__torch_function__(_SET_DATA, (Deferred,), (self, held))  # type: ignore[no-untyped-call]
+        self.exposed = True
 
     @classmethod
     def __torch_function__(

@@ -118,8 +118,11 @@ class Sum(Work):
     def write(self, out: Tensor, private: bool) -> None:
         pointwise(self.addends(), out)
 
-    def spare(self) -> Tensor | None:
-        """The first addend's memory, if nothing else can read it: a convolution's result that only this sum holds."""
+    def take_spare_memory(self) -> Tensor | None:
+        """The first addend's memory, if nothing else can read it: a convolution's result that only this sum holds.
+
+        To find out, the sum lets go of that value and sees whether it dies. So ask once, just before computing the sum.
+        """
         work, others = self.first.work, weakref.ref(self.first)
         self.first = self.first.then(work)
         return work.t if type(work) is Stored and work.bias is not None and others() is None else None
@@ -157,7 +160,7 @@ class Normalised(Work):
         else:
             addends, sum_out = source.addends(), None
             # A sum is a residual stream, which the block's next add reads.
-            if type(source.work) is Sum and (sum_out := source.work.spare()) is None:
+            if type(source.work) is Sum and (sum_out := source.work.take_spare_memory()) is None:
                 sum_out = allocate(Memory(source.shape, channels_last(source.shape), source.dtype), source.device)
             channel_norm_into(out, addends, norm.kind, norm.eps, self.steps, self.terms, norm.strides, sum_out)
             if sum_out is not None:

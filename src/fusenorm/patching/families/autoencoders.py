@@ -16,7 +16,7 @@ from ...dispatch.operands import needs_gradient
 from ...runtime.device import DTYPES, facts
 from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
-from ..deferred.scope import run_deferred, run_undeferred
+from ..deferred.scope import run_deferred, stock_throughout
 from ..rewrite import OptionalRewrite, Rewrite, run_stock
 from ..slots import children, is_plain
 from .wan_vae import BLOCKS
@@ -43,9 +43,7 @@ class _Deferring(OptionalRewrite):
         x: Any = next(iter((*args, *kwargs.values())), None)
         if not torch.compiler.is_compiling() and type(x) is Tensor and x.ndim > 3 and not x.is_nested:  # noqa: SIM102
             if x.numel() < self.least * SIZE_FACTOR * (x.shape[1] if self.whole else 1):
-                return run_undeferred(
-                    run_stock, module, "PyTorch's own kernels are as quick at this size", *args, **kwargs
-                )
+                return run_small(module, *args, **kwargs)
         if reason := call_obstacle(module, x, *args, *kwargs.values()):
             return run_stock(module, reason, *args, **kwargs)
         if name := _foreign_part(module):
@@ -57,6 +55,12 @@ class _Deferring(OptionalRewrite):
         if quicker is None or quicker.obstacle(module):
             return super().run_in_scope(module, args, kwargs)
         return quicker.forward(module, *args, **kwargs)
+
+
+def run_small(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Run stock code in the module and in all its parts, whose own rewrites would only decline."""
+    with stock_throughout():
+        return run_stock(module, "PyTorch's own kernels are as quick at this size", *args, **kwargs)
 
 
 def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:

@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...dispatch.operands import needs_gradient
 from ...recognition.modules import is_pytorchs
 from ...runtime.layout import Memory
 from ..deferred.convolution import Convolution, Geometry, convolve, cudnn_settings
 from ..deferred.layouts import ALIGNMENT, NotDeferred, allocate, layout_of, outcome_of
 from ..deferred.rules import with_step
-from ..deferred.scope import run_undeferred
 from ..deferred.values import GroupNorm, Normalised, Sum, Value
 from ..rewrite import OptionalRewrite, run_stock
-from ..slots import is_plain
-from .autoencoders import call_obstacle
+from ..slots import convolves_as_pytorch, is_plain
+from .autoencoders import call_obstacle, run_small
 
 # Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is
 # slowest on a small batch, so a larger one counts as no more than eight items.
@@ -30,7 +30,7 @@ _PLAIN = (Tensor, nn.Parameter, type(None))
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
     if not torch.compiler.is_compiling() and _is_small(input_tensor):
-        return run_undeferred(run_stock, self, "PyTorch's own kernels are as quick at this size", input_tensor, temb)
+        return run_small(self, input_tensor, temb)
     if reason := call_obstacle(self, input_tensor, temb) or _unfit(self) or _obstacle(self, input_tensor, temb):
         return run_stock(self, reason, input_tensor, temb)
     try:
@@ -69,7 +69,13 @@ def _unfit(self: Any) -> str | None:
 
 
 def _obstacle(self: Any, x: Tensor, temb: Any) -> str | None:
-    if self.training and (self.dropout.p or self.conv_shortcut is not None):
+    for name, cls in _PARTS:
+        part = getattr(self, name)
+        if part is None and name == "conv_shortcut":
+            continue
+        if part is None or not (is_pytorchs(part, cls) and is_plain(part) and _is_usual(part, cls, x)):
+            return f"its {name} has hooks, or is not a usual {cls.__name__} of the input's dtype"
+    if (self.dropout.training and self.dropout.p) or (self.training and self.conv_shortcut is not None):
         return "it is in training mode"
     if x.ndim != 4 or x.data_ptr() % ALIGNMENT or 0 in x.stride() or x.shape[1] != self.norm1.num_channels:
         return "its input is an unaligned or broadcast view, or has other channels than the block's"
@@ -81,10 +87,6 @@ def _obstacle(self: Any, x: Tensor, temb: Any) -> str | None:
         return "its time embedding is not a plain [N, D] tensor of the input's dtype"
     if self.time_emb_proj is not None and not is_plain(self.time_emb_proj):
         return "its time_emb_proj has hooks"
-    for name, cls in _PARTS:
-        part = getattr(self, name)
-        if part is not None and not (is_pytorchs(part, cls) and is_plain(part) and _is_usual(part, cls, x)):
-            return f"its {name} has hooks, or is not a usual {cls.__name__} of the input's dtype"
     return None
 
 
@@ -92,13 +94,14 @@ def _is_usual(part: Any, cls: type, x: Tensor) -> bool:
     if cls is nn.SiLU or cls is nn.Dropout:
         return not part.inplace
     weight, bias = part.weight, part.bias
-    if type(weight) not in _PLAIN or type(bias) not in _PLAIN:
+    if type(weight) not in _PLAIN or type(bias) not in _PLAIN or needs_gradient(weight, bias):
         return False
     if any(t is not None and (t.dtype != x.dtype or t.device != x.device) for t in (weight, bias)):
         return False
     if cls is nn.GroupNorm:
         return True
-    return part.groups == 1 and part.padding_mode == "zeros" and not isinstance(part.padding, str) and type(part) is cls
+    spelled_out = type(part.stride) is type(part.padding) is type(part.dilation) is tuple and len(part.padding) == 2
+    return spelled_out and part.groups == 1 and part.padding_mode == "zeros" and convolves_as_pytorch(part, nn.Conv2d)
 
 
 def _normalised(x: Value, seen: Memory, norm: Any) -> tuple[Value, Memory]:

@@ -20,6 +20,7 @@ from ..deferred.rules import value_of
 from ..deferred.scope import Scope, in_one_call
 from ..deferred.values import ChannelNorm, Concatenated, Normalised, Padded, Sliced
 from ..rewrite import Rewrite, knows_method
+from ..slots import convolves_as_pytorch
 
 CACHED_FRAMES = 2
 _PADS = (1, 1, 1, 1, CACHED_FRAMES, 0)  # as `F.pad` takes them
@@ -90,12 +91,13 @@ class _Block(Rewrite):
         if reason := super().obstacle(module):
             return reason
         usual = is_pytorchs(module.nonlinearity, nn.SiLU) and is_pytorchs(module.dropout, nn.Dropout)
-        usual = usual and not module.training and sys.modules[self.cls.rpartition(".")[0]].CACHE_T == CACHED_FRAMES
+        usual = usual and not (module.dropout.training and module.dropout.p)
+        usual = usual and sys.modules[self.cls.rpartition(".")[0]].CACHE_T == CACHED_FRAMES
         for norm, conv in ((module.norm1, module.conv1), (module.norm2, module.conv2)):
             usual = usual and knows_method(type(norm), "forward", norms) and norm.channel_first
             usual = usual and type(norm.bias) is type(norm.scale) is float
             usual = usual and knows_method(type(conv), "forward", convolutions) and tuple(conv._padding) == _PADS
-            usual = usual and conv.padding_mode == "zeros"
+            usual = usual and conv.padding_mode == "zeros" and convolves_as_pytorch(conv, nn.Conv3d)
         return None if usual else "its parts are not the usual ones"
 
 

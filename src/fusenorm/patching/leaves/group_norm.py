@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...dispatch.operands import needs_gradient
@@ -26,6 +27,8 @@ class _GroupNorm(OptionalRewrite):
 
 def _forward(self: Any, input: Tensor) -> Any:
     x, weight, bias = input, self.weight, self.bias
+    if torch.compiler.is_compiling():
+        return run_stock(self, "it is being compiled", x)
     if type(x) is not Tensor or x.is_nested or x.ndim < 3 or x.numel() < LEAST_ELEMENTS:
         return run_stock(self, "PyTorch's own kernel is as quick at this size", x)
     if needs_gradient(x, weight, bias):
