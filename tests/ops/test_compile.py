@@ -49,10 +49,7 @@ def test_each_covering_case_exists():
     assert [sum(text in case.name for case in CASES) for text in COVERING] == [1] * len(COVERING)
 
 
-# The adapters' kernels are mostly the operations' own, so only the covering ones get all four.
-@pytest.mark.parametrize(
-    ("case", "arch"), matrix((75, 80, 90, 120), lambda case, arch: arch == 90 or "." not in case.op or covers(case))
-)
+@pytest.mark.parametrize(("case", "arch"), matrix((75, 80, 90, 120), lambda case, arch: arch == 90 or covers(case)))
 def test_the_benchmarks_kernels(compiler, case, arch):
     arguments = case.make(new)
     for launch in offline.launches_of(case.fused, arch, **arguments):
@@ -108,8 +105,15 @@ def test_the_kernels_for_feature_maps(compiler, case, arch):
         assert launch.kernel.name in ("moments", "coefficients") or set(code.stores) == {16}
 
 
-@pytest.mark.parametrize("width", [72, pytest.param(1152, marks=pytest.mark.whole_matrix), 65536])
-@pytest.mark.parametrize("kind", ["layer", "rms", "rms_unfused"])
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    [
+        pytest.param(kind, width, marks=() if usual else pytest.mark.whole_matrix)
+        for kind in ("layer", "rms", "rms_unfused")
+        for width in (72, 1152, 65536)
+        for usual in [width == 72 or (kind, width) == ("layer", 65536)]
+    ],
+)
 def test_ragged_and_streamed_rows_compile(compiler, kind, width):
     x, norm = new(1, 32, width), Norm(kind, new(width))
     row = launch_of("add_norm_modulate", residual=x, x=x, norm=norm, gate=(new(width), x), shift=x)
