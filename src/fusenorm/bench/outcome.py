@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
     """The result, and the seconds until the GPU has finished it."""
+    gc.collect()  # or a full collection, which takes tenths of a second, may fall into either side of a comparison
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     started = time.perf_counter()
