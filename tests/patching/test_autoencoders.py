@@ -12,6 +12,8 @@ from tiny import assert_same_results, run
 from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
 
 import fusenorm
+from fusenorm.patching.deferred import convolution
+from fusenorm.patching.deferred.scope import run_deferred
 from fusenorm.patching.families import autoencoders, unet_resnet, wan_vae
 from fusenorm.patching.leaves import group_norm
 
@@ -242,6 +244,36 @@ def test_a_cached_frame_has_its_numbers_for_any_reader():
         got = torch.compile(block, backend="eager")(x, cache.copy(), [0])
         assert_same_bits(seen, cache[0] + 0)
         assert_same_bits(got, type(block).forward(block, x, [t + 0 for t in cache], [0]))
+
+
+def wan_block():
+    """Stock, and as a patched decoder calls it. Then its input and its two caches."""
+    stock = built(AUTOENCODERS["wan"])[0].decoder.mid_block.resnets[0]
+    fusenorm.patch(patched := copy.deepcopy(stock))
+    x, *cache = (torch.randn(1, 16, 2, 2, 3, device=DEVICE).to(BF16) for _ in range(3))
+    return stock, lambda *args: run_deferred(patched, x.device, args, {}), x, cache
+
+
+@torch.no_grad()
+def test_wans_block_lets_go_of_the_old_frames_before_its_second_convolution(monkeypatch):
+    """There, a decoder's memory peaks."""
+    (_, patched, x, cache), alive, convolve = wan_block(), [], convolution._run
+    patched(x, cache.copy(), [0])  # which tries the convolutions
+    old = [weakref.ref(frames) for frames in cache]
+    monkeypatch.setattr(convolution, "_run", lambda *a: alive.append([r() is not None for r in old]) or convolve(*a))
+    patched(x, cache, [0])
+    assert alive == [[True, True], [False, False]]
+
+
+@torch.no_grad()
+def test_wans_block_runs_stock_from_its_start_if_its_second_cache_is_unusual():
+    stock, patched, x, (first, second) = wan_block()
+    ours, theirs = ([first, second[:, :, :0]] for _ in range(2))
+    with cuda_arithmetic(), fusenorm.trace() as calls:
+        results = [(patched(x, ours, [0]), stock(x, theirs, [0])), *zip(ours, theirs, strict=True)]
+    assert [call.path for call in calls if call.op == "channel_norm"] == ["kernel"] * 3  # the first is made twice
+    for got, want in results:
+        assert_same_bits(got.clone(), want)
 
 
 def test_inference_mode():

@@ -315,10 +315,13 @@ def test_group_norm_is_fused_where_it_is_large_and_needs_no_gradient(monkeypatch
             assert fusenorm.patch(module).patched == [""]
             assert_same_bits(module(x), want)
             module(x[:1])
+            monkeypatch.setattr(group_norm, "_GROUPS", 2)
+            module(x)  # many groups, each too short
+            monkeypatch.setattr(group_norm, "_GROUPS", 64)
             with pytest.raises(RuntimeError):
                 module(x[:, 1:])
         assert module(x).requires_grad
-    assert [call.path for call in calls] == ["kernel", "torch", "torch", "torch"]
+    assert [call.path for call in calls] == ["kernel"] + ["torch"] * 4
 
 
 def test_a_patched_group_norm_exports_with_any_batch_size():

@@ -105,7 +105,7 @@ class Scope(TorchFunctionMode):
             elif rule:
                 return self._defer(func, rule, args, kwargs)
             elif func in _CONVOLUTIONS:
-                return self.convolve(*args, **kwargs)
+                return self.convolution(*args, **kwargs)()
             elif func is F.dropout and not kwargs.get("training", True):
                 return args[0]
             elif func is in_one_call:
@@ -150,13 +150,17 @@ class Scope(TorchFunctionMode):
         outcome = outcome_of(self._device, func, *described, **named)
         return outcome if len(outcome.layout.shape) in (4, 5) and 0 not in outcome.layout.shape else None
 
-    def convolve(
+    def convolution(
         self, input: Any, weight: Any, bias: Any = None,
         stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-    ) -> Tensor:  # fmt: skip
+    ) -> Callable[[], Tensor]:  # fmt: skip
+        """Checks the arguments of `F.conv2d` or `F.conv3d`, and returns what runs it."""
         layouts = self.described((input, weight, bias, stride, padding, dilation))
         if groups != 1 or (convolution := _convolution_of(*layouts)) is None:
             raise NotDeferred
+        return functools.partial(self._convolve, input, weight, bias, convolution)
+
+    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, convolution: Convolution) -> Tensor:
         result = self.deferred(*convolve(value_of(input), real(weight), real(bias), convolution, self._settings))
         if self._clones:
             self._take_clones()

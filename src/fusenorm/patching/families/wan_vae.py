@@ -7,6 +7,7 @@ convolution, where the stock block makes about fifteen.
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...recognition.modules import is_pytorchs
 from ..deferred.layouts import NotDeferred, layouts_of
 from ..deferred.rules import value_of
 from ..deferred.scope import Scope, in_one_call
+from ..deferred.tensor import Deferred
 from ..deferred.values import ChannelNorm, Concatenated, Normalised, Padded, Sliced
 from ..rewrite import Rewrite, knows_method
 from ..slots import convolves_as_pytorch
@@ -28,24 +30,26 @@ _LAST_FRAMES = (slice(None), slice(None), slice(-CACHED_FRAMES, None))
 
 
 def block(self: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Any:
-    if feat_cache is not None and feat_idx is not None:
-        at = feat_idx[0]
-        if done := in_one_call(_both_halves, self, x, feat_cache[at], feat_cache[at + 1]):
-            y, feat_cache[at], feat_cache[at + 1] = done
+    if feat_cache is not None and feat_idx is not None:  # noqa: SIM102
+        if (y := in_one_call(_both_halves, self, x, feat_cache, feat_idx[0])) is not None:
             feat_idx[0] += 2
             return y + self.conv_shortcut(x)
     return type(self).forward(self, x, feat_cache, *([] if feat_idx is None else [feat_idx]))
 
 
-def _both_halves(scope: Scope, self: Any, x: Tensor, first: Any, second: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The branch's result, and the frames for each convolution's cache."""
-    x, first = _half(scope, x, self.norm1, self.conv1, first)
-    x, second = _half(scope, x, self.norm2, self.conv2, second)
-    return x, first, second
+def _both_halves(scope: Scope, self: Any, x: Tensor, cache: Any, at: int) -> Tensor:
+    """The branch's result. A decoder's memory peaks here, so each tensor is let go before the next one is made."""
+    convolve, first = _half(scope, x, self.norm1, self.conv1, cache[at])
+    convolve, second = _half(scope, convolve(), self.norm2, self.conv2, cache[at + 1])
+    cache[at], cache[at + 1] = first, second  # from here on, nothing can send the call back to the stock block
+    first.snapshot()
+    y = convolve()
+    second.snapshot()
+    return y
 
 
-def _half(scope: Scope, x: Tensor, norm: Any, conv: Any, cached: Any) -> tuple[Tensor, Tensor]:
-    """conv(silu(norm(x))), after the cached frames. Also the last frames of the convolution's input."""
+def _half(scope: Scope, x: Tensor, norm: Any, conv: Any, cached: Any) -> tuple[Callable[[], Tensor], Deferred]:
+    """A function for conv(silu(norm(x))) after the cached frames, and the last frames of the convolution's input."""
     gamma, frames = norm.gamma, value_of(x)
     wide, padded, kept = layouts_of(frames.device, _eager_tensors, *scope.described((x, gamma, cached)))
     if padded.dtype != frames.dtype or wide.address or 0 in wide.strides:
@@ -58,10 +62,8 @@ def _half(scope: Scope, x: Tensor, norm: Any, conv: Any, cached: Any) -> tuple[T
         frames = frames.then(joined, (batch, channels, before.shape[2] + count, *picture))
     pads = ((padded.shape[2] - frames.shape[2], 0), (1, 1), (1, 1))
     given = scope.deferred(frames.then(Padded(frames, pads, "constant"), padded.shape), padded)
-    y = scope.convolve(given, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-    cache = scope.deferred(frames.then(Sliced(frames, _LAST_FRAMES), kept.shape), kept)
-    cache.snapshot()
-    return y, cache
+    convolve = scope.convolution(given, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    return convolve, scope.deferred(frames.then(Sliced(frames, _LAST_FRAMES), kept.shape), kept)
 
 
 def _eager_tensors(x: Tensor, gamma: Tensor, cached: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,6 +14,7 @@ from ..rewrite import OptionalRewrite, run_stock
 
 # Below this, PyTorch's kernels lose less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**21
+_GROUPS = 64  # the limit is for each so many groups of the batch, since PyTorch is quick on many short ones
 
 
 class _GroupNorm(OptionalRewrite):
@@ -29,7 +30,7 @@ def _forward(self: Any, input: Tensor) -> Any:
     x, weight, bias = input, self.weight, self.bias
     if torch.compiler.is_compiling():
         return run_stock(self, "it is being compiled", x)
-    if type(x) is not Tensor or x.is_nested or x.ndim < 3 or x.numel() < LEAST_ELEMENTS:
+    if type(x) is not Tensor or x.is_nested or x.ndim < 3 or x.numel() < _least(len(x) * self.num_groups):
         return run_stock(self, "PyTorch's own kernel is as quick at this size", x)
     if needs_gradient(x, weight, bias):
         return run_stock(self, "it needs a gradient", x)
@@ -37,6 +38,10 @@ def _forward(self: Any, input: Tensor) -> Any:
         return group_norm(x, self.num_groups, weight, bias, self.eps)
     except (TypeError, ValueError):  # callers know PyTorch's errors
         return run_stock(self, "its input does not fit it", x)
+
+
+def _least(groups: int) -> int:
+    return LEAST_ELEMENTS * max(1, groups // _GROUPS)
 
 
 REWRITE = _GroupNorm("torch.nn.modules.normalization.GroupNorm", _forward)
