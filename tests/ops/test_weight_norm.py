@@ -274,6 +274,7 @@ def test_the_positional_convolution_of_wav2vec2():
     with safe_open(hf_hub_download("facebook/wav2vec2-base-960h", "model.safetensors"), "pt") as file:
         v, g = (file.get_tensor(f"wav2vec2.encoder.pos_conv_embed.conv.weight_{part}").to(DEVICE) for part in "vg")
     assert v.shape == (768, 48, 128)
+    v = v if GPU else v[:96]  # the interpreter takes a minute over all the filters
     w_grad = rand(*v.shape, dtype=FP32)
     # The interpreter's time goes by the number of programs, so it gets wider ones.
     with tuning.trying({} if GPU else Always(128, 4)):
