@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ..runtime.layout import Memory
+
 
 class Operands(Protocol):
     """A named tuple of tensors, in the order of the kernel's arguments. One that was not given is None."""
@@ -57,6 +59,11 @@ class Roles:
 
     def given_outputs(self, operands: Operands) -> list[str]:
         return [field for field in self.outputs if getattr(operands, field) is not None]
+
+
+def memory_by_field(operands: Operands) -> dict[str, Memory]:
+    """The layouts of those that are given."""
+    return {field: Memory.of(t) for field, t in present(operands)}
 
 
 def present(operands: Operands) -> list[tuple[str, Tensor]]:

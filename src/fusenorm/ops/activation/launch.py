@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...dispatch.addressing import grid_of, merge, view_of
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field
 from ...dispatch.tiling import row_picker, row_tiling
 from ...kernels.spec import Formula
 from ...runtime.launch import Kernel, Launch
@@ -14,7 +14,7 @@ _KERNEL = Kernel.beside(__name__, "activation_kernel")
 
 
 def activation_launch(operands: ActivationOperands, result: Memory) -> Launch:
-    memory = {field: Memory.of(t) for field, t in present(operands)} | {"out": result}
+    memory = memory_by_field(operands) | {"out": result}
     *leading, width = shape = result.shape or (1,)
     strides = {field: m.broadcast(len(shape)) for field, m in memory.items() if field != "table"}
     dimensions = merge(tuple(leading), strides, "x")

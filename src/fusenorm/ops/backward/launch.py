@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ...dispatch.addressing import Dimension, divisor_of, merge, too_large, view_of
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field, present
 from ...kernels.spec import Grid, View
 from ...runtime.launch import Integer, Kernel, Launch
 from ...runtime.layout import Memory, Shape
@@ -155,7 +155,7 @@ def _targets(options: BackwardOptions, o: BackwardOperands, shape: Shape) -> lis
 
 def _layouts(options: BackwardOptions, o: BackwardOperands, targets: list[_Target], shape: Shape) -> dict[str, Memory]:
     """The layout of each operand, of a dense buffer with one row for each row, and of each wanted gradient."""
-    memory = {field: Memory.of(t) for field, t in present(o)} | {_ROWS: Memory.dense(shape, torch.float32)}
+    memory = memory_by_field(o) | {_ROWS: Memory.dense(shape, torch.float32)}
     if options.across_heads:
         memory |= {field: _flattened(memory[field]) for field in ("out_grad", "stream")}
     return memory | {t.key: Memory.dense(t.as_rows, t.dtype) for t in targets}

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...dispatch.checks import check_operands, check_output
+from ...dispatch.checks import check_output
 from ...dispatch.dimensions import Dimensions
 from ...dispatch.operands import Roles
 from ...reference import ChannelKind
 from ...runtime.layout import Shape
-from ..pointwise.operands import Steps
+from ..pointwise.operands import Steps, check_feature_map
 
 KINDS: tuple[ChannelKind, ...] = ("l2", "rms", "rms_divided")
 ROLES = Roles(outputs=("out", "sum_out"), read_first=("x", "residual"), never_plain=("x",))
@@ -41,9 +41,7 @@ class ChannelOptions(NamedTuple):
 def check_channel(options: ChannelOptions, o: ChannelOperands) -> None:
     if options.kind not in KINDS:
         raise ValueError(f"{options.op}: kind must be one of {KINDS}, not {options.kind!r}")
-    check_operands(options.op, ROLES, o, ("x",))
-    if o.x.ndim < 2:
-        raise ValueError(f"{options.op}: x must be [N, C, ...], but its shape is {list(o.x.shape)}")
+    check_feature_map(options.op, ROLES, o)
     check_output(options.op, "out", o.out, tuple(o.x.shape), o.x.dtype)
 
 

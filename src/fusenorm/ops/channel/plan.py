@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ... import reference
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field
 from ...dispatch.operation import Operation, Plan, Step
 from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_step, torch_plan
@@ -30,7 +30,7 @@ from .trial import require_order
 def _plan(options: ChannelOptions, o: ChannelOperands, checked: None) -> Plan:
     if reason := too_many_pixels(o.x) or (math.isnan(options.eps) and "eps is NaN"):
         return torch_plan(CHANNEL_NORM, options, reason)
-    memory = _layouts(options, o) | {field: Memory.of(t) for field, t in present(o)}
+    memory = _layouts(options, o) | memory_by_field(o)
     try:
         order, runs = order_for(options, memory["x"])
         silu = require_silu(options.steps, o.x.dtype, o.x.device)

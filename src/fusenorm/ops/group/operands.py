@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...dispatch.checks import check_operands, check_output
+from ...dispatch.checks import check_output
 from ...dispatch.dimensions import Dimensions
 from ...dispatch.operands import Roles
-from ..pointwise.operands import Steps
+from ..pointwise.operands import Steps, check_feature_map
 
 ROLES = Roles(outputs=("out",), read_first=("x",), never_plain=("x",), names={"x": "input"})
 
@@ -33,9 +33,7 @@ class GroupOptions(NamedTuple):
 
 def check_group(options: GroupOptions, o: GroupOperands) -> None:
     op, groups = options.op, options.groups
-    check_operands(op, ROLES, o, ("x",))
-    if o.x.ndim < 2:
-        raise ValueError(f"{op}: input must be [N, C, ...], but its shape is {list(o.x.shape)}")
+    check_feature_map(op, ROLES, o)
     channels = o.x.shape[1]
     if groups < 1 or channels % groups:
         raise ValueError(f"{op}: num_groups={groups} does not divide the channels of input, of shape {list(o.x.shape)}")

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...dispatch.checks import check_operands
 from ...dispatch.operands import Roles
 
 # A step is "silu"; "add", "mul" or "div", which take the next term; or "add 0.5" or "mul 0.5". The number is text
@@ -40,6 +41,13 @@ class PointwiseOptions(NamedTuple):
 
 def check_pointwise(options: PointwiseOptions, operands: PointwiseOperands) -> None:
     """There is nothing to check: the function is not public, and its callers have looked at the operands."""
+
+
+def check_feature_map(op: str, roles: Roles, operands: Any) -> None:
+    """`check_operands`, and that x has channels."""
+    check_operands(op, roles, operands, ("x",))
+    if operands.x.ndim < 2:
+        raise ValueError(f"{op}: {roles.name('x')} must be [N, C, ...], but its shape is {list(operands.x.shape)}")
 
 
 def activation_steps(op: str, activation: str | None) -> Steps:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...dispatch.addressing import too_large
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field
 from ...dispatch.operation import Operation, Plan
 from ...dispatch.steps import kernel_step, torch_plan
 from ...eager.orders import NoKernelOrder
-from ...runtime.layout import Memory
 from ...runtime.trace import Call
 from .launch import pointwise_launch
 from .operands import ROLES, PointwiseOperands, PointwiseOptions, apply_steps, check_pointwise, sum_of, terms_of
@@ -27,7 +26,7 @@ def _plan(options: PointwiseOptions, o: PointwiseOperands, checked: None) -> Pla
         silu = require_silu(options.steps, o.x.dtype, o.x.device)
     except NoKernelOrder as why:
         return torch_plan(POINTWISE, options, str(why))
-    memory = {field: Memory.of(t) for field, t in present(o)}
+    memory = memory_by_field(o)
     launch = pointwise_launch(memory, options.steps, silu.verdict)
     return Plan(Call(options.op, "kernel", silu.note), kernel_step(launch, ROLES, o, {"out": memory["out"]}))
 

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from ...dispatch.exactness import Allowed, require
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field
 from ...dispatch.selfcheck import Check, Random, run_once
 from ...eager.equality import same_bits
-from ...runtime.layout import Memory
 from .launch import pointwise_launch
 from .operands import PointwiseOperands, Steps
 
@@ -32,7 +31,7 @@ def _try_silu(dtype: torch.dtype, random: Random) -> str | None:
     else:
         x = patterns.view(dtype).view(-1, 64)
     operands = PointwiseOperands(x, out=(out := torch.empty_like(x)))
-    memory = {field: Memory.of(t) for field, t in present(operands)}
+    memory = memory_by_field(operands)
     for form in ("quick silu", "silu") if dtype == torch.bfloat16 else ("silu",):
         run_once(pointwise_launch(memory, ("silu",), form), operands)
         if same_bits(out, F.silu(x)):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ...dispatch.addressing import Dimension, grid_of, view_of
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field
 from ...dispatch.tiling import MOST_HELD, TILE, WARP_LOAD, cut_row, row_picker, row_tiling
 from ...eager.orders import mean_factor
 from ...kernels.powers import ceil_power
@@ -33,7 +33,7 @@ def rope_launch(
     operands: RopeOperands, result: Memory, formula: Formula, rotation: Rotation, eps: float, first_head: int = 0
 ) -> Launch:
     """x is [B, L, H, Dh]. With compact tables, the three axes of the token grid stand in place of L."""
-    memory = {field: Memory.of(t) for field, t in present(operands)} | {"out": result}
+    memory = memory_by_field(operands) | {"out": result}
     *tokens, heads, size = result.shape
     strides = {field: m.broadcast(len(result.shape)) for field, m in memory.items()}
     family = "rope " + ("by axes" if rotation.axes else "interleaved" if rotation.interleaved else "halves")

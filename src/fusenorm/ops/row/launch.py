@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...dispatch.addressing import grid_of, merge, transposed_view, view_of
-from ...dispatch.operands import present
+from ...dispatch.operands import memory_by_field
 from ...dispatch.tiling import row_picker, row_tiling, transposed_tiling
 from ...eager.orders import mean_factor
 from ...kernels.spec import Formula, View
@@ -22,7 +22,7 @@ def row_launch(
     operands: RowOperands, results: dict[str, Memory], shape: Shape, formula: Formula, eps: float, scale_offset: float
 ) -> Launch:
     """`results` describes `out`, and `residual_out` if the kernel is to write it."""
-    memory = {field: Memory.of(t) for field, t in present(operands)} | results
+    memory = memory_by_field(operands) | results
     shape = shape or (1,)
     rank, width = len(shape), shape[-1]
     strides = {field: m.broadcast(rank) for field, m in memory.items() if field != "indices"}

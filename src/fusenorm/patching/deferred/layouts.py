@@ -37,6 +37,11 @@ def layout_of(t: Tensor) -> Memory:
     return Memory(t.shape, t.stride(), t.dtype, t.data_ptr() % ALIGNMENT)
 
 
+def can_be_new(m: Memory) -> bool:
+    """Whether a new tensor can have this layout."""
+    return not m.address and 0 not in m.strides
+
+
 def allocate(m: Memory, device: torch.device) -> Tensor:
     if not m.address:
         return torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=device)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...runtime.cache import MOST_ENTRIES
 from ...runtime.layout import Memory, Shape
-from .layouts import layout_of
+from .layouts import can_be_new, layout_of
 from .tensor import Deferred, real
 from .values import (
     ChannelNorm,
@@ -178,14 +178,9 @@ def _narrowed(value: Value, dtype: torch.dtype) -> Value | None:
 def _group_norm(
     result: Memory, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Value | None:
-    if not _can_be_new(seen := memory_of(x)):
+    if not can_be_new(seen := memory_of(x)):
         return None
     return value_of(x).then(Normalised(value_of(x), GroupNorm(groups, real(weight), real(bias), eps, seen.strides)))
-
-
-def _can_be_new(m: Memory) -> bool:
-    """Whether a new tensor can have this layout."""
-    return not m.address and 0 not in m.strides
 
 
 def _channel_norm(source: Value, dim: int, norm: ChannelNorm) -> Value:
@@ -200,7 +195,7 @@ def _normalize(
     result: Memory, x: Any, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
 ) -> Value | None:
     seen = memory_of(x)
-    if p != 2 or type(dim) is not int or seen.dtype != torch.float32 or not _can_be_new(seen):
+    if p != 2 or type(dim) is not int or seen.dtype != torch.float32 or not can_be_new(seen):
         return None
     return _channel_norm(value_of(x), dim, ChannelNorm("l2", eps, seen.strides))
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
-from ..deferred.layouts import NotDeferred, layouts_of
+from ..deferred.layouts import NotDeferred, can_be_new, layouts_of
 from ..deferred.rules import value_of
 from ..deferred.scope import Scope, in_one_call
 from ..deferred.tensor import Deferred
@@ -52,7 +52,7 @@ def _half(scope: Scope, x: Tensor, norm: Any, conv: Any, cached: Any) -> tuple[C
     """A function for conv(silu(norm(x))) after the cached frames, and the last frames of the convolution's input."""
     gamma, frames = norm.gamma, value_of(x)
     wide, padded, kept = layouts_of(frames.device, _eager_tensors, *scope.described((x, gamma, cached)))
-    if padded.dtype != frames.dtype or wide.address or 0 in wide.strides:
+    if padded.dtype != frames.dtype or not can_be_new(wide):
         raise NotDeferred
     steps = f"mul {norm.scale}", "mul", f"add {norm.bias}", "silu"
     frames = frames.then(Normalised(frames, ChannelNorm("l2", 1e-12, wide.strides), steps, (gamma,)))
