@@ -7,7 +7,8 @@ from collections import Counter
 
 import pytest
 import torch
-from support import BF16, DEVICE, FP16, FP32, GPU, assert_same_bits, cuda_arithmetic
+from diffusers.models.resnet import ResnetBlock2D
+from support import BF16, DEVICE, FP16, FP32, GPU, assert_same_bits, cuda_arithmetic, rand
 from tiny import assert_same_results, run
 from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
 
@@ -230,6 +231,47 @@ def test_a_block_that_the_user_has_changed(name, change):
     change((model.down_blocks[0] if name == "unet2d" else model.decoder.mid_block).resnets[0])
     paths = check(example, model, inputs)
     assert paths["ResnetBlock2D", "torch"] == 1 if name == "unet2d" else paths["channel_norm", "kernel"]
+
+
+def with_lora(block):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["time_emb_proj"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, block).to(BF16).eval()
+
+
+LATER_CHANGES = {  # and whether the block stays fused
+    "eps": (lambda block: setattr(block.norm2, "eps", 0.5), True),
+    "groups": (lambda block: setattr(block.norm1, "num_groups", 1), True),
+    "a new weight": (lambda block: setattr(block.norm1.weight, "data", block.norm1.weight.repeat(2)[::2] * 2), True),
+    "a strided weight": (lambda block: setattr(block.norm1.weight, "data", block.norm1.weight.repeat(2)[::2]), True),
+    "no bias": (lambda block: setattr(block.conv2, "bias", None), True),
+    "channels-last": (lambda block: block.to(memory_format=torch.channels_last), True),
+    "dilation": (lambda block: vars(block.conv1).update(dilation=(2, 2), padding=(2, 2)), True),
+    "LoRA": (with_lora, True),
+    "a hook": (lambda block: block.conv2.register_forward_hook(lambda module, args, y: y * 2), False),
+    "a forward": (lambda block: setattr(block.nonlinearity, "forward", torch.tanh), False),
+    "padding mode": (lambda block: setattr(block.conv1, "padding_mode", "circular"), False),
+}
+
+
+@pytest.mark.parametrize("name", LATER_CHANGES)
+@torch.no_grad()
+def test_a_resnet_that_changes_after_its_first_call(name):
+    stock = ResnetBlock2D(in_channels=4, out_channels=8, temb_channels=4, groups=2).to(DEVICE, BF16).eval()
+    stock.norm1.weight.normal_()
+    fusenorm.patch(patched := copy.deepcopy(stock))
+    (change, fused), inputs = LATER_CHANGES[name], (rand(1, 4, 3, 3), rand(1, 4))
+    patched(*inputs)
+    for block in (stock, patched):
+        torch.manual_seed(0)
+        change(block)
+    with cuda_arithmetic(), fusenorm.trace() as calls:
+        got, want = patched(*inputs), stock(*inputs)
+    assert_same_bits(got, want)
+    assert got.stride() == want.stride()
+    assert (("ResnetBlock2D", "torch") not in [(call.op, call.path) for call in calls]) == fused
+    assert [call.path for call in calls if call.op == "group_norm"] == ["kernel"] * 2
 
 
 def test_a_cached_frame_has_its_numbers_for_any_reader():

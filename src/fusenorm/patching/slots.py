@@ -7,13 +7,15 @@ that this takes are used here alone. Where one is missing, the module counts as 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+
+_GETATTR = nn.Module.__getattr__
 
 
 class Patch:
@@ -81,6 +83,18 @@ def pre_hooks(module: nn.Module) -> list[Any]:
 def children(module: nn.Module) -> list[Any]:
     registry = vars(module).get("_modules")
     return list(module.children()) if registry is None else [m for m in registry.values() if m is not None]
+
+
+def members(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """`getattr` for each of these parameters or submodules, without the failed lookup that precedes `__getattr__`."""
+    state = module.__dict__
+    if type(module).__getattr__ is not _GETATTR:
+        return [getattr(module, name) for name in names]
+    parameters, modules, found = state.get("_parameters", ()), state.get("_modules", ()), []
+    for name in names:
+        registry = state if name in state else parameters if name in parameters else modules
+        found.append(registry[name] if name in registry else getattr(module, name))
+    return found
 
 
 def convolves_as_pytorch(module: nn.Module, cls: type[nn.Module]) -> bool:

@@ -19,8 +19,8 @@ from ...eager.equality import same_bits
 from ...runtime.cache import remember
 from ...runtime.device import capturing
 from ...runtime.layout import Memory, Shape
-from ...runtime.trace import Call, listeners, record
-from .layouts import allocate, channels_last, layout_of
+from ...runtime.trace import Call, record
+from .layouts import NotDeferred, allocate, channels_last, layout_of, outcome_of
 from .values import Padded, Pads, Value
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -72,12 +72,8 @@ def convolve(
     seen, _, _, geometry = convolution
     zeros = x.work if type(x.work) is Padded and x.work.mode == "constant" else None
     inner, pads = (zeros.source, zeros.pads) if zeros else (x, ((0, 0),) * len(geometry.stride))
-    key = x.device, convolution, pads, settings
-    if (choice := _choices.get(key)) is None and (choice := _choose(x.device, convolution, pads)) is not None:
-        remember(_choices, key, choice)
-    if choice is None or choice.spelling is None:
-        if listeners.get():
-            record(_EAGERS)
+    if (choice := _choice(x.device, convolution, pads, settings)) is None or choice.spelling is None:
+        record(_EAGERS)
         y = _run(x.laid_out(seen.strides, seen.address), weight, bias, geometry)
         return Value.of(y, private=True), layout_of(y)
     if (written := choice.spelling.pads) != pads:
@@ -85,6 +81,41 @@ def convolve(
         x = inner if shape == inner.shape else inner.then(Padded(inner, written, "constant"), shape)
     y = _spelled(choice.spelling, x.laid_out(channels_last(x.shape)), weight)
     return Value.of(y, _per_channel(bias, y), private=True), choice.result
+
+
+class Planned(NamedTuple):
+    """`convolve` for a 2-D convolution with no pending padding, with its choices made ahead of the call."""
+
+    x: Memory  # the layout that its input must have
+    geometry: Geometry
+    channels_last: bool  # or else it is eager's own call
+    result: Memory  # eager's layout
+
+    @staticmethod
+    def of(device: torch.device, convolution: Convolution, bias: Memory | None) -> Planned:
+        """Raises `NotDeferred` if PyTorch refuses these operands, or if the trial cannot run now."""
+        seen, weight, _, geometry = convolution
+        if (choice := _choice(device, convolution, ((0, 0), (0, 0)), cudnn_settings())) is None:
+            raise NotDeferred
+        result = outcome_of(device, F.conv2d, seen, weight, bias, *geometry).layout
+        if choice.spelling is None:
+            return Planned(seen, geometry, False, result)
+        return Planned(Memory(seen.shape, channels_last(seen.shape), seen.dtype), geometry, True, choice.result)
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The result, and the bias that is still to be added to it."""
+        if not self.channels_last:
+            record(_EAGERS)
+            return _run(x, weight, bias, self.geometry), None
+        y = _run(x, weight.contiguous(memory_format=torch.channels_last), None, self.geometry)
+        return y, bias if bias is None else bias.view(-1, 1, 1)
+
+
+def _choice(device: torch.device, convolution: Convolution, pads: Pads, settings: tuple[Any, ...]) -> _Choice | None:
+    key = device, convolution, pads, settings
+    if (choice := _choices.get(key)) is None and (choice := _choose(device, convolution, pads)) is not None:
+        remember(_choices, key, choice)
+    return choice
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

@@ -1,63 +1,145 @@
 """diffusers' `ResnetBlock2D`, outside an autoencoder.
 
-The host limits a UNet, so this builds the values of `deferred` directly, and does not pay for a scope.
+The host limits a UNet, so this does not pay for a scope of `deferred`. Each call reads the block's parts, and looks up
+a `_Plan` by their layouts and settings. A plan holds no tensor and no module, so it cannot go stale.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...dispatch.held import HeldCall
 from ...dispatch.operands import needs_gradient
+from ...ops.group.operands import GroupOptions
+from ...ops.group.plan import GROUP_NORM
+from ...ops.pointwise.operands import PointwiseOptions
+from ...ops.pointwise.plan import POINTWISE
 from ...recognition.modules import is_pytorchs
+from ...runtime.cache import remember
 from ...runtime.layout import Memory
-from ..deferred.convolution import Convolution, Geometry, convolve, cudnn_settings
+from ..deferred.convolution import Convolution, Geometry, Planned, cudnn_settings
 from ..deferred.layouts import ALIGNMENT, NotDeferred, allocate, layout_of, outcome_of
-from ..deferred.rules import with_step
-from ..deferred.values import GroupNorm, Normalised, Sum, Value
 from ..rewrite import OptionalRewrite, run_stock
-from ..slots import convolves_as_pytorch, is_plain
+from ..slots import convolves_as_pytorch, is_plain, members
 from .autoencoders import call_obstacle, run_small
 
 # Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is
 # slowest on a small batch, so a larger one counts as no more than eight items.
 LEAST_ELEMENTS = 2**21
-_PLAIN = (Tensor, nn.Parameter, type(None))
+_PLAIN = {Tensor, nn.Parameter, type(None)}
+_PARTS = {
+    "nonlinearity": nn.SiLU, "dropout": nn.Dropout, "norm1": nn.GroupNorm, "norm2": nn.GroupNorm,
+    "conv1": nn.Conv2d, "conv2": nn.Conv2d, "conv_shortcut": nn.Conv2d,
+}  # fmt: skip
+_NAMES, _AFFINE = (*_PARTS, "time_emb_proj"), ("weight", "bias")
+
+
+class _Plan(NamedTuple):
+    conv1: Planned
+    conv2: Planned
+    shortcut: Planned | None
+    middle: Memory  # eager's layout of the second norm's input
+    result: Memory
+    norm1: HeldCall
+    norm2: HeldCall
+    add_time: HeldCall
+    relayout: HeldCall  # of the shortcut's input
+    add_input: HeldCall
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
 
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
     if not torch.compiler.is_compiling() and _is_small(input_tensor):
         return run_small(self, input_tensor, temb)
-    if reason := call_obstacle(self, input_tensor, temb) or _unfit(self) or _obstacle(self, input_tensor, temb):
-        return run_stock(self, reason, input_tensor, temb)
-    try:
-        return _fused(self, input_tensor, temb)
-    except NotDeferred:
-        return run_stock(self, "its operands do not fit each other", input_tensor, temb)
+    if not (reason := call_obstacle(self, input_tensor, temb) or _unfit(self)):
+        *parts, projection = members(self, _NAMES)
+        reason = _unusual_part(parts) or _unusual_call(self, input_tensor, temb, projection, parts[-1])
+    if not reason:
+        try:
+            return _fused(self, input_tensor, temb, projection, *parts[2:])
+        except (NotDeferred, TypeError, ValueError):  # callers know PyTorch's errors
+            reason = "its operands are not plain tensors that fit each other"
+    return run_stock(self, reason, input_tensor, temb)
 
 
-def _fused(self: Any, input_tensor: Tensor, temb: Any) -> Tensor:
-    x, seen, device = Value.of(input_tensor), layout_of(input_tensor), input_tensor.device
-    settings = cudnn_settings()
-    h, layout = _normalised(x, seen, self.norm1)
-    h, layout = _convolved(with_step(h, "silu"), layout, self.conv1, settings)
-    if self.time_emb_proj is not None:
-        temb = self.time_emb_proj(temb if self.skip_time_act else F.silu(temb))[:, :, None, None]
-    if self.time_embedding_norm == "default" and temb is not None:
-        h, layout = _added(h, layout, temb)
-    h, layout = _normalised(h, layout, self.norm2)
+def _fused(self: Any, x: Tensor, temb: Any, projection: Any, *layers: Any) -> Tensor:
+    """The layers are the two norms, the two convolutions and the shortcut."""
+    if projection is not None:
+        temb = projection(temb if self.skip_time_act else F.silu(temb))[:, :, None, None]
+    norm1, norm2, device, tensors = layers[0], layers[1], x.device, [x, temb]
+    key: tuple[Any, ...] = cudnn_settings(), self.time_embedding_norm
+    key += norm1.num_groups, norm1.eps, norm2.num_groups, norm2.eps
+    for layer in layers:
+        tensors += (None, None) if layer is None else members(layer, _AFFINE)
+    for conv in layers[2:]:
+        key += () if conv is None else (conv.stride, conv.padding, conv.dilation)
+    if not _PLAIN.issuperset(map(type, tensors)) or needs_gradient(*tensors):
+        raise NotDeferred
+    for t in tensors:
+        key += (t,) if t is None else (t.shape, t.stride(), t.dtype, t.device, t.is_neg(), t.data_ptr() % ALIGNMENT)
+    if (plan := _plans.get(key)) is None:
+        plan = remember(_plans, key, _plan(self.time_embedding_norm, layers, tensors))
+
+    gamma1, beta1, gamma2, beta2, weight1, bias1, weight2, bias2, skip_weight, skip_bias = tensors[2:]
+    h = plan.norm1(x, gamma1, beta1, allocate(plan.conv1.x, device))
+    h, bias = plan.conv1.run(h, weight1, bias1)
+    added = temb if self.time_embedding_norm == "default" else None
+    if bias is not None or added is not None or h.stride() != plan.middle.strides:
+        h = plan.add_time(h, bias, added, None, allocate(plan.middle, device))
+    terms: tuple[Tensor, ...] = ()
     if self.time_embedding_norm == "scale_shift":
         scale, shift = temb.chunk(2, 1)
-        h = with_step(with_step(h, "mul", 1 + scale), "add", shift)
-    h, layout = _convolved(with_step(h, "silu"), layout, self.conv2, settings)
-    if self.conv_shortcut is not None:
-        x, seen = _convolved(x, seen, self.conv_shortcut, settings)
-    out = allocate(outcome_of(device, torch.add, seen, layout).layout, device)
-    Sum(h, x).write(out, private=False)
+        terms = 1 + scale, shift
+    h = plan.norm2(h, gamma2, beta2, allocate(plan.conv2.x, device), *terms)
+    h, bias = plan.conv2.run(h, weight2, bias2)
+    if plan.shortcut is not None:
+        if x.stride() != plan.shortcut.x.strides:
+            x = plan.relayout(x, None, None, None, allocate(plan.shortcut.x, device))
+        x, skip_bias = plan.shortcut.run(x, skip_weight, skip_bias)
+    out = plan.add_input(h, bias, x, skip_bias, allocate(plan.result, device))
     return out if self.output_scale_factor == 1 else out / self.output_scale_factor
+
+
+def _plan(time_embedding_norm: str, layers: tuple[Any, ...], tensors: list[Any]) -> _Plan:
+    """Follows the stock block's layouts from step to step. Raises `NotDeferred` unless all operands fit."""
+    x, temb = tensors[:2]
+    if any(t is not None and (t.dtype != x.dtype or t.device != x.device or t.is_neg()) for t in tensors):
+        raise NotDeferred
+
+    def after(function: Any, *args: Any) -> Memory:
+        return outcome_of(x.device, function, *args).layout
+
+    def norm(layer: Any, *steps: str) -> HeldCall:
+        return HeldCall(GROUP_NORM, GroupOptions("group_norm", layer.num_groups, layer.eps, (*steps, "silu")))
+
+    def convolution(conv: Any, source: Memory) -> Planned:
+        sizes, weight, bias = (conv.stride, conv.padding, conv.dilation), conv.weight, conv.bias
+        if any(type(size) is not tuple or len(size) != 2 for size in sizes):
+            raise NotDeferred
+        call = Convolution(source, layout_of(weight), bias is not None, Geometry(*sizes))
+        return Planned.of(x.device, call, None if bias is None else layout_of(bias))
+
+    seen, modulated = layout_of(x), time_embedding_norm == "scale_shift"
+    conv1 = convolution(layers[2], after(F.group_norm, seen, layers[0].num_groups))
+    middle = conv1.result
+    if temb is not None and temb.shape not in [(n, middle.shape[1] * (1 + modulated), 1, 1) for n in (1, len(x))]:
+        raise NotDeferred
+    if temb is not None and time_embedding_norm == "default":
+        middle = after(torch.add, middle, layout_of(temb))
+    conv2 = convolution(layers[3], after(F.group_norm, middle, layers[1].num_groups))
+    shortcut = None if layers[4] is None else convolution(layers[4], seen)
+    skip = seen if shortcut is None else shortcut.result
+    if skip.shape != conv2.result.shape:
+        raise NotDeferred
+    norms = norm(layers[0]), norm(layers[1], *("mul", "add") * modulated)
+    passes = [HeldCall(POINTWISE, PointwiseOptions("pointwise", ())) for _ in range(3)]
+    return _Plan(conv1, conv2, shortcut, middle, after(torch.add, skip, conv2.result), *norms, *passes)
 
 
 def _is_small(x: Any) -> bool:
@@ -68,58 +150,33 @@ def _unfit(self: Any) -> str | None:
     return None if self.upsample is None and self.downsample is None else "it changes the resolution"
 
 
-def _obstacle(self: Any, x: Tensor, temb: Any) -> str | None:
-    for name, cls in _PARTS:
-        part = getattr(self, name)
-        if part is None and name == "conv_shortcut":
-            continue
-        if part is None or not (is_pytorchs(part, cls) and is_plain(part) and _is_usual(part, cls, x)):
-            return f"its {name} has hooks, or is not a usual {cls.__name__} of the input's dtype"
-    if (self.dropout.training and self.dropout.p) or (self.training and self.conv_shortcut is not None):
-        return "it is in training mode"
-    if x.ndim != 4 or x.data_ptr() % ALIGNMENT or 0 in x.stride() or x.shape[1] != self.norm1.num_channels:
-        return "its input is an unaligned or broadcast view, or has other channels than the block's"
-    if (temb is None) != (self.time_emb_proj is None) or (temb is None and self.time_embedding_norm == "scale_shift"):
-        return "its time embedding does not go through its own projection"
-    if temb is not None and (
-        type(temb) is not Tensor or temb.dtype != x.dtype or temb.shape[:-1] not in ((1,), x.shape[:1])
-    ):
-        return "its time embedding is not a plain [N, D] tensor of the input's dtype"
-    if self.time_emb_proj is not None and not is_plain(self.time_emb_proj):
-        return "its time_emb_proj has hooks"
+def _unusual_part(parts: list[Any]) -> str | None:
+    for part, (name, cls) in zip(parts, _PARTS.items()):  # noqa: B905
+        if part is None:
+            usual = name == "conv_shortcut"
+        elif not (is_pytorchs(part, cls) and is_plain(part)):
+            usual = False
+        elif cls is nn.Conv2d:
+            usual = part.groups == 1 and part.padding_mode == "zeros" and convolves_as_pytorch(part, cls)
+        else:
+            usual = cls is nn.GroupNorm or not (part.inplace or (cls is nn.Dropout and part.training and part.p))
+        if not usual:
+            return f"its {name} has hooks, or is not a usual {cls.__name__} in evaluation mode"
     return None
 
 
-def _is_usual(part: Any, cls: type, x: Tensor) -> bool:
-    if cls is nn.SiLU or cls is nn.Dropout:
-        return not part.inplace
-    weight, bias = part.weight, part.bias
-    if type(weight) not in _PLAIN or type(bias) not in _PLAIN or needs_gradient(weight, bias):
-        return False
-    if any(t is not None and (t.dtype != x.dtype or t.device != x.device) for t in (weight, bias)):
-        return False
-    if cls is nn.GroupNorm:
-        return True
-    spelled_out = type(part.stride) is type(part.padding) is type(part.dilation) is tuple and len(part.padding) == 2
-    return spelled_out and part.groups == 1 and part.padding_mode == "zeros" and convolves_as_pytorch(part, nn.Conv2d)
+def _unusual_call(self: Any, x: Tensor, temb: Any, projection: Any, shortcut: Any) -> str | None:
+    if self.training and shortcut is not None:
+        return "it is in training mode"
+    if x.ndim != 4 or x.data_ptr() % ALIGNMENT or 0 in x.stride():
+        return "its input is an unaligned or broadcast view"
+    if (temb is None) != (projection is None) or (temb is None and self.time_embedding_norm == "scale_shift"):
+        return "its time embedding does not go through its own projection"
+    if temb is None:
+        return None
+    if type(temb) is not Tensor or temb.dtype != x.dtype or temb.ndim != 2 or temb.shape[0] not in (1, x.shape[0]):
+        return "its time embedding is not a plain [N, D] tensor of the input's dtype"
+    return None if is_plain(projection) else "its time_emb_proj has hooks"
 
 
-def _normalised(x: Value, seen: Memory, norm: Any) -> tuple[Value, Memory]:
-    layout = outcome_of(x.device, F.group_norm, seen, norm.num_groups).layout
-    return x.then(Normalised(x, GroupNorm(norm.num_groups, norm.weight, norm.bias, norm.eps, seen.strides))), layout
-
-
-def _convolved(x: Value, seen: Memory, conv: Any, settings: tuple[Any, ...]) -> tuple[Value, Memory]:
-    weight, bias, geometry = conv.weight, conv.bias, Geometry(conv.stride, conv.padding, conv.dilation)
-    return convolve(x, weight, bias, Convolution(seen, layout_of(weight), bias is not None, geometry), settings)
-
-
-def _added(x: Value, seen: Memory, temb: Tensor) -> tuple[Value, Memory]:
-    return x.then(Sum(x, Value.of(temb))), outcome_of(x.device, torch.add, seen, layout_of(temb)).layout
-
-
-_PARTS = [
-    ("norm1", nn.GroupNorm), ("norm2", nn.GroupNorm), ("nonlinearity", nn.SiLU), ("dropout", nn.Dropout),
-    ("conv1", nn.Conv2d), ("conv2", nn.Conv2d), ("conv_shortcut", nn.Conv2d),
-]  # fmt: skip
 REWRITES = (OptionalRewrite("diffusers.models.resnet.ResnetBlock2D", block, unfit=_unfit),)
