@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from ..eager.orders import MANY_ROWS
 from ..ops.rope.functions import general_rope
 from ..ops.row.functions import norm_modulate_as
 from ..reference import Arithmetic
+from .fingerprints import home_of
 from .streams import Normed, are_plain
 
 
@@ -85,13 +85,16 @@ def cut(y: Normed, boundary: int) -> list[Normed]:
     return [Normed(part, y.norm) for part in y.x.tensor_split([boundary], 1)]
 
 
-def attend(self: Any, upstream: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """[B, L, H * Dh], through the `dispatch_attention_fn` of the Python module named `upstream`."""
-    options = {
-        "backend": self.processor._attention_backend,
-        "parallel_config": self.processor._parallel_config,
-    } | options
-    y: Tensor = sys.modules[upstream].dispatch_attention_fn(q, k, v, attn_mask=mask, **options)
+def helpers(self: Any) -> Any:
+    """The Python module whose functions an attention's processor calls."""
+    return home_of(type(self.processor), "__call__")
+
+
+def attend(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """[B, L, H * Dh], through the `dispatch_attention_fn` that the processor would call."""
+    processor = self.processor
+    options = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config} | options
+    y: Tensor = helpers(self).dispatch_attention_fn(q, k, v, attn_mask=mask, **options)
     return y.flatten(2).to(q.dtype)
 
 

@@ -29,6 +29,7 @@ class Rewrite:
         also: The full names of the class's other methods, and of the upstream functions, that it stands in for.
         processor: The full name of the attention processor class that it stands in for.
         ignored: Keyword arguments that upstream drops in silence.
+        home: For a copy of the class, the Python module in which it finds the helpers that upstream has beside it.
     """
 
     cls: str
@@ -36,13 +37,15 @@ class Rewrite:
     also: tuple[str, ...] = ()
     processor: str | None = None
     ignored: tuple[str, ...] = ()
+    home: str | None = field(default=None, kw_only=True)
     _parameters: frozenset[str] = field(init=False)
     _helpers: tuple[tuple[str, str | None, str], ...] = field(init=False)  # `also`, as (name, module, attribute)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_parameters", frozenset(list(inspect.signature(self.forward).parameters)[1:]))
         parts = [(name, *name.rsplit(".", 1)) for name in self.also]
-        helpers = [(name, None if owner == self.cls else owner, attribute) for name, owner, attribute in parts]
+        moved = {self.cls: None} | ({(self.processor or self.cls).rpartition(".")[0]: self.home} if self.home else {})
+        helpers = [(name, moved.get(owner, owner), attribute) for name, owner, attribute in parts]
         object.__setattr__(self, "_helpers", tuple(helpers))
 
     @property

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..activations import activated
-from ..heads import ADAPTER_KEYWORDS, attend, concatenated_then_rotated, diffusers_rope, projected, rotated
+from ..heads import ADAPTER_KEYWORDS, attend, concatenated_then_rotated, diffusers_rope, helpers, projected, rotated
 from ..rewrite import Rewrite
 from ..streams import add, clipped, concatenated_unless_adjacent, feed_forward, normed
 
@@ -52,18 +51,16 @@ def attention(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
 ) -> Any:  # fmt: skip
-    y = attend_jointly(self, UPSTREAM, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+    y = attend_jointly(self, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
     if encoder_hidden_states is None:
         return y
     text, image = y.tensor_split([encoder_hidden_states.shape[1]], 1)
     return projected(self, image.contiguous()), self.to_add_out(text.contiguous())
 
 
-def attend_jointly(
-    self: Any, upstream: str, x: Tensor, text: Tensor | None, mask: Tensor | None, angles: Any
-) -> Tensor:
+def attend_jointly(self: Any, x: Tensor, text: Tensor | None, mask: Tensor | None, angles: Any) -> Tensor:
     """Attention over the text's tokens, if the module has layers for them, and then x's."""
-    q, k, v, *of_text = sys.modules[upstream]._get_qkv_projections(self, x, text)
+    q, k, v, *of_text = helpers(self)._get_qkv_projections(self, x, text)
     q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in (q, k, v))
     q, k, rope = normed(q, self.norm_q), normed(k, self.norm_k), diffusers_rope(angles, v)
     if self.added_kv_proj_dim is None:
@@ -73,7 +70,7 @@ def attend_jointly(
         q = concatenated_then_rotated(normed(text_q, self.norm_added_q), q, rope)
         k = concatenated_then_rotated(normed(text_k, self.norm_added_k), k, rope)
         v = torch.cat([text_v, v], 1)
-    return attend(self, upstream, q, k, v, mask)
+    return attend(self, q, k, v, mask)
 
 
 REWRITES = (

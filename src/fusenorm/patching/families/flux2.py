@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..activations import Activated, activated
+from ..fingerprints import home_of
 from ..heads import attend, diffusers_rope, projected, rotated
 from ..rewrite import Rewrite
 from ..slots import is_plain
@@ -18,15 +18,16 @@ from .flux import attend_jointly
 UPSTREAM = "diffusers.models.transformers.transformer_flux2"
 
 
-def _tables(modulation: Tensor, sets: int) -> list[Tensor]:
-    return [t for one in sys.modules[UPSTREAM].Flux2Modulation.split(modulation, sets) for t in one]
+def _tables(block: Any, modulation: Tensor, sets: int) -> list[Tensor]:
+    return [t for one in home_of(type(block), "forward").Flux2Modulation.split(modulation, sets) for t in one]
 
 
 def double_block(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb_mod_img: Tensor, temb_mod_txt: Tensor,
     image_rotary_emb: Any = None, joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    (shift, scale, *tables), (text_shift, text_scale, *text_tables) = _tables(temb_mod_img, 2), _tables(temb_mod_txt, 2)
+    shift, scale, *tables = _tables(self, temb_mod_img, 2)
+    text_shift, text_scale, *text_tables = _tables(self, temb_mod_txt, 2)
     y = normed(hidden_states, self.norm1).modulated(scale, shift)
     text_y = normed(encoder_hidden_states, self.norm1_context).modulated(text_scale, text_shift)
     y, text_y = self.attn(
@@ -41,7 +42,7 @@ def single_block(
     image_rotary_emb: Any = None, joint_attention_kwargs: dict[str, Any] | None = None,
     split_hidden_states: bool = False, text_seq_len: int | None = None,
 ) -> Any:  # fmt: skip
-    h, boundary, (shift, scale, gate) = hidden_states, text_seq_len, _tables(temb_mod, 1)
+    h, boundary, (shift, scale, gate) = hidden_states, text_seq_len, _tables(self, temb_mod, 1)
     if encoder_hidden_states is not None:
         h, boundary = torch.cat([encoder_hidden_states, h], 1), encoder_hidden_states.shape[1]
     y = normed(h, self.norm).modulated(scale, shift)
@@ -54,7 +55,7 @@ def attention(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
 ) -> Any:  # fmt: skip
-    y = attend_jointly(self, UPSTREAM, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+    y = attend_jointly(self, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
     if encoder_hidden_states is None:
         return projected(self, y)
     text, image = y.tensor_split([encoder_hidden_states.shape[1]], 1)
@@ -70,7 +71,7 @@ def parallel_attention(
     q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in wide[..., :boundary].chunk(3, -1))
     rope = diffusers_rope(image_rotary_emb, v)
     q, k = rotated(normed(q, self.norm_q), rope), rotated(normed(k, self.norm_k), rope)
-    y = attend(self, UPSTREAM, q, k, v, attention_mask)
+    y = attend(self, q, k, v, attention_mask)
     act, mlp = self.mlp_act_fn, wide[..., boundary:]
     fused = not torch.compiler.is_compiling() and is_plain(act) and not _SWIGLU.obstacle(act)
     return self.to_out((_gated(act, mlp) if fused else Activated(act(mlp))).after(y))

@@ -101,7 +101,7 @@ def attention(
     q, k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.to_q, self.to_k, self.to_v))
     q, k, rope = normed(q, self.norm_q), normed(k, self.norm_k), diffusers_rope(image_rotary_emb, v)
     if text is None:
-        return attend(self, UPSTREAM, rotated(q, rope), rotated(k, rope), v, attention_mask, **DEFAULTS), None
+        return attend(self, rotated(q, rope), rotated(k, rope), v, attention_mask, **DEFAULTS), None
     if self.add_q_proj is None:
         q, k = (concatenated(cut(y, boundary), [rope, None]) for y in (q, k))
     else:
@@ -110,7 +110,7 @@ def attention(
         q = concatenated([q, normed(text_q, self.norm_added_q)], [rope, None])
         k = concatenated([k, normed(text_k, self.norm_added_k)], [rope, None])
         v = torch.cat([v, text_v], 1)
-    y, text_y = attend(self, UPSTREAM, q, k, v, attention_mask, **DEFAULTS).tensor_split([boundary], 1)
+    y, text_y = attend(self, q, k, v, attention_mask, **DEFAULTS).tensor_split([boundary], 1)
     y = y if getattr(self, "to_out", None) is None else projected(self, y)
     return y, text_y if getattr(self, "to_add_out", None) is None else self.to_add_out(text_y)
 

@@ -43,7 +43,7 @@ def attention(
     q, k, v = self.to_q(hidden_states), self.to_k(context), self.to_v(context).unflatten(2, (self.heads, -1))
     q = rotated(normed(q, self.norm_q), rope, self.heads)
     k = rotated(normed(k, self.norm_k), rope, self.heads)
-    return projected(self, attend(self, UPSTREAM, q, k, v, mask, **DEFAULTS))
+    return projected(self, attend(self, q, k, v, mask, **DEFAULTS))
 
 
 def per_head(self: Any, mask: Tensor | None, context: Tensor) -> Tensor | None:

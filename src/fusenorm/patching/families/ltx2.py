@@ -156,7 +156,7 @@ def _heads(self: Any, x: Tensor, norm: Any, angles: Sequence[Tensor] | None, own
 
 
 def _attend(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    return attend(self, UPSTREAM, q, k, v.unflatten(2, (self.heads, -1)), per_head(self, mask, v), **DEFAULTS)
+    return attend(self, q, k, v.unflatten(2, (self.heads, -1)), per_head(self, mask, v), **DEFAULTS)
 
 
 def _gated(self: Any, y: Tensor, logits: Tensor | None) -> Tensor:

@@ -32,7 +32,7 @@ def attention(self: Any, hidden_states: Tensor, rotary_emb: Any = None, attentio
     q, k = normed(q, self.norm_q), normed(k, self.norm_k)
     rope = _rope(rotary_emb, q)
     q, k = rotated(q, rope), rotated(k, rope if k.dtype == q.dtype else _rope(rotary_emb, k))
-    return projected(self, attend(self, UPSTREAM, q, k, v, attention_mask, **DEFAULTS))
+    return projected(self, attend(self, q, k, v, attention_mask, **DEFAULTS))
 
 
 def _rope(tables: Any, y: Normed) -> Rope | None:

@@ -5,7 +5,6 @@ As diffusers loads it, the gates and the norms' weights are fp32 too, and so is 
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ...norm import Kind, ModuleRMSNorm, Norm, RoundedNorm
 from ...ops.row.functions import norm_modulate_as
+from ..fingerprints import home_of
 from ..heads import Rope, attend, rotated
 from ..norms import bypass
 from ..rewrite import OptionalRewrite
@@ -22,7 +22,7 @@ UPSTREAM = "diffusers.models.autoencoders.autoencoder_kl_minimax_h3"
 
 
 def block(self: Any, hidden_states: Tensor, rotary_emb: Any = None) -> Tensor:
-    h, dtype = hidden_states, sys.modules[UPSTREAM].get_parameter_dtype(self.attn.to_q)
+    h, dtype = hidden_states, home_of(type(self), "forward").get_parameter_dtype(self.attn.to_q)
     h = add(h, self.attn(_branch_input(h, self.norm1, dtype), rotary_emb), self.scale1)
     return add(h, self.ff(_branch_input(h, self.norm2, dtype)), self.scale2)
 
@@ -34,7 +34,7 @@ def attention(self: Any, hidden_states: Tensor, rotary_emb: Any = None) -> Any:
     if rotary_emb is not None:
         cos, sin = rotary_emb
         rope = Rope(cos.to(q.x.dtype), sin.to(q.x.dtype), interleaved=False, per_channel=True)
-    return self.to_out[0](attend(self, UPSTREAM, rotated(q, rope), rotated(k, rope), v, None))
+    return self.to_out[0](attend(self, rotated(q, rope), rotated(k, rope), v, None))
 
 
 def _branch_input(h: Tensor, module: Any, dtype: torch.dtype) -> Any:

@@ -56,7 +56,7 @@ def attention(
     q = concatenated([normed(text_q, self.norm_added_q), q], ropes)
     k = concatenated([normed(text_k, self.norm_added_k), k], ropes)
     v = torch.cat([text_v, v], 1)
-    text_y, y = attend(self, UPSTREAM, q, k, v, mask, **DEFAULTS).tensor_split([text.shape[1]], 1)
+    text_y, y = attend(self, q, k, v, mask, **DEFAULTS).tensor_split([text.shape[1]], 1)
     y = self.to_out[0](y.contiguous())
     return self.to_out[1](y) if len(self.to_out) > 1 else y, self.to_add_out(text_y.contiguous())
 

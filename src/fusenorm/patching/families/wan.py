@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from ...norm import Norm
 from ...ops import add_norm_modulate, gated_add, norm_modulate
 from ...reference import Modulation
-from ..heads import DEFAULTS, Rope, attend, projected, rotated
+from ..heads import DEFAULTS, Rope, attend, helpers, projected, rotated
 from ..norms import bypass
 from ..rewrite import Rewrite, run_stock
 from ..streams import normed
@@ -79,11 +78,11 @@ def attention(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None, rotary_emb: Any = None,
 ) -> Any:  # fmt: skip
-    upstream = sys.modules[UPSTREAM]
+    upstream = helpers(self)
 
     def attend_to(k: Tensor, v: Tensor, mask: Tensor | None, parallel: bool) -> Tensor:
         options = DEFAULTS if parallel else DEFAULTS | {"parallel_config": None}
-        return attend(self, UPSTREAM, q, k, v.unflatten(2, (self.heads, -1)), mask, **options)
+        return attend(self, q, k, v.unflatten(2, (self.heads, -1)), mask, **options)
 
     context, image = encoder_hidden_states, None
     if self.add_k_proj is not None and context is not None:
