@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Inputs = dict[str, Any]
@@ -59,6 +60,11 @@ def _wan(new: Source, c: Any, s: Sizes) -> Inputs:
     return {"hidden_states": latent, "timestep": new.timesteps(s), "encoder_hidden_states": text} | image
 
 
+def _wan_vace(new: Source, c: Any, s: Sizes) -> Inputs:
+    inputs = _wan(new, c, s)
+    return inputs | {"control_hidden_states": new(s.batch, c.vace_in_channels, *inputs["hidden_states"].shape[2:])}
+
+
 def _flux2(new: Source, c: Any, s: Sizes) -> Inputs:
     return {
         "hidden_states": new(s.batch, s.tokens, c.in_channels),
@@ -86,12 +92,60 @@ def _qwen_image(new: Source, c: Any, s: Sizes) -> Inputs:
     }
 
 
-def _hunyuan_video(new: Source, c: Any, s: Sizes) -> Inputs:
-    frames, rows, columns = s.grid
+def _qwen_image_21(new: Source, c: Any, s: Sizes) -> Inputs:
+    """Each frame is an image, and the last is the one to make. In the prompt, a slot stands for four of its tokens."""
+    slots = s.tokens // 4
+    length = s.text + slots - slots // s.grid[0]
     return {
-        "hidden_states": new(
-            s.batch, c.in_channels, frames * c.patch_size_t, rows * c.patch_size, columns * c.patch_size
-        ),
+        "hidden_states": new(s.batch, s.tokens, c.in_channels),
+        "encoder_hidden_states": new(s.batch, length, c.context_in_dim),
+        "encoder_hidden_states_mask": F.pad(new.mask(s), (0, length - s.text), value=True) if s.padded else None,
+        "timestep": new.steps(s.batch, 1),
+        "img_shapes": [[(1, *s.grid[1:])] * s.grid[0]] * s.batch,
+        "img_mask": (torch.arange(s.text + slots, device=new.device) >= s.text).expand(s.batch, -1),
+    }
+
+
+def _z_image(new: Source, c: Any, s: Sizes) -> Inputs:
+    """It takes lists, and pads each item itself."""
+    patch = (c.all_f_patch_size[0], c.all_patch_size[0], c.all_patch_size[0])
+    latent = new(s.batch, c.in_channels, *(n * size for n, size in zip(s.grid, patch, strict=True)))
+    texts = [text[keep] for text, keep in zip(new(s.batch, s.text, c.cap_feat_dim), new.mask(s), strict=True)]
+    return {"x": list(latent), "t": new.steps(s.batch, 1), "cap_feats": texts}
+
+
+def _krea2(new: Source, c: Any, s: Sizes) -> Inputs:
+    return {
+        "hidden_states": new(s.batch, s.tokens, c.in_channels),
+        "encoder_hidden_states": new(s.batch, s.text, c.num_text_layers, c.text_hidden_dim),
+        "encoder_attention_mask": new.mask(s) if s.padded else None,
+        "timestep": new.steps(s.batch, 1),
+        "position_ids": torch.cat([0 * new.positions(s.text, 1, 1), new.positions(*s.grid)]),
+    }
+
+
+def _hunyuan_latent(new: Source, c: Any, s: Sizes) -> Tensor:
+    frames, rows, columns = s.grid
+    return new(s.batch, c.in_channels, frames * c.patch_size_t, rows * c.patch_size, columns * c.patch_size)
+
+
+def _hunyuan_video_15(new: Source, c: Any, s: Sizes) -> Inputs:
+    """Beside the prompt, it takes the text to be drawn, and the 27 x 27 tokens of a picture."""
+    glyphs = replace(s, text=max(s.text // 4, 1), padded=False)
+    return {
+        "hidden_states": _hunyuan_latent(new, c, s),
+        "encoder_hidden_states": new(s.batch, s.text, c.text_embed_dim),
+        "encoder_attention_mask": new.mask(s),
+        "encoder_hidden_states_2": new(s.batch, glyphs.text, c.text_embed_2_dim),
+        "encoder_attention_mask_2": new.mask(glyphs),
+        "image_embeds": new(s.batch, min(729, s.tokens // s.grid[0]), c.image_embed_dim),
+        "timestep": new.steps(s.batch).to(new.dtype),
+    }
+
+
+def _hunyuan_video(new: Source, c: Any, s: Sizes) -> Inputs:
+    return {
+        "hidden_states": _hunyuan_latent(new, c, s),
         "encoder_hidden_states": new(s.batch, s.text, c.text_embed_dim),
         "encoder_attention_mask": new.mask(s),
         "pooled_projections": new(s.batch, c.pooled_projection_dim),
@@ -173,10 +227,15 @@ def _pixels(new: Source, c: Any, s: Sizes) -> Inputs:
 # diffusers' models by class, and transformers' by the name of their main input.
 INPUTS: dict[str, Callable[[Source, Any, Sizes], Inputs]] = {
     "WanTransformer3DModel": _wan,
+    "WanVACETransformer3DModel": _wan_vace,
     "FluxTransformer2DModel": _flux,
     "Flux2Transformer2DModel": _flux2,
     "QwenImageTransformer2DModel": _qwen_image,
+    "QwenImage21Transformer2DModel": _qwen_image_21,
+    "ZImageTransformer2DModel": _z_image,
+    "Krea2Transformer2DModel": _krea2,
     "HunyuanVideoTransformer3DModel": _hunyuan_video,
+    "HunyuanVideo15Transformer3DModel": _hunyuan_video_15,
     "LTXVideoTransformer3DModel": _ltx,
     "LTX2VideoTransformer3DModel": _ltx2,
     "MiniMaxH3Transformer3DModel": _minimax_h3,

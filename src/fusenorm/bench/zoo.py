@@ -39,14 +39,26 @@ DIFFUSION = [
     WAN_1_3B,
     _wan("Wan 14B", _480P, 40, 13824),
     _wan("Wan TI2V 5B", Sizes(grid=(31, 22, 40), per_token=True), 24, 14336, in_channels=48, out_channels=48),
+    _diffusers(
+        "Wan VACE 1.3B", "WanVACETransformer3DModel", _480P, num_attention_heads=12, ffn_dim=8960, vace_layers=[0, 2]
+    ),
     FLUX,
     _diffusers("Flux2", "Flux2Transformer2DModel", _1024, (1, 6)),
     _diffusers("Qwen-Image", "QwenImageTransformer2DModel", replace(_1024, text=128)),
     _diffusers("Qwen-Image-Edit", "QwenImageTransformer2DModel", Sizes(grid=(2, 64, 64), text=256), zero_cond_t=True),
+    _diffusers("Qwen-Image 2.1", "QwenImage21Transformer2DModel", replace(_1024, text=128)),
+    Example(
+        "Z-Image, 4 blocks",
+        "diffusers.ZImageTransformer2DModel",
+        {"n_layers": 4, "n_refiner_layers": 1},
+        replace(_1024, text=128),
+    ),
+    _diffusers("Krea 2", "Krea2Transformer2DModel", _1024),
     _diffusers("HunyuanVideo", "HunyuanVideoTransformer3DModel", _HUNYUAN, (2, 4)),
     _diffusers(
         "HunyuanVideo I2V", "HunyuanVideoTransformer3DModel", _HUNYUAN, (2, 4), image_condition_type="token_replace"
     ),
+    _diffusers("HunyuanVideo 1.5", "HunyuanVideo15Transformer3DModel", Sizes(grid=(13, 30, 53), text=256)),
     _diffusers("LTX", "LTXVideoTransformer3DModel", _LTX),
     _diffusers("LTX-2", "LTX2VideoTransformer3DModel", _LTX, rope_type="split"),
     _diffusers("MiniMax-H3", "MiniMaxH3Transformer3DModel", Sizes(grid=(16, 24, 42))),
