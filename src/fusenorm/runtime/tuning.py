@@ -112,15 +112,16 @@ def _read(file: Path) -> Tuned:
         content = json.loads(file.read_bytes())
         if content["format"] > FORMAT:
             raise NewerFormat(f"it has format {content['format']}, and this release reads {FORMAT}")
-        return {name: {key: _shape(**own[key]) for key in own} for name, own in content["devices"].items()}
+        return {name: {key: _shape(key, own[key]) for key in own} for name, own in content["devices"].items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (AttributeError, LookupError, RecursionError, TypeError) as error:
         raise ValueError(f"it is not laid out as a tuning file ({error!r})") from error
 
 
-def _shape(rows: Any, warps: Any) -> LaunchShape:
+def _shape(kernel: str, entry: Any) -> LaunchShape:
+    rows, warps = entry.get("rows"), entry.get("warps")
     for name, n, most in (("rows", rows, MOST_ROWS), ("warps", warps, MOST_WARPS)):
         if type(n) is not int or not 1 <= n <= most or n & (n - 1):
-            raise ValueError(f"{name} must be a power of two up to {most}, not {n!r}")
+            raise ValueError(f"{name} must be a power of two up to {most}, not {n!r}, for {kernel!r}")
     return LaunchShape(rows, warps)
