@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from . import ops
+from .dispatch.errors import OperandError
+from .dispatch.operands import needs_gradient
 from .norm import ModuleRMSNorm, Norm, as_run, result_dtype
 from .ops.row.functions import norm_modulate_as
 from .runtime.dynamo import autocasts
@@ -27,7 +29,7 @@ class LayerNorm(nn.LayerNorm):
         norm: Norm | str | None = _obstacle(self, input, input.is_cuda or not autocasts(input.device.type))
         if norm is None:
             norm = as_run(
-                Norm("layer", _flat(self.weight), _flat(self.bias), float(self.eps)), input, input.dtype, True
+                Norm("layer", _flat(self, "weight"), _flat(self, "bias"), float(self.eps)), input, input.dtype, True
             )
         if isinstance(norm, str):
             record_fallback("LayerNorm", norm)
@@ -47,7 +49,7 @@ class RMSNorm(nn.RMSNorm):
             record_fallback("RMSNorm", reason)
             return super().forward(x)
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
-        return _normalise(self, x, (Norm if fp32 else ModuleRMSNorm)("rms", _flat(self.weight), None, float(eps)))
+        return _normalise(self, x, (Norm if fp32 else ModuleRMSNorm)("rms", _flat(self, "weight"), None, float(eps)))
 
 
 def _obstacle(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, known: bool) -> str | None:
@@ -62,12 +64,21 @@ def _obstacle(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, known: bool) -> str 
 
 def _normalise(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, norm: Norm) -> Tensor:
     rank = len(module.normalized_shape)
+    widened = (norm.upcast and x.itemsize == 2) or (norm.weight is not None and norm.weight.dtype != x.dtype)
+    if (widened or (norm.kind == "rms" and not x.is_contiguous())) and needs_gradient(x):
+        x = x.clone()  # PyTorch saves a copy here, so the caller is free to change x in place
     y = norm_modulate_as(result_dtype(norm, x.dtype), x.flatten(-rank), norm)
     return y if rank == 1 else y.view(x.shape)
 
 
-def _flat(parameter: Tensor | None) -> Tensor | None:
-    return parameter if parameter is None or parameter.ndim == 1 else parameter.flatten()
+def _flat(module: nn.LayerNorm | nn.RMSNorm, name: str) -> Tensor | None:
+    """A parameter as a vector. The operation checks the length of one that is a vector already."""
+    parameter: Tensor | None = getattr(module, name)
+    if parameter is None or parameter.ndim == 1 == len(module.normalized_shape):
+        return parameter
+    if list(parameter.shape) != (shape := list(module.normalized_shape)):
+        raise OperandError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {shape}")
+    return parameter.flatten()
 
 
 def _has_dtype(module: nn.RMSNorm, dtype: torch.dtype) -> bool:

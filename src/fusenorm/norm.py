@@ -10,10 +10,13 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .recognition.attributes import Reads
 from .recognition.modules import is_pytorchs, recognise
 from .runtime.dynamo import autocasts
+from .runtime.overrides import ROW_NORMS, override_among
+from .runtime.private import checkpointing, foreign_mode
 
 Kind = Literal["layer", "rms", "rms_unfused"]
 KINDS: tuple[Kind, ...] = ("layer", "rms", "rms_unfused")
@@ -146,6 +149,11 @@ def as_run(norm: Norm, x: Tensor, dtype: torch.dtype, is_layer_norm: bool) -> No
 
     The input is x, cast to `dtype`. `is_layer_norm` says that the module runs `nn.LayerNorm.forward`.
     """
+    # A mode or an override can tell the module's spelling from the `Norm`'s. A checkpoint's second pass has no mode.
+    if (reason := foreign_mode()) and (is_dynamo_compiling() or not checkpointing()):
+        return reason
+    if not is_dynamo_compiling() and (reason := override_among(ROW_NORMS[norm.kind])):
+        return reason
     if norm.kind == "rms_unfused" or norm.upcast:
         return norm  # autocast widens some operations, but these are fp32 already
     mixed = any(t is not None and t.dtype != dtype for t in (norm.weight, norm.bias))

@@ -57,9 +57,10 @@ def test_a_vectorised_jacobian():
     assert calls[0].path == "kernel"
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("x", ["changed in place", "an inference tensor"])
-def test_a_patched_norm_allows_what_its_fp32_copy_allows(x):
-    module, values = LlamaRMSNorm(64).to(DEVICE, BF16), rand(2, 64)
+def test_a_patched_norm_allows_what_its_stock_code_allows(x, dtype):
+    module, values = LlamaRMSNorm(64).to(DEVICE, dtype), rand(2, 64, dtype=dtype)
 
     def step():
         with torch.inference_mode(x == "an inference tensor"):
@@ -74,6 +75,52 @@ def test_a_patched_norm_allows_what_its_fp32_copy_allows(x):
     with fusenorm.trace() as calls:
         torch.testing.assert_close(step(), want, rtol=0.03, atol=0.03)
     assert calls[0].path == "kernel"
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms_unfused"])
+def test_a_stream_that_needs_no_gradient_may_be_changed_in_place(kind):
+    values, scale = rand(2, 64, dtype=FP32), rand(64, dtype=FP32).requires_grad_()
+
+    def gradient(ops):
+        h = values.clone()
+        h += ops.norm_modulate(h, Norm(kind), scale=scale)
+        return torch.autograd.grad(h.square().sum(), scale)
+
+    with fusenorm.trace() as calls:
+        torch.testing.assert_close(gradient(fusenorm), gradient(reference), **LOOSE)
+    assert calls[0].path == "kernel"
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_the_input_of_a_module_that_widens_it_may_be_changed_in_place():
+    x = rand(2, 64).requires_grad_()
+
+    def gradient(package):
+        h = x * 1
+        h += package.RMSNorm(64, device=DEVICE)(h)
+        return torch.autograd.grad(h.float().square().sum(), x)
+
+    with fusenorm.trace() as calls:
+        torch.testing.assert_close(gradient(fusenorm.nn), gradient(torch.nn), rtol=0.03, atol=0.03)
+    assert calls[0].path == "kernel"
+
+
+def test_a_checkpoint_does_not_hide_a_change_to_a_saved_input():
+    x = rand(2, 64).requires_grad_()
+
+    def block(ops, in_place, x):
+        h = (x * 1).add_(1)
+        y = ops.norm_modulate(h, Norm("rms_unfused", upcast=True))
+        return (h.add_(y) if in_place else h + y).float().square().sum()
+
+    def gradient(*options):
+        return torch.autograd.grad(checkpoint(block, *options, x, use_reentrant=False), x)
+
+    with fusenorm.trace() as calls:
+        torch.testing.assert_close(gradient(fusenorm, False), gradient(reference, True), rtol=0.03, atol=0.03)
+    assert calls[0].path == "kernel"
+    with pytest.raises(RuntimeError, match=r"shape \[2, 64\] .* modified by an inplace operation"):
+        gradient(fusenorm, True)
 
 
 def test_frozen_tables_may_be_inference_tensors():

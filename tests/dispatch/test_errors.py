@@ -137,3 +137,44 @@ def test_patch_needs_a_model():
 def test_operands_on_the_cpu_and_the_gpu():
     with pytest.raises(ValueError, match="residual is on cpu, but x is on cuda:0"):
         gated_add(rand(8).cpu(), rand(8))
+
+
+def with_parameter(module, name, value):
+    setattr(module, name, torch.nn.Parameter(value))
+    return module
+
+
+MISTAKES = {
+    "a short weight": lambda nn: with_parameter(nn.LayerNorm(8), "weight", torch.ones(4))(torch.ones(2, 8)),
+    "a flat weight": lambda nn: with_parameter(nn.RMSNorm((2, 4)), "weight", torch.ones(8))(torch.ones(2, 4)),
+    "a turned bias": lambda nn: with_parameter(nn.LayerNorm((2, 4)), "bias", torch.ones(4, 2))(torch.ones(2, 4)),
+    "a weight of two dimensions": lambda nn: with_parameter(nn.RMSNorm(8), "weight", torch.ones(2, 8))(torch.ones(8)),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_modules_error_is_caught_as_pytorchs_or_as_a_value_error(name):
+    with pytest.raises(RuntimeError):
+        MISTAKES[name](torch.nn)
+    with pytest.raises(RuntimeError, match=r"(weight|bias) has shape") as caught:
+        MISTAKES[name](fusenorm.nn)
+    assert isinstance(caught.value, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("call", "documented"),
+    [
+        (lambda ops: ops.gated_add(rand(2, 8), rand(2, 4)), ValueError),
+        (lambda ops: ops.gated_add(rand(2, 8), rand(2, 8).to("meta")), ValueError),
+        (lambda ops: ops.norm_modulate(rand(2, 8).long(), Norm("layer")), TypeError),
+        (lambda ops: ops.group_norm(rand(2, 6, 4), 4), ValueError),
+        (lambda ops: ops.weight_norm(rand(2, 8), rand(2), 2), ValueError),
+    ],
+)
+def test_an_operations_error_is_caught_as_its_twins_too(call, documented):
+    with pytest.raises(documented) as caught:
+        call(fusenorm)
+    twins = (RuntimeError, IndexError) if "dim=" in str(caught.value) else (RuntimeError,)
+    with pytest.raises(twins):
+        call(fusenorm.reference)
+    assert all(isinstance(caught.value, kind) for kind in twins)

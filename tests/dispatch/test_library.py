@@ -78,6 +78,8 @@ ALL = CASES | WITHOUT_BACKWARD_KERNELS
 class Spy(TorchDispatchMode):
     """Keeps the arguments of each call of an operator of fusenorm's."""
 
+    _fusenorm_passive = True
+
     def __init__(self):
         super().__init__()
         self.calls = []

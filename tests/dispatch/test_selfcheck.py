@@ -1,14 +1,21 @@
 """The self-check. On the interpreter, where it is normally off, it is turned on against the written-down orders."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FP32, GPU, KINDS, affine, assert_same_bits, check, rand
+from support import BF16, DEVICE, FP16, FP32, GPU, KINDS, affine, assert_same_bits, check, rand
 
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.dispatch import exactness, selfcheck
+from fusenorm.eager import aten
+from fusenorm.ops.row import trial
+from fusenorm.ops.weight import trial as weight_trial
 from fusenorm.runtime import device
+
+DRAWN = trial._DRAWN_ELEMENTS
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +24,7 @@ def checking(fresh, monkeypatch):
         for module in (exactness, selfcheck):
             monkeypatch.setattr(module, "facts", lambda _: device.Facts())
         monkeypatch.setattr(exactness, "compiled_for", lambda *args: None)
+        monkeypatch.setattr(trial, "_DRAWN_ELEMENTS", 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -25,7 +33,7 @@ def test_it_passes_once_per_order_and_leaves_the_global_generator_alone(kind):
     states = torch.get_rng_state(), torch.cuda.get_rng_state() if GPU else torch.empty(0)
     for x in inputs:
         check("norm_modulate", x, Norm(kind))
-    assert list(selfcheck._verdicts.values()) == [True]
+    assert list(selfcheck._verdicts.values()) == [True] * 3  # the order, and two classes of row counts
     assert torch.equal(states[0], torch.get_rng_state())
     assert not GPU or torch.equal(states[1], torch.cuda.get_rng_state())
 
@@ -33,26 +41,25 @@ def test_it_passes_once_per_order_and_leaves_the_global_generator_alone(kind):
 def test_each_few_row_order_is_checked():
     for rows in (1, 2, 3, 16):
         check("norm_modulate", rand(rows, 64), Norm("rms_unfused"))
-    assert list(selfcheck._verdicts.values()) == [True] * 3
+    assert list(selfcheck._verdicts.values()) == [True] * 4  # the last also for its class of row counts
+
+
+def sum_in_another_order(monkeypatch, where=lambda x: True):
+    """As a new release of PyTorch might: the same sums, with the columns one place further on."""
+    call = Norm.__call__
+
+    def rolled(norm, x):
+        if not where(x.float() if norm.upcast else x):
+            return call(norm, x)
+        weight, bias = (t if t is None else t.roll(1, -1) for t in (norm.weight, norm.bias))
+        return call(replace(norm, weight=weight, bias=bias), x.roll(1, -1)).roll(-1, -1)
+
+    monkeypatch.setattr(Norm, "__call__", rolled)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_another_order_in_pytorch_leads_to_the_split_path(kind, monkeypatch):
-    """The same sums, with the columns one place further on."""
-    layer_norm, rms_norm, mean = F.layer_norm, F.rms_norm, torch.Tensor.mean
-
-    def rolled(norm):
-        def function(x, shape, *rest):
-            rest = [a.roll(1, -1) if isinstance(a, torch.Tensor) else a for a in rest]
-            with monkeypatch.context() as original:
-                original.setattr(F, norm.__name__, norm)
-                return norm(x.roll(1, -1), shape, *rest).roll(-1, -1)
-
-        return function
-
-    monkeypatch.setattr(F, "layer_norm", rolled(layer_norm))
-    monkeypatch.setattr(F, "rms_norm", rolled(rms_norm))
-    monkeypatch.setattr(torch.Tensor, "mean", lambda x, *args, **kwargs: mean(x.roll(1, -1), *args, **kwargs))
+    sum_in_another_order(monkeypatch)
     x, norm = rand(2, 16, 128, dtype=FP32), affine(kind, 128, FP32)
     with pytest.warns(UserWarning, match=f"{kind} at width 128 differs"):
         check("add_norm_modulate", x, x, norm, scale=x, path="split")
@@ -60,6 +67,47 @@ def test_another_order_in_pytorch_leads_to_the_split_path(kind, monkeypatch):
     with fusenorm.trace() as calls:
         fusenorm.norm_modulate(x, norm)
     assert calls[0].reason == f"the self-check of {kind} at width 128 failed"
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("rms", BF16), ("layer", FP16)], ids=str)
+def test_so_does_another_order_for_one_dtype(kind, dtype, monkeypatch):
+    monkeypatch.setattr(trial, "_DRAWN_ELEMENTS", DRAWN if GPU or dtype == BF16 else DRAWN // 8)
+    sum_in_another_order(monkeypatch, lambda x: x.dtype == dtype)
+    with pytest.warns(UserWarning, match=f"{kind} at width 128 for 32 to 64 rows of {dtype} differs"):
+        check("norm_modulate", rand(32, 128, dtype=dtype), affine(kind, 128, dtype), path="split")
+    check("norm_modulate", rand(32, 128, dtype=FP32), affine(kind, 128, FP32))
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("layer", 3), ("rms_unfused", 300)])
+def test_so_does_another_order_for_some_row_counts(kind, rows, monkeypatch):
+    sum_in_another_order(monkeypatch, lambda x: len(x) < 4 or len(x) >= 300)
+    with pytest.warns(UserWarning, match="rows of torch.float32 differs"):
+        check("norm_modulate", rand(rows, 128, dtype=FP32), Norm(kind), path="split")
+    check("norm_modulate", rand(16, 128, dtype=FP32), Norm(kind))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_weight_norm_is_tried_in_the_calls_dtype_and_size(dim, monkeypatch):
+    interface = aten.weight_norm_interface
+
+    def otherwise_for_large_bf16(v, g, dim):
+        w, norms = interface(v, g, dim)
+        return w, norms.nextafter(2 * norms) if v.dtype == BF16 and v.numel() > 64 else norms
+
+    monkeypatch.setattr(aten, "weight_norm_interface", otherwise_for_large_bf16)
+    monkeypatch.setattr(weight_trial, "_SIZES", weight_trial._SIZES if GPU else (4, 8))
+    shape = (1, -1) if dim else (-1, 1)
+    check("weight_norm", rand(8, 8), rand(8).view(shape), dim)
+    with pytest.warns(UserWarning, match="weight norm of the .* dimension differs"):
+        check("weight_norm", rand(16, 16), rand(16).view(shape), dim, path="torch")
+
+
+def test_a_verdict_lapses_when_an_operator_is_overridden(monkeypatch):
+    here, trials = rand(1).device, []
+    counted = selfcheck.Check("counted", "a count", lambda random: trials.append(1) or len(trials))
+    assert [exactness.require(counted, here).verdict for _ in range(2)] == [1, 1]
+    monkeypatch.setattr(F, "gelu", lambda x: x)
+    assert exactness.require(counted, here).verdict == 2
 
 
 def test_another_rope_arithmetic_in_pytorch_leads_to_the_torch_path(monkeypatch):

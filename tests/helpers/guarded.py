@@ -15,6 +15,8 @@ _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 class Guards(TorchFunctionMode):
     """Hands out guarded tensors. Within `with`, what PyTorch allocates uninitialised is guarded too."""
 
+    _fusenorm_passive = True  # the kernels stay on
+
     def __init__(self):
         super().__init__()
         self._buffers = []  # (all the bytes, the tensor among them, what the bytes were or None if it may be written)

@@ -75,6 +75,8 @@ def operands(device):
 class Recorder(TorchDispatchMode):
     """Keeps each call of an operator of fusenorm's: its name, its text, its tensors, and what it returns and writes."""
 
+    _fusenorm_passive = True  # the kernels stay on
+
     def __init__(self):
         super().__init__()
         self.calls = []

@@ -3,6 +3,7 @@
 import contextlib
 
 import torch
+from written_orders import CudaArithmetic
 
 import fusenorm
 from fusenorm import Norm, reference
@@ -15,6 +16,8 @@ DTYPES = [BF16, FP16, FP32]
 KINDS = ["layer", "rms", "rms_unfused"]
 WIDTHS = [64, 72, 128, 576, 1152, 1536, 2240, 3072, 5120, 5376, 7168, 16384]
 TOKENS = 1031 if GPU else 3  # the interpreter takes tens of milliseconds per row
+
+CudaArithmetic._fusenorm_passive = True  # it stands for PyTorch's own kernels, so fusenorm's stay on
 
 
 def rand(*shape, dtype=BF16):
@@ -51,11 +54,7 @@ def is_operation(call):
 
 def cuda_arithmetic():
     """On a CPU, give PyTorch the summation orders that it has on a GPU."""
-    if GPU:
-        return contextlib.nullcontext()
-    from written_orders import CudaArithmetic
-
-    return CudaArithmetic()
+    return contextlib.nullcontext() if GPU else CudaArithmetic()
 
 
 def assert_same_bits(got, want):

@@ -117,13 +117,16 @@ def test_every_private_name_of_the_hot_path_is_found():
     ("owner", "name"),
     [
         ("torch:_C", "_len_torch_dispatch_stack"),
+        ("torch:_C", "_get_dispatch_stack_at"),
+        ("torch:_C", "_is_torch_function_mode_enabled"),
+        ("torch:_C", "_get_function_stack_at"),
         ("torch:_C", "_are_functorch_transforms_active"),
         ("torch.autograd.forward_ad", "_current_level"),
     ],
 )
 def test_where_modes_cannot_be_seen_operations_take_the_torch_path(owner, name, monkeypatch):
     copy = private_without(owner, name, monkeypatch)
-    for question in ("interference", "needs_plain_operations"):
+    for question in ("interception", "transformed", "foreign_mode"):
         monkeypatch.setattr(core, question, getattr(copy, question))
     check("gated_add", x := rand(2, 8), x, path="torch")
     assert "cannot tell" in copy.interference()

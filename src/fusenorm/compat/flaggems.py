@@ -1,13 +1,19 @@
-"""FlagGems' weight norm, which mirrors `aten::_weight_norm_interface` and its backward."""
+"""FlagGems' weight norm, which mirrors `aten::_weight_norm_interface` and its backward.
+
+Both functions may be registered over those operators, as FlagGems registers its own.
+"""
 
 from __future__ import annotations
 
 from torch import Tensor
 
+from ..eager import aten
 from ..ops.weight import functions as weight
 from ..ops.weight.operands import WeightOperands, WeightOptions, check_weight
 
 __all__ = ["weight_norm_interface", "weight_norm_interface_backward"]
+
+aten.remember_kernels()
 
 
 def weight_norm_interface(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
@@ -18,6 +24,8 @@ def weight_norm_interface(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, T
         g: `v.shape[dim]` elements, in any shape.
         dim: The dimension that is kept. A negative one counts from the end.
     """
+    if aten.is_calling():
+        return aten.call_displaced(aten.FORWARD, v, g, dim)
     kept, middle = _kept(WeightOptions("weight_norm_interface", dim), WeightOperands(v, g))
     if not middle:
         return weight.weight_norm_interface(v, g, kept)
@@ -29,6 +37,8 @@ def weight_norm_interface_backward(
     w_grad: Tensor, saved_v: Tensor, saved_g: Tensor, saved_norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
     """The gradients of v and g, given that of the first result of `weight_norm_interface` and its second."""
+    if aten.is_calling():
+        return aten.call_displaced(aten.BACKWARD, w_grad, saved_v, saved_g, saved_norms, dim)
     operands = WeightOperands(saved_v, saved_g, w_grad, saved_norms)
     kept, middle = _kept(WeightOptions("weight_norm_backward", dim), operands)
     if not middle:

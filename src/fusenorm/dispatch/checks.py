@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.layout import Shape
+from .errors import OperandError, OperandTypeError
 from .operands import Operands, Roles, present
 
 
@@ -31,12 +32,12 @@ def check_tensors(
     for name, t in tensors.items():
         if name in integers:
             if t.is_floating_point() or t.is_complex():
-                raise TypeError(f"{op}: {name} must be an integer or bool tensor, not {t.dtype}")
+                raise OperandTypeError(f"{op}: {name} must be an integer or bool tensor, not {t.dtype}")
         elif not t.is_floating_point():
-            raise TypeError(f"{op}: {name} must be a floating-point tensor, not {t.dtype}")
+            raise OperandTypeError(f"{op}: {name} must be a floating-point tensor, not {t.dtype}")
         host_scalar = t.ndim == 0 and t.device.type == "cpu" and name not in outputs  # PyTorch takes these anywhere
         if t.device != device and not host_scalar:
-            raise ValueError(f"{op}: {name} is on {t.device}, but {leader} is on {device}")
+            raise OperandError(f"{op}: {name} is on {t.device}, but {leader} is on {device}")
 
 
 def broadcast_shape(op: str, name: str, shape: Sequence[int], other_name: str, other: Sequence[int]) -> Shape:
@@ -44,7 +45,7 @@ def broadcast_shape(op: str, name: str, shape: Sequence[int], other_name: str, o
     result = []
     for a, b in zip(*((1,) * (rank - len(s)) + tuple(s) for s in (shape, other))):  # noqa: B905
         if a != b and a != 1 and b != 1:
-            raise ValueError(
+            raise OperandError(
                 f"{op}: {name} of shape {list(shape)} does not broadcast with {other_name} of shape {list(other)}"
             )
         result.append(b if a == 1 else a)
@@ -53,13 +54,13 @@ def broadcast_shape(op: str, name: str, shape: Sequence[int], other_name: str, o
 
 def check_fits(op: str, name: str, shape: Sequence[int], target_name: str, target: Shape) -> None:
     if broadcast_shape(op, name, shape, target_name, target) != target:
-        raise ValueError(f"{op}: {name} of shape {list(shape)} does not fit {target_name} of shape {list(target)}")
+        raise OperandError(f"{op}: {name} of shape {list(shape)} does not fit {target_name} of shape {list(target)}")
 
 
 def check_output(op: str, name: str, out: Tensor | None, shape: Shape, dtype: torch.dtype) -> None:
     if out is None:
         return
     if tuple(out.shape) != shape:
-        raise ValueError(f"{op}: {name} has shape {list(out.shape)}, but the result has shape {list(shape)}")
+        raise OperandError(f"{op}: {name} has shape {list(out.shape)}, but the result has shape {list(shape)}")
     if out.dtype != dtype:
-        raise TypeError(f"{op}: {name} is {out.dtype}, but the result is {dtype}")
+        raise OperandTypeError(f"{op}: {name} is {out.dtype}, but the result is {dtype}")

@@ -1,7 +1,7 @@
 """The path of every call. Checks and choices are made once per signature, and kept as a `Plan`.
 
-A signature holds everything but the addresses: options, shapes, strides, dtypes, devices and alignment.
-`dispatch` runs on every call, so it is written for speed.
+A signature holds everything but the addresses: options, shapes, strides, dtypes, devices and alignment, and which of
+PyTorch's operators are overridden. `dispatch` runs on every call, so it is written for speed.
 """
 
 from __future__ import annotations
@@ -17,13 +17,15 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..runtime.cache import remember
 from ..runtime.device import DTYPES, facts
 from ..runtime.launch import CompileFailure
-from ..runtime.private import STAND_INS, interference, needs_plain_operations, switched_off
+from ..runtime.overrides import ARITHMETIC, overridden, override_among
+from ..runtime.private import STAND_INS, checkpointing, foreign_mode, interception, switched_off, transformed
 from ..runtime.trace import Call, listeners, record, record_fallback
 from .autograd import recorded
 from .operands import Operands, Roles, present
 from .operation import OPERATIONS, Operation, Plan
 from .operator_call import call_text, through_operator
 from .outputs import OutputGuard
+from .saving import unseen_by_checkpoint
 from .selfcheck import Postponed
 from .sharded import has_dtensor, run_sharded
 from .steps import torch_plan
@@ -51,9 +53,9 @@ def dispatch(
         traced: False if this is a step of another call, which `trace` has already heard of.
         inside: True when a `torch.library` operator makes the call, so that it must not become one again.
     """
-    if not inside and (is_compiling() or interference()):
+    if not inside and (is_compiling() or interception()):
         return _unplanned(operation, options, tensors, None)
-    key: tuple[Any, ...] = options, is_grad_enabled()
+    key: tuple[Any, ...] = options, is_grad_enabled(), overridden()
     addresses, slot, plain, reason = [], 0, True, None
     try:
         for t in tensors:
@@ -106,6 +108,7 @@ def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
     checked, roles = operation.check(options, operands), operation.roles
     gradient = _gradient(options.op, roles, operands)
     reason = (None if operation.backward else gradient) or _obstacle(roles, operands)
+    reason = reason or _override(operation, options, bool(gradient))
     guard = OutputGuard.of(options.op, roles, operands)
     try:
         reason = reason or _failed_device_check(roles.leader(operands).device)
@@ -130,16 +133,28 @@ def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[A
         operation.check(options, operands)
         _gradient(options.op, roles, operands)
         return run_sharded(dispatch, operation, options, operands)
-    reason = switched_off() or needs_plain_operations() or reason or _foreign(roles, operands)
+    reason, fused_backward = switched_off() or transformed() or reason or _foreign(roles, operands), False
     if reason is None and not is_compiling() and all(type(t) in _PLAIN for _, t in present(operands)):
-        # Checkpointing may run one pass under a dispatch mode and the other without. Both must save the same tensors.
+        # Checkpointing may run one pass under a mode and the other without. Both must save the same tensors.
         operation.check(options, operands)
         if gradient := _gradient(options.op, roles, operands):
             reason = _obstacle(roles, operands) if operation.has_backward(options, operands) else gradient
-    if reason is None and (text := call_text(operation, options, operands)) is not None:
-        _gradient(options.op, roles, operands)
+            fused_backward = not (reason := reason or _override(operation, options, True))
+    if reason or (text := call_text(operation, options, operands)) is None:
+        return in_pytorch(operation, options, operands, reason or foreign_mode() or "no operator can carry this call")
+    _gradient(options.op, roles, operands)
+    if (mode := foreign_mode()) is None:
         return through_operator(text, operation, options, operands)
-    return in_pytorch(operation, options, operands, reason or "no operator can carry this call")
+    if not (fused_backward and checkpointing()):
+        return in_pytorch(operation, options, operands, mode)
+    with unseen_by_checkpoint():
+        results = in_pytorch(operation, options, operands, mode)
+    through_operator(text, operation, options, operands)  # only to save what the checkpoint's other pass may
+    return results
+
+
+def _override(operation: Operation, options: Any, gradient: bool) -> str | None:
+    return override_among(ARITHMETIC | operation.replaces(options, gradient))
 
 
 def _failed_device_check(device: torch.device) -> str | None:

@@ -15,6 +15,8 @@ from ..eager.orders import NoKernelOrder, NormInput, is_misaligned, order_of
 from ..kernels.spec import Formula
 from ..norm import FUSABLE, Kind, ModuleRMSNorm, NarrowedNorm, Norm, RoundedNorm, width_of
 from ..runtime.layout import Shape
+from ..runtime.overrides import ROW_NORMS, override_among
+from .errors import OperandError
 
 NORM_NAMES = {"weight": "norm.weight", "bias": "norm.bias"}  # for `Roles.names`
 
@@ -60,24 +62,38 @@ def norm_of(options: Any, operands: NormOperands) -> Norm | None:
     return None if options.norm is None else NormOptions(*options.norm).with_tensors(operands)
 
 
+def differentiated_norm(options: Any, gradient: bool) -> frozenset[str]:
+    """For `Operation.replaces`. The "split" path calls an overridden norm, but its backward would not follow that."""
+    return ROW_NORMS[NormOptions(*options.norm).kind] if gradient and options.norm else frozenset()
+
+
 def check_norm(op: str, norm: NormOptions, operands: NormOperands, shape: Shape) -> None:
     if not shape:
-        raise ValueError(f"{op}: x has no dimension to normalise")
+        raise OperandError(f"{op}: x has no dimension to normalise")
     if norm.module_width is not None and norm.module_width != shape[-1]:
-        raise ValueError(f"{op}: norm is a module of width {norm.module_width}, but x has shape {list(shape)}")
+        raise OperandError(f"{op}: norm is a module of width {norm.module_width}, but x has shape {list(shape)}")
     if norm.kind == "rms_unfused":
         return  # its weight and bias broadcast like any other operand
     for field in ("weight", "bias"):
         t = getattr(operands, field)
         if t is not None and tuple(t.shape) != shape[-1:]:
-            raise ValueError(
+            raise OperandError(
                 f"{op}: norm.{field} has shape {list(t.shape)}, but x of shape {list(shape)} needs [{shape[-1]}]"
             )
+
+
+def eager_dtype(options: Any, operands: NormOperands, dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which PyTorch's own norm would get a stream of this dtype."""
+    norm = NormOptions(*options.norm)
+    mixed = any(t is not None and t.dtype != dtype for t in (operands.weight, operands.bias))
+    return torch.float32 if mixed or norm.upcast or norm.kind == "rms_unfused" else dtype
 
 
 def formula_of(options: NormOptions, operands: NormOperands, seen: NormInput) -> Formula:
     """How the kernel reproduces a norm. Raises `NoKernelOrder` if it cannot."""
     norm, x, width = options.with_tensors(operands), seen.sources[0], seen.shape[-1]
+    if reason := override_among(ROW_NORMS[norm.kind]):
+        raise NoKernelOrder(reason)
     if options.autocast:
         raise NoKernelOrder("under autocast, nn.RMSNorm returns fp32 in some releases of PyTorch")
     parameters = [t for t in (norm.weight, norm.bias) if t is not None]

@@ -71,6 +71,8 @@ class Operation:
         tiebreak: Takes the options. It tells apart those that compare equal but need different plans, such as 0.0 and
             -0.0, and gives None for any others.
         device_check: A self-check that the kernels of every operation depend on. It gives why a device fails, or None.
+        replaces: Takes the options, and whether a gradient is needed. Gives the ATen operators, beyond plain
+            arithmetic, that its kernels stand in for. While one is overridden, the call takes the "torch" path.
     """
 
     name: str
@@ -86,6 +88,7 @@ class Operation:
     outputs: Callable[[Any], tuple[str, ...]] | None = None
     tiebreak: Callable[[Any], Hashable] = lambda options: None
     device_check: Callable[[torch.device], str | None] | None = None
+    replaces: Callable[[Any, bool], frozenset[str]] = lambda options, gradient: frozenset()
 
     def __post_init__(self) -> None:
         if OPERATIONS.setdefault(self.name, self) is not self:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.private import example_of
+from .errors import OperandError
 from .operands import Operands, Roles, present, slots_of
 from .overlap import Footprint, overlap, overlaps_itself
 
@@ -39,7 +39,7 @@ class OutputGuard:
             out = given.pop(field)
             written = Footprint.of(out)
             if overlaps_itself(written):
-                raise ValueError(
+                raise OperandError(
                     f"{op}: {field} overlaps itself: shape {list(out.shape)}, strides {list(out.stride())}"
                 )
             for name, t in given.items():
@@ -59,10 +59,14 @@ class OutputGuard:
     def check_once(op: str, roles: Roles, operands: Operands) -> None:
         """For a call with no signature, whose tensors may have no address."""
         if all(type(t) in (Tensor, nn.Parameter) for _, t in present(operands)):
-            with contextlib.suppress(RuntimeError):
+            try:
                 addresses = [t.data_ptr() for _, t in present(operands)]
                 if guard := OutputGuard.of(op, roles, operands):
                     guard.protect([*operands], addresses)
+            except OperandError:
+                raise
+            except RuntimeError:
+                return
 
     @staticmethod
     def check_fake(op: str, roles: Roles, operands: Any) -> None:
@@ -87,7 +91,7 @@ class OutputGuard:
         """Raise on an overlap. If an output is an input that is not `read_first`, return operands with a copy of it."""
         for field, slot in self._outputs:
             if tensors[slot].is_inference() and not torch.is_inference_mode_enabled():
-                raise ValueError(f"{self._op}: {field} is an inference tensor, and inference mode is off")
+                raise OperandError(f"{self._op}: {field} is an inference tensor, and inference mode is off")
         copied = None
         for pair in self._pairs:
             distance = addresses[pair.other] - addresses[pair.output]
@@ -99,5 +103,5 @@ class OutputGuard:
                     copied = copied or list(tensors)
                     copied[self._slots[pair.other]] = tensors[self._slots[pair.other]].clone()
             elif overlap(written, read, distance):
-                raise ValueError(pair.error)
+                raise OperandError(pair.error)
         return copied

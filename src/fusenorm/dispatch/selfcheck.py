@@ -17,11 +17,13 @@ from torch import Tensor
 
 from ..runtime.device import capturing, facts
 from ..runtime.launch import Launch, launcher_of
+from ..runtime.overrides import overridden
 from ..runtime.tuning import trying
 from .operands import Operands, present, slots_of
 
-_locks: dict[tuple[torch.device, Hashable], threading.Lock] = {}
-_verdicts: dict[tuple[torch.device, Hashable], Hashable] = {}
+_Key = tuple[torch.device, Hashable, frozenset[str]]  # a verdict lapses when an operator is overridden or restored
+_locks: dict[_Key, threading.Lock] = {}
+_verdicts: dict[_Key, Hashable] = {}
 
 
 class Postponed(Exception):
@@ -63,7 +65,7 @@ def verdict_of(check: Check, device: torch.device) -> Any:
     """The first call for a device runs the trial, and warns if it fails. Raises `Postponed` if it cannot run now."""
     if facts(device).interpreted:
         return check.assumed
-    key = device, check.key
+    key = device, check.key, overridden()
     with _locks.setdefault(key, threading.Lock()):
         if key not in _verdicts:
             if capturing(device):

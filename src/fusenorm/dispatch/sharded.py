@@ -16,10 +16,12 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from ..runtime.layout import Shape
+from ..runtime.private import transformed
 from .dimensions import Dimensions
 from .operands import Operands, Roles, needs_gradient, present
 from .operation import Operation
 from .outputs import OutputGuard
+from .saving import watching_wrappers
 
 
 class _Cut(NamedTuple):
@@ -43,6 +45,17 @@ def has_dtensor(tensors: Sequence[Any]) -> bool:
 
 def run_sharded(dispatch: Callable[..., Any], operation: Operation, options: Any, operands: Any) -> Any:
     """Call `dispatch` on this rank's parts, and wrap the results. The global operands have passed their checks."""
+    if is_compiling() or transformed() or not needs_gradient(*operands):
+        return _run_on_parts(dispatch, operation, options, operands)
+    with watching_wrappers() as watch:  # a write to a DTensor does not change the version of its part
+        returned = _run_on_parts(dispatch, operation, options, operands)
+    for t in (*operands, *(returned if isinstance(returned, tuple) else [returned])):
+        if has_dtensor([t]):
+            watch(t, _own(t))
+    return returned
+
+
+def _run_on_parts(dispatch: Callable[..., Any], operation: Operation, options: Any, operands: Any) -> Any:
     if operation.dimensions is None:
         raise TypeError(f"{options.op}: its operands cannot be DTensors")
     roles = operation.roles

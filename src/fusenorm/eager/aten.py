@@ -5,10 +5,22 @@ If one is gone, its formula stands in. The kernel's sums differ from that, so th
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor
+
+FORWARD, BACKWARD = "_weight_norm_interface", "_weight_norm_interface_backward"
+_displaced: dict[tuple[str, str], Any] = {}  # by operator and dispatch key
+
+
+class _Thread(threading.local):
+    in_operator = False
+
+
+_thread = _Thread()
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
@@ -21,8 +33,8 @@ def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
 
 def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """(w, norms), for the first or last dimension. The operator ignores strides, so it gets contiguous tensors."""
-    if hasattr(torch, "_weight_norm_interface"):
-        w, norms = torch._weight_norm_interface(v.contiguous(), _kept(g, v, dim).contiguous(), dim)
+    if hasattr(torch, FORWARD):
+        w, norms = _call(torch._weight_norm_interface, v.contiguous(), _kept(g, v, dim).contiguous(), dim)
     else:
         w, norms = _formula(v.contiguous(), _kept(g, v, dim))
     return w, norms.view(g.shape)
@@ -31,9 +43,43 @@ def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tenso
 def weight_norm_backward(w_grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """The gradients of v and g, for the first or last dimension."""
     operands = w_grad, v, _kept(g, v, dim), _kept(norms, v, dim)
-    operator: Any = getattr(torch.ops.aten, "_weight_norm_interface_backward", _backward_formula)
-    v_grad, g_grad = operator(*(t.contiguous() for t in operands), dim)
+    operator: Any = getattr(torch.ops.aten, BACKWARD, _backward_formula)
+    v_grad, g_grad = _call(operator, *(t.contiguous() for t in operands), dim)
     return v_grad, g_grad.view(g.shape)
+
+
+def remember_kernels() -> None:
+    """Keep hold of the operators' present kernels, before fusenorm's own functions can be registered over them."""
+    for name in (FORWARD, BACKWARD):
+        for key in ("CPU", "CUDA"):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                _displaced[name, key] = torch.library.get_kernel(f"aten::{name}", key)
+
+
+def is_calling() -> bool:
+    """Whether this thread is in a call from here. If so, an override that is fusenorm's must `call_displaced`."""
+    return not torch.compiler.is_dynamo_compiling() and _thread.in_operator
+
+
+def call_displaced(name: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """What an operator gave before it was overridden."""
+    key = arguments[0].device.type.upper()
+    if (kernel := _displaced.get((name, key))) is None:
+        return _formula(*arguments[:2]) if name == FORWARD else _backward_formula(*arguments)
+    results: tuple[Tensor, Tensor] = kernel.call_boxed(
+        torch.DispatchKeySet(getattr(torch.DispatchKey, key)), *arguments
+    )
+    return results
+
+
+def _call(operator: Any, *arguments: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return operator(*arguments)
+    was_in, _thread.in_operator = _thread.in_operator, True
+    try:
+        return operator(*arguments)
+    finally:
+        _thread.in_operator = was_in
 
 
 def _formula(v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ If a name is gone, the public one takes over. If there is none, every operation 
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import pkgutil
 import sys
@@ -17,6 +18,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .dynamo import constant
+from .overrides import REARRANGED, overridden, override_among
 
 
 def _find(name: str) -> Any:
@@ -39,13 +41,19 @@ without_function_modes = _find("torch:_C.DisableTorchFunction") or contextlib.nu
 
 _jit_tracing = _find("torch:_C._is_tracing") or _find("torch:jit.is_tracing") or (lambda: False)
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")
+_dispatch_mode_at = _find("torch:_C._get_dispatch_stack_at")
+_any_function_mode = _find("torch:_C._is_torch_function_mode_enabled")
+_function_modes = _find("torch:_C._len_torch_function_stack")
+_function_mode_at = _find("torch:_C._get_function_stack_at")
 _transforms = _find("torch:_C._are_functorch_transforms_active")
 _has_no_data = _find("torch:Tensor._is_zerotensor") or (
     lambda t: type(t) is torch.Tensor and not t.untyped_storage().data_ptr()
 )
 _TRANSFORMED = "a torch.func transform or forward-mode differentiation is active"
-if not (_dispatch_modes and _transforms and hasattr(forward_ad, "_current_level")):
-    _dispatch_modes, _transforms = (lambda: 0), (lambda: True)
+_MODES = _dispatch_modes, _dispatch_mode_at, _any_function_mode, _function_modes, _function_mode_at
+if not (all(_MODES) and _transforms and hasattr(forward_ad, "_current_level")):
+    _dispatch_modes = _any_function_mode = _function_modes = lambda: 0
+    _transforms = lambda: True  # noqa: E731
     _TRANSFORMED = "fusenorm cannot tell whether a mode or transform of this PyTorch is active"
 
 _environment: Any = os.environ
@@ -58,6 +66,11 @@ _SWITCHED_OFF = "FUSENORM_DISABLE is set"
 
 
 def interference() -> str | None:
+    """Why PyTorch's calls must be made as they are written right now: none may be skipped, reordered or fused."""
+    return interception() or (override_among(REARRANGED) if overridden() else None)
+
+
+def interception() -> str | None:
     """Why no kernel may be launched directly right now, whatever its operands."""
     if _environment.get(_SWITCH) not in _OFF:
         return _SWITCHED_OFF
@@ -65,7 +78,31 @@ def interference() -> str | None:
         return "a dispatch mode or tracer is active"
     if _transforms() or forward_ad._current_level >= 0:
         return _TRANSFORMED
+    return foreign_mode() if _any_function_mode() else None
+
+
+def foreign_mode() -> str | None:
+    """Names an active mode that may change what PyTorch's functions give, and so has to see each of their calls."""
+    traced = is_dynamo_compiling()  # Dynamo follows the function modes itself, and runs under no other's dispatch mode
+    if traced or _any_function_mode():
+        for depth in range(_function_modes()):
+            if reason := (_traced_objection if traced else _objection)(type(_function_mode_at(depth))):
+                return reason
+    if not traced and _dispatch_modes():
+        for depth in range(_dispatch_modes()):
+            if reason := _objection(type(_dispatch_mode_at(depth))):
+                return reason
     return None
+
+
+def _objection(mode: type) -> str | None:
+    """PyTorch's own modes trace, count, cache or set a default device. Only those that run its primitives compute."""
+    home = f"{mode.__module__}."
+    passive = home.startswith(("torch.", "fusenorm.")) and not home.startswith("torch._prims")
+    return None if passive or getattr(mode, "_fusenorm_passive", False) else f"the mode {mode.__name__} is active"
+
+
+_traced_objection = constant(_objection)
 
 
 def switched_off() -> str | None:
@@ -76,14 +113,44 @@ def switched_off() -> str | None:
     return _SWITCHED_OFF if off else None
 
 
-@constant
 def needs_plain_operations() -> str | None:
-    """Why the call cannot be a `torch.library` operator either, if it cannot. Dynamo guards on transforms itself."""
+    """Why the call cannot be a `torch.library` operator either, if it cannot."""
+    return transformed() or foreign_mode()
+
+
+@constant
+def transformed() -> str | None:
+    """Names an active tracer or transform that knows only PyTorch's operators. Dynamo guards on transforms itself."""
     if _jit_tracing() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()):
         return "torch.jit.trace or an ONNX export is active"
     if _transforms() or forward_ad._current_level >= 0:
         return _TRANSFORMED
     return None
+
+
+_top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks") or (lambda ignore_tracing: None)
+_without_subclasses = _find("torch:_C._DisableTorchDispatch") or contextlib.nullcontext
+version_of: Callable[[torch.Tensor], int] = (
+    operator.attrgetter("_version") if hasattr(torch.Tensor, "_version") else lambda t: 0
+)
+
+
+def saving_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]] | None:
+    """The innermost `saved_tensors_hooks`, as (pack, unpack)."""
+    hooks: tuple[Any, Any] | None = _top_hooks(False)
+    return hooks
+
+
+def checkpointing() -> bool:
+    """Whether what autograd saves now goes to a non-reentrant checkpoint, in either of its passes."""
+    hooks = _top_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def version_witness(wrapper: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares the version counter of a wrapper subclass, and keeps none of its data alive."""
+    with without_function_modes(), _without_subclasses():
+        return wrapper.detach()
 
 
 def in_memory(grad: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,9 +12,9 @@ from ...dispatch.dimensions import Dimensions
 from ...dispatch.operands import Roles
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu none": F.gelu,
-    "gelu tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": lambda x: F.silu(x),  # looked up on each call, since a library may assign to it
+    "gelu none": lambda x: F.gelu(x),
+    "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
 ROLES = Roles(outputs=("out",), read_first=("x",), never_plain=("x",))
 

@@ -14,6 +14,7 @@ from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_step, torch_plan
 from ...runtime.device import capturing
 from ...runtime.layout import Memory
+from ...runtime.overrides import ACTIVATIONS
 from ...runtime.trace import Call
 from .launch import activation_launch
 from .operands import FUNCTIONS, ROLES, ActivationOperands, ActivationOptions, activation_dimensions, check_activation
@@ -57,4 +58,5 @@ def _reference(options: ActivationOptions, o: ActivationOperands) -> Tensor:
 ACTIVATION = Operation(
     "activation", ActivationOptions, ActivationOperands, ROLES, check_activation, _reference, _plan,
     dimensions=activation_dimensions,
+    replaces=lambda options, gradient: ACTIVATIONS.intersection((options.function or "").split()),
 )  # fmt: skip

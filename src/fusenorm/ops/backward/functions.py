@@ -13,6 +13,7 @@ from ...dispatch.core import dispatch
 from ...dispatch.norms import NormOptions
 from ...dispatch.operands import present
 from ...dispatch.operation import Keep
+from ...dispatch.saving import save, saved
 from ...runtime.private import in_memory
 from ..rope.operands import RopeOperands, RopeOptions
 from ..row.operands import MODULATIONS, RowOperands, RowOptions, table_shape
@@ -21,6 +22,7 @@ from .plan import BACKWARD
 
 _OF_THE_SUM = ("stream", "branch", "gate")  # the quantities that residual + gate * x depends on
 _SUM = -1  # in `_Recipe.saved`: the forward's second result, residual + gate * x
+_STREAM = BackwardOperands._fields[2:].index("stream")
 
 
 class _Recipe(NamedTuple):
@@ -29,6 +31,7 @@ class _Recipe(NamedTuple):
     options: BackwardOptions  # with nothing wanted yet
     wanted: tuple[Wanted | None, ...]  # for each of the forward's operands
     saved: tuple[int | None, ...]  # the forward's slot for each backward operand after the incoming gradients
+    copies_stream: bool
 
 
 def keeper(options: RowOptions | RopeOptions, needed: Sequence[bool]) -> Keep:
@@ -54,8 +57,8 @@ def gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None
     options, sources, read = _request(recipe, out_grad is not None, sum_grad is not None)
     found = [None, out_grad, sum_grad]
     if options.wanted:
-        saved = [t if is_read else None for t, is_read in zip(ctx.saved_tensors, read, strict=True)]
-        computed = dispatch(BACKWARD, options, (out_grad, sum_grad, *saved))
+        kept = [t if is_read else None for t, is_read in zip(saved(ctx), read, strict=True)]
+        computed = dispatch(BACKWARD, options, (out_grad, sum_grad, *kept))
         found += computed if isinstance(computed, tuple) else [computed]
     return [found[source] for source in sources]
 
@@ -63,9 +66,12 @@ def gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None
 def _keep(ctx: Any, recipe: _Recipe, tensors: Sequence[Any], results: Any) -> None:
     ctx.recipe = recipe
     ctx.set_materialize_grads(False)
-    saved = [s if s is None else results[1] if s == _SUM else tensors[s] for s in recipe.saved]
+    kept: list[Any] = [s if s is None else results[1] if s == _SUM else tensors[s] for s in recipe.saved]
     # Autograd refuses to save an inference tensor. Eager often works anyway, since it saves a cast or a sum.
-    ctx.save_for_backward(*[t.clone() if t is not None and t.is_inference() else t for t in saved])
+    kept = [t.clone() if t is not None and t.is_inference() else t for t in kept]
+    if recipe.copies_stream:
+        kept[_STREAM] = kept[_STREAM].clone()
+    save(ctx, kept)
     if recipe.options.op == "add_norm_modulate_backward" and not any(recipe.wanted[:4]):
         ctx.mark_non_differentiable(results[1])
 
@@ -116,8 +122,11 @@ def _recipe(options: Any, o: Any, results: Any, needed: Sequence[bool]) -> _Reci
             sizes[-2] = int(t.shape[-2])
         return Wanted("stream" if quantity == "branch" and "gate" not in slots else quantity, t.dtype, tuple(sizes))
 
-    saved = tuple(slots[field] if field in read else None for field in BackwardOperands._fields[2:])
-    return _Recipe(own, tuple(map(wanted, range(len(o)))), saved)
+    sources = tuple(slots[field] if field in read else None for field in BackwardOperands._fields[2:])
+    # Of a stream that needs no gradient, eager saves only the norm. So a model may go on to change it in place.
+    frozen = norm is not None and slots["stream"] != _SUM and "stream" not in names
+    saved_by_eager = norm and norm.kind != "rms_unfused" and not norm.upcast and names & {"weight", "bias"}
+    return _Recipe(own, tuple(map(wanted, range(len(o)))), sources, frozen and not saved_by_eager)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...dispatch.checks import check_tensors
 from ...dispatch.core import dispatch
+from ...dispatch.errors import OperandError
 from ...reference import ChannelKind, per_channel
 from ...runtime.layout import Shape
 from ..pointwise.operands import Steps, activation_steps, checked_number
@@ -36,7 +37,7 @@ def channel_norm(
     check_tensors("channel_norm", {"x": x} | given)
     for name, t in given.items():
         if x.ndim > 1 and t.shape != x.shape[1:2]:
-            raise ValueError(
+            raise OperandError(
                 f"channel_norm: {name} has shape {list(t.shape)}, but x of shape {list(x.shape)} needs [{x.shape[1]}]"
             )
     steps = [] if factor is None else [f"mul {checked_number('channel_norm', 'factor', factor)}"]

@@ -17,9 +17,10 @@ from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_step, torch_plan
 from ...eager.orders import NoKernelOrder
 from ...runtime.layout import Memory
+from ...runtime.overrides import CHANNEL_NORMS
 from ...runtime.trace import Call
 from ..pointwise.functions import pointwise
-from ..pointwise.operands import apply_steps, sum_of, terms_of
+from ..pointwise.operands import activations_in, apply_steps, sum_of, terms_of
 from ..pointwise.plan import too_many_pixels
 from ..pointwise.trial import require_silu
 from .launch import channel_launch, order_for
@@ -80,4 +81,5 @@ def _layouts(options: ChannelOptions, o: ChannelOperands) -> dict[str, Memory]:
 CHANNEL_NORM = Operation(
     "channel_norm", ChannelOptions, ChannelOperands, ROLES, check_channel, _reference, _plan, _layouts,
     dimensions=channel_dimensions, outputs=lambda options: ("out",),
+    replaces=lambda options, gradient: CHANNEL_NORMS | activations_in(options.steps),
 )  # fmt: skip

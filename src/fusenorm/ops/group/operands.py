@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...dispatch.checks import check_output
 from ...dispatch.dimensions import Dimensions
+from ...dispatch.errors import OperandError, OperandTypeError
 from ...dispatch.operands import Roles
 from ..pointwise.operands import Steps, check_feature_map
 
@@ -36,17 +37,19 @@ def check_group(options: GroupOptions, o: GroupOperands) -> None:
     check_feature_map(op, ROLES, o)
     channels = o.x.shape[1]
     if groups < 1 or channels % groups:
-        raise ValueError(f"{op}: num_groups={groups} does not divide the channels of input, of shape {list(o.x.shape)}")
+        raise OperandError(
+            f"{op}: num_groups={groups} does not divide the channels of input, of shape {list(o.x.shape)}"
+        )
     for name, t in (("weight", o.weight), ("bias", o.bias)):
         if t is None:
             continue
         if tuple(t.shape) != (channels,):
-            raise ValueError(
+            raise OperandError(
                 f"{op}: {name} has shape {list(t.shape)}, but input of shape {list(o.x.shape)} needs [{channels}]"
             )
         # On a CPU, PyTorch takes fp32 parameters with 16-bit input.
         if t.dtype != o.x.dtype and not (o.x.is_cpu and o.x.itemsize == 2 and t.dtype == torch.float32):
-            raise TypeError(f"{op}: {name} is {t.dtype}, but input is {o.x.dtype}")
+            raise OperandTypeError(f"{op}: {name} is {t.dtype}, but input is {o.x.dtype}")
     check_output(op, "out", o.out, tuple(o.x.shape), o.x.dtype)
 
 

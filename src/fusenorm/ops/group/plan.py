@@ -16,9 +16,10 @@ from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import torch_plan
 from ...eager.orders import NoKernelOrder
 from ...runtime.layout import Memory
+from ...runtime.overrides import GROUP_NORMS
 from ...runtime.trace import Call
 from ..pointwise.functions import pointwise
-from ..pointwise.operands import apply_steps, terms_of
+from ..pointwise.operands import activations_in, apply_steps, terms_of
 from ..pointwise.plan import too_many_pixels
 from ..pointwise.trial import require_silu
 from .launch import group_launches, group_step
@@ -75,5 +76,5 @@ def _layouts(options: GroupOptions, o: GroupOperands) -> dict[str, Memory]:
 
 GROUP_NORM = Operation(
     "group_norm", GroupOptions, GroupOperands, ROLES, check_group, _reference, _plan, _layouts,
-    dimensions=group_dimensions,
+    dimensions=group_dimensions, replaces=lambda options, gradient: GROUP_NORMS | activations_in(options.steps),
 )  # fmt: skip

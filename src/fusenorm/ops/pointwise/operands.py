@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...dispatch.checks import check_operands
+from ...dispatch.errors import OperandError
 from ...dispatch.operands import Roles
+from ...runtime.overrides import ACTIVATIONS
 
 # A step is "silu"; "add", "mul" or "div", which take the next term; or "add 0.5" or "mul 0.5". The number is text
 # because plans are looked up by their options, and 0.0 == -0.0.
@@ -47,7 +49,11 @@ def check_feature_map(op: str, roles: Roles, operands: Any) -> None:
     """`check_operands`, and that x has channels."""
     check_operands(op, roles, operands, ("x",))
     if operands.x.ndim < 2:
-        raise ValueError(f"{op}: {roles.name('x')} must be [N, C, ...], but its shape is {list(operands.x.shape)}")
+        raise OperandError(f"{op}: {roles.name('x')} must be [N, C, ...], but its shape is {list(operands.x.shape)}")
+
+
+def activations_in(steps: Steps) -> frozenset[str]:
+    return ACTIVATIONS.intersection(steps)
 
 
 def activation_steps(op: str, activation: str | None) -> Steps:

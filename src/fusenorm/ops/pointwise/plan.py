@@ -11,7 +11,16 @@ from ...dispatch.steps import kernel_step, torch_plan
 from ...eager.orders import NoKernelOrder
 from ...runtime.trace import Call
 from .launch import pointwise_launch
-from .operands import ROLES, PointwiseOperands, PointwiseOptions, apply_steps, check_pointwise, sum_of, terms_of
+from .operands import (
+    ROLES,
+    PointwiseOperands,
+    PointwiseOptions,
+    activations_in,
+    apply_steps,
+    check_pointwise,
+    sum_of,
+    terms_of,
+)
 from .trial import require_silu
 
 
@@ -36,4 +45,7 @@ def _reference(options: PointwiseOptions, o: PointwiseOperands) -> Tensor:
     return o.out.copy_(apply_steps(sum_of(o), options.steps, terms_of(o)))
 
 
-POINTWISE = Operation("pointwise", PointwiseOptions, PointwiseOperands, ROLES, check_pointwise, _reference, _plan)
+POINTWISE = Operation(
+    "pointwise", PointwiseOptions, PointwiseOperands, ROLES, check_pointwise, _reference, _plan,
+    replaces=lambda options, gradient: activations_in(options.steps),
+)  # fmt: skip

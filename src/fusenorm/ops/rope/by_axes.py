@@ -70,7 +70,7 @@ def _plan(options: AxisOptions, o: RopeOperands, checked: None) -> Plan:
     if reason := too_large(o.x.shape) or too_large([(options.first_head + heads) * size + options.pad]):
         return torch_plan(AXIS_ROPE, options, reason)
     try:
-        waived = require_arithmetic("addcmul", o.x.device)
+        waived = require_arithmetic("addcmul", o.x)
     except NoKernelOrder as why:
         return torch_plan(AXIS_ROPE, options, str(why))
     axes = Axes(len(_tables(o)), options.pad, options.pad_every)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...dispatch.checks import check_fits, check_operands, check_output
 from ...dispatch.dimensions import Dimensions
+from ...dispatch.errors import OperandError, OperandTypeError
 from ...dispatch.norms import NORM_NAMES, NormOptions, check_norm
 from ...dispatch.operands import Roles
 from ...reference import Arithmetic
@@ -47,20 +48,20 @@ def check_rope(options: RopeOptions, operands: RopeOperands) -> None:
         raise ValueError(f"{op}: arithmetic must be 'separate', 'complex' or 'addcmul', not {options.arithmetic!r}")
     check_operands(op, ROLES, o, ("x", "cos", "sin"))
     if o.x.ndim != 4:
-        raise ValueError(f"{op}: x must be [B, L, H, Dh], but its shape is {list(o.x.shape)}")
+        raise OperandError(f"{op}: x must be [B, L, H, Dh], but its shape is {list(o.x.shape)}")
     batch, length, heads, size = o.x.shape
     if options.per_channel:
         if o.cos.ndim == 0 or o.cos.shape[-1] > size or o.cos.shape[-1] % 2:
-            raise ValueError(f"{op}: cos of shape {list(o.cos.shape)} must end in two entries for each pair of x")
+            raise OperandError(f"{op}: cos of shape {list(o.cos.shape)} must end in two entries for each pair of x")
     elif o.cos.ndim == 0 or 2 * o.cos.shape[-1] > size:
-        raise ValueError(
+        raise OperandError(
             f"{op}: cos of shape {list(o.cos.shape)} must end in one entry per pair, "
             f"and x of shape {list(o.x.shape)} has at most {size // 2} pairs"
         )
     for name, table in (("cos", o.cos), ("sin", o.sin)):
         check_fits(op, name, table.shape, "x's pairs", (batch, length, heads, o.cos.shape[-1]))
     if options.arithmetic == "complex" and (o.cos.dtype != o.sin.dtype or o.cos.dtype == torch.bfloat16):
-        raise TypeError(
+        raise OperandTypeError(
             f"{op}: complex arithmetic needs cos and sin of one dtype other than bfloat16, "
             f"but they are {o.cos.dtype} and {o.sin.dtype}"
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import reference
 from ...dispatch.addressing import too_large
 from ...dispatch.core import dispatch
-from ...dispatch.norms import NormOptions, formula_of, norm_of
+from ...dispatch.norms import NormOptions, differentiated_norm, formula_of, norm_of
 from ...dispatch.operation import FusedBackward, Operation, Plan
 from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_step, torch_plan
@@ -34,12 +34,13 @@ def _plan(options: RopeOptions, operands: RopeOperands, checked: None) -> Plan:
     if reason := too_large(x.shape):
         return torch_plan(ROPE, options, reason)
     try:
-        waived = require_arithmetic(options.arithmetic, x.device)
+        waived = require_arithmetic(options.arithmetic, x)
     except NoKernelOrder as why:
         return torch_plan(ROPE, options, str(why))
     try:
         launch, results = _describe(options, operands)
-        waived = require_order(launch, x.shape[: 2 if options.across_heads else 3].numel(), x.device) or waived
+        rows = x.shape[: 2 if options.across_heads else 3].numel()
+        waived = require_order(launch, options, operands, rows, x.dtype) or waived
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
     return Plan(Call(options.op, "kernel", waived), kernel_step(launch, ROLES, operands, results))
@@ -89,4 +90,5 @@ def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
 ROPE = Operation(
     "rope", RopeOptions, RopeOperands, ROLES, check_rope, _reference, _plan,
     layouts=rope_layouts, backward=FusedBackward(keeper, gradients), dimensions=rope_dimensions,
+    replaces=differentiated_norm,
 )  # fmt: skip

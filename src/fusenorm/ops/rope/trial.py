@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ... import reference
 from ...dispatch.exactness import require
@@ -18,13 +19,22 @@ from .operands import RopeOperands
 from .spec import Rotation
 
 
-def require_arithmetic(arithmetic: Arithmetic, device: torch.device) -> str:
+def require_arithmetic(arithmetic: Arithmetic, x: Tensor) -> str:
     """`require` it, unless it has no fma. Returns the note for `trace`."""
     if arithmetic == "separate":
         return ""
-    return require(
-        Check(arithmetic, f"{arithmetic} RoPE", partial(_try_arithmetic, arithmetic), sums=False), device
-    ).note
+    check = Check(arithmetic, f"{arithmetic} RoPE", partial(_try_arithmetic, arithmetic), sums=False)
+    note = require(check, x.device).note
+    if arithmetic == "addcmul" and x.itemsize == 2:  # a complex multiply is always in fp32
+        name = f"addcmul in {x.dtype}"
+        require(Check(name, name, partial(_try_addcmul, x.dtype), sums=False), x.device)
+    return note
+
+
+def _try_addcmul(dtype: torch.dtype, random: Random) -> bool:
+    """That it rounds its fp32 result, and nothing before."""
+    a, b, c = random(3, 4096).to(dtype)
+    return same_bits(a.addcmul(b, c), a.float().addcmul(b.float(), c.float()).to(dtype))
 
 
 def _try_arithmetic(arithmetic: Arithmetic, random: Random) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...dispatch.checks import broadcast_shape, check_operands, check_output
 from ...dispatch.dimensions import Dimensions
+from ...dispatch.errors import OperandError
 from ...dispatch.norms import NORM_NAMES, NormOptions, check_norm
 from ...dispatch.operands import Roles
 from ...reference import Modulation, Rounding
@@ -89,7 +90,7 @@ def check_row(options: RowOptions, operands: RowOperands) -> RowShapes:
         raise TypeError(f"{op}: scale_offset must be a number, not {type(options.scale_offset).__name__}")
     check_operands(op, ROLES, o, ("x",) if op == "norm_modulate" else ("residual", "x"))
     if o.indices is not None and o.indices.ndim != 2:
-        raise ValueError(f"{op}: index must be [B or 1, L], but its shape is {list(o.indices.shape)}")
+        raise OperandError(f"{op}: index must be [B or 1, L], but its shape is {list(o.indices.shape)}")
 
     shape = tuple(o.x.shape)
     if o.residual is not None:
@@ -123,9 +124,9 @@ def _with_modulation(op: str, operands: RowOperands, name: str, shape: Shape) ->
     if index is None:
         return broadcast_shape(op, name, own, "x", shape)
     if len(own) != 3:
-        raise ValueError(f"{op}: with an index, {name} must be [B or 1, K, D], but its shape is {list(own)}")
+        raise OperandError(f"{op}: with an index, {name} must be [B or 1, K, D], but its shape is {list(own)}")
     if own[0] != index.shape[0] and own[0] != 1 and index.shape[0] != 1:
-        raise ValueError(
+        raise OperandError(
             f"{op}: {name} of shape {list(own)} and index of shape {list(index.shape)} differ in their batch size"
         )
     rows = (index.shape[0] if own[0] == 1 else own[0], index.shape[1], own[2])

@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import reference
 from ...dispatch.addressing import too_large
 from ...dispatch.core import dispatch
-from ...dispatch.norms import NormOptions, formula_of, norm_of
+from ...dispatch.norms import NormOptions, differentiated_norm, formula_of, norm_of
 from ...dispatch.operation import FusedBackward, Operation, Plan
 from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_step, torch_plan
@@ -45,7 +45,8 @@ def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan
         return torch_plan(ROW, options, reason)
     try:
         launch, results = _describe(options, operands, shapes)
-        waived = require_order(launch, math.prod(shapes.stream[:-1]), operands.x.device)
+        dtype = torch.float32 if options.rounding == "once" else stream_of(operands).dtype
+        waived = require_order(launch, options, operands, math.prod(shapes.stream[:-1]), dtype)
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
     return Plan(Call(options.op, "kernel", waived), kernel_step(launch, ROLES, operands, results))
@@ -141,4 +142,5 @@ ROW = Operation(
     outputs=outputs_of,
     tiebreak=sign_of_zero_offset,
     device_check=rounding_failure,
+    replaces=differentiated_norm,
 )  # fmt: skip

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ... import reference
 from ...dispatch.exactness import require
+from ...dispatch.norms import eager_dtype
 from ...dispatch.selfcheck import Check, Random, run_once, verdict_of
 from ...eager.equality import same_bits
 from ...eager.orders import MANY_ROWS
@@ -21,17 +23,37 @@ from .launch import row_launch
 from .operands import RowOperands
 
 _ROWS = 128
+_MOST_ELEMENTS = 2**25  # of a trial's input. A larger call counts as one of this size
+_DRAWN_ELEMENTS = 2**22  # among so many results, about `_ROWS` are within one fp32 ulp of a tie in bf16
 
 
-def require_order(launch: Launch, rows: int, device: torch.device) -> str:
-    """`require` the order that a launch over this many rows sums in, if it has one. Returns the note for `trace`."""
-    return "" if launch.order is None else require(order_check(launch.order, rows), device, [launch]).note
+def require_order(launch: Launch, options: Any, operands: Any, rows: int, dtype: torch.dtype) -> str:
+    """`require` the order that a launch over these rows sums in, if it has one. Returns the note for `trace`."""
+    if (order := launch.order) is None:
+        return ""
+    note = require(order_check(order, rows), operands.x.device, [launch]).note
+    if order.kind != "rms_unfused" or rows >= MANY_ROWS:  # fewer have orders of their own, tried at their own count
+        affine = operands.weight is not None, operands.bias is not None
+        require(_call_check(order, rows, eager_dtype(options, operands, dtype), affine), operands.x.device)
+    return note
 
 
 def order_check(order: Order, rows: int) -> Check:
     """That PyTorch sums this many rows in this order. In fp32, a wrong order shows in about every other row."""
     batch = floor_power(rows) if order.kind == "rms_unfused" and rows < MANY_ROWS else _ROWS
     return Check((order, batch), f"{order.kind} at width {order.width}", partial(_try_order, order, batch))
+
+
+def _call_check(order: Order, rows: int, dtype: torch.dtype, affine: tuple[bool, bool]) -> Check:
+    """That PyTorch runs the same arithmetic for this dtype and about this many rows as it did in `order_check`.
+
+    It compares PyTorch with itself, so it compiles nothing.
+    """
+    most = floor_power(max(_MOST_ELEMENTS // order.width, _ROWS))
+    counts = min(floor_power(rows), most), min(2 * floor_power(rows), most)
+    affine = (False, False) if order.kind == "rms_unfused" else affine  # those are separate operations
+    name = f"{order.kind} at width {order.width} for {counts[0]} to {counts[1]} rows of {dtype}"
+    return Check((name, affine), name, partial(_try_call, order, counts, dtype, affine))
 
 
 def rounding_failure(device: torch.device) -> str | None:
@@ -49,6 +71,33 @@ def _try_order(order: Order, batch: int, random: Random) -> bool:
     operands = RowOperands(None, x, weight=weight, bias=norm.bias, out=(out := torch.empty_like(x)))
     run_once(row_launch(operands, {}, tuple(x.shape), Formula(order), norm.eps, 1.0), operands)
     return same_bits(out, torch.cat([norm(part) for part in x.split(batch)]) if batch < _ROWS else norm(x))
+
+
+def _try_call(
+    order: Order, counts: tuple[int, int], dtype: torch.dtype, affine: tuple[bool, bool], random: Random
+) -> bool:
+    kind: Any = order.kind
+    weight, bias = (random(order.width).to(dtype) if given else None for given in affine)
+    norm, wide = Norm(kind, weight, bias), Norm(kind, weight, bias, upcast=True)
+    x = random(_ROWS, order.width) if dtype == torch.float32 else _rows_near_ties(wide, order.width, dtype, random)
+    want = wide(x).to(dtype)
+
+    def holds(count: int) -> bool:
+        if count < _ROWS:
+            return torch.equal(torch.cat([norm(part) for part in x.split(count)]), want)
+        got = norm(x.repeat(count // _ROWS, 1)).view(-1, *x.shape)
+        return torch.equal(got, want.expand_as(got))
+
+    return all(map(holds, set(counts)))
+
+
+def _rows_near_ties(wide: Norm, width: int, dtype: torch.dtype, random: Random) -> Tensor:
+    """Rounding to 16 bits hides a change of order, except in a result that lies halfway between two values."""
+    drawn = random(_ROWS, max(_DRAWN_ELEMENTS // (_ROWS * width), 1), width).to(dtype)
+    step = 2**16 if dtype == torch.bfloat16 else 2**13  # between 16-bit values, in fp32 ulps
+    distance = wide(drawn).view(torch.int32).bitwise_and_(step - 1).sub_(step // 2).abs_()
+    nearest = distance.flatten(1).argmin(1) // width
+    return drawn.gather(1, nearest.view(-1, 1, 1).expand(-1, 1, width)).squeeze(1)
 
 
 def _try_rounding(random: Random) -> bool:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...dispatch.addressing import Dimension, grid_of, transposed_view, view_of
 from ...dispatch.operands import present
+from ...dispatch.operation import Step
 from ...kernels.spec import View
-from ...runtime.launch import Integer, Kernel, Launch
+from ...runtime.launch import Integer, Kernel, Launch, launcher_of
 from ...runtime.layout import Memory
 from .operands import WeightOperands
 from .spec import WeightTiling
@@ -56,6 +58,24 @@ def weight_launches(operands: WeightOperands, last: bool) -> WeightLaunches | No
     views = {field: _view(m) for field, m in memory.items()}
     launches = [_launch(views, count, length, last, tiling) for tiling in tilings]
     return WeightLaunches(launches, list(map(_FIELDS.index, views)), count * tilings[0].lanes * (len(tilings) - 1))
+
+
+def weight_step(plan: WeightLaunches, operands: WeightOperands) -> Step:
+    launchers = [launcher_of(launch, operands.v.device, plan.slots) for launch in plan.launches]
+    per_row = torch.float32 if operands.w_grad is None else operands.v.dtype
+
+    def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
+        out = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
+        row_out = torch.empty_like(tensors[1], dtype=per_row, memory_format=torch.contiguous_format)
+        addresses += out.data_ptr(), row_out.data_ptr()
+        if plan.scratch:
+            sums = out.new_empty(plan.scratch, dtype=torch.float32)  # named, so that it outlives the launches
+            addresses.append(sums.data_ptr())
+        for launcher in launchers:
+            launcher(addresses.copy())
+        return out, row_out
+
+    return step
 
 
 def _view(m: Memory) -> View:

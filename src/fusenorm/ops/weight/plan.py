@@ -12,23 +12,22 @@ from torch import Tensor
 from ...dispatch.addressing import too_large
 from ...dispatch.autograd import recomputed_gradients
 from ...dispatch.core import copying_plan, dispatch
-from ...dispatch.exactness import require
 from ...dispatch.operands import slots_of
-from ...dispatch.operation import FusedBackward, Keep, Operation, Plan, Step
+from ...dispatch.operation import FusedBackward, Keep, Operation, Plan
 from ...dispatch.steps import torch_plan
 from ...eager import aten
 from ...eager.orders import NoKernelOrder
-from ...runtime.launch import launcher_of
 from ...runtime.layout import Memory
+from ...runtime.overrides import WEIGHT_NORMS, overridden
 from ...runtime.private import in_memory, needs_plain_operations
 from ...runtime.trace import Call
-from .launch import WeightLaunches, weight_launches
+from .launch import weight_launches, weight_step
 from .operands import ROLES, WeightOperands, WeightOptions, check_weight, weight_dimensions
-from .trial import weight_norm_check
+from .trial import require_weight_norm
 
 
 def _plan(options: WeightOptions, operands: WeightOperands, checked: None) -> Plan:
-    v, dim, backward = operands.v, options.dim, operands.w_grad is not None
+    v, dim = operands.v, options.dim
     if not _is_fused(options, v):
         return torch_plan(WEIGHT, options, f"PyTorch computes dim={dim} from separate operations")
     if reason := too_large((v.shape[dim], v.numel() // v.shape[dim])):
@@ -38,28 +37,10 @@ def _plan(options: WeightOptions, operands: WeightOperands, checked: None) -> Pl
         inner = _plan(options, WeightOperands._make(t if t is None else t.contiguous() for t in operands), None)
         return copying_plan(WEIGHT, options, inner.call, slots_of(operands))
     try:
-        waived = require(weight_norm_check(dim != 0, backward), v.device, launches.launches).note
+        waived = require_weight_norm(operands, dim != 0, launches.launches)
     except NoKernelOrder as why:
         return torch_plan(WEIGHT, options, str(why))
-    return Plan(Call(options.op, "kernel", waived), _kernel_step(launches, operands))
-
-
-def _kernel_step(plan: WeightLaunches, operands: WeightOperands) -> Step:
-    launchers = [launcher_of(launch, operands.v.device, plan.slots) for launch in plan.launches]
-    per_row = torch.float32 if operands.w_grad is None else operands.v.dtype
-
-    def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
-        out = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
-        row_out = torch.empty_like(tensors[1], dtype=per_row, memory_format=torch.contiguous_format)
-        addresses += out.data_ptr(), row_out.data_ptr()
-        if plan.scratch:
-            sums = out.new_empty(plan.scratch, dtype=torch.float32)  # named, so that it outlives the launches
-            addresses.append(sums.data_ptr())
-        for launcher in launchers:
-            launcher(addresses.copy())
-        return out, row_out
-
-    return step
+    return Plan(Call(options.op, "kernel", waived), weight_step(launches, operands))
 
 
 def _is_fused(options: WeightOptions, v: Tensor) -> bool:
@@ -73,9 +54,18 @@ def _reference(options: WeightOptions, o: WeightOperands) -> tuple[Tensor, Tenso
         return v * g.sum().to(v.dtype), zeros
     if o.w_grad is not None and o.norms is not None:
         return aten.weight_norm_backward(o.w_grad, v, g, o.norms, dim)
-    if options.op == "weight_norm_interface" or (_is_fused(options, v) and not needs_plain_operations()):
-        return aten.weight_norm_interface(v, g, dim)  # an operator's backward reads the norms
-    return aten.weight_norm(v, g, dim), None
+    if options.op == "weight_norm_interface":
+        return aten.weight_norm_interface(v, g, dim)
+    if not _is_fused(options, v) or needs_plain_operations():
+        return aten.weight_norm(v, g, dim), None
+    w, norms = aten.weight_norm_interface(v, g, dim)  # an operator's backward reads the norms
+    replaced = not torch.compiler.is_dynamo_compiling() and "_weight_norm" in overridden()
+    return aten.weight_norm(v, g, dim) if replaced else w, norms
+
+
+def _replaces(options: WeightOptions, gradient: bool) -> frozenset[str]:
+    """The twins of PyTorch's two operators may be the very overrides, so they do not yield to any."""
+    return WEIGHT_NORMS if options.op == "weight_norm" else frozenset()
 
 
 def _layouts(options: WeightOptions, o: WeightOperands) -> dict[str, Memory]:
@@ -116,4 +106,5 @@ def _has_backward(options: WeightOptions, operands: WeightOperands) -> bool:
 WEIGHT = Operation(
     "weight", WeightOptions, WeightOperands, ROLES, check_weight, _reference, _plan,
     layouts=_layouts, backward=FusedBackward(_keeper, _gradients, _has_backward), dimensions=weight_dimensions,
+    replaces=_replaces,
 )  # fmt: skip

@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 
+from ...dispatch.exactness import require
+from ...dispatch.operands import present
 from ...dispatch.selfcheck import Check, Random
 from ...eager import aten
 from ...eager.equality import same_bits
-from ...runtime.launch import launcher_of
-from .launch import weight_launches
+from ...runtime.launch import Launch
+from .launch import weight_launches, weight_step
 from .operands import WeightOperands
 
-_ROWS = 128
+_SIZES = 128, 1000  # the norms of the fp32 trial, and the length of each
+_MOST_ELEMENTS = 2**25  # a larger weight is tried with fewer norms
 
 
-def weight_norm_check(last: bool, backward: bool) -> Check:
+def require_weight_norm(o: WeightOperands, last: bool, launches: Sequence[Launch]) -> str:
+    """`require` it in fp32, where a wrong order shows, and then with the call's own dtype, sizes and so kernels."""
+    backward, length = o.w_grad is not None, o.v.numel() // o.g.numel()
     name = f"weight norm{' backward' * backward} of the {'last' if last else 'first'} dimension"
-    return Check(name, name, partial(_try_weight_norm, last, backward))
+    count = min(o.g.numel(), max(_MOST_ELEMENTS // length, 1))
+    for sizes in ((*_SIZES, torch.float32), (count, length, o.v.dtype)):
+        check = Check((name, sizes), name, partial(_try_weight_norm, last, backward, *sizes))
+        note = require(check, o.v.device, launches).note
+    return note
 
 
-def _try_weight_norm(last: bool, backward: bool, random: Random) -> bool:
-    v, g = random(1000, _ROWS) if last else random(_ROWS, 1000), random(_ROWS)
+def _try_weight_norm(last: bool, backward: bool, count: int, length: int, dtype: torch.dtype, random: Random) -> bool:
+    shape = (length, count) if last else (count, length)
+    v, g = random(*shape).to(dtype), random(count).to(dtype)
     operands, want = WeightOperands(v, g), aten.weight_norm_interface(v, g, int(last))
     if backward:
-        operands = WeightOperands(v, g, w_grad := random(*v.shape), want[1])
+        operands = WeightOperands(v, g, w_grad := random(*shape).to(dtype), want[1])
         want = aten.weight_norm_backward(w_grad, v, g, want[1], int(last))
-    plan, got = weight_launches(operands, last), (torch.empty_like(v), torch.empty_like(g))
-    assert plan is not None and not plan.scratch
-    addresses = [t.data_ptr() for t in (*operands, *got) if t is not None]
-    launcher_of(plan.launches[0], v.device, plan.slots)(addresses)
-    return same_bits(got, want)
+    launches = weight_launches(operands, last)
+    assert launches is not None
+    return same_bits(weight_step(launches, operands)(operands, [t.data_ptr() for _, t in present(operands)]), want)

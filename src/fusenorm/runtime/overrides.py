@@ -1,0 +1,97 @@
+"""Which of PyTorch's operators have been given other code, as FlagGems' `enable` and PyTorch's `python_native` do.
+
+A kernel stands in only for PyTorch's own code. An override may choose its code by dtype, shape or address, so no trial
+could vouch for it, and it is simply called.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+# The ATen operators behind each piece of the references, without their overloads.
+ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "addcmul", "gather", "_to_copy", "copy_", "clone"})
+_WRITTEN_OUT = frozenset({"pow", "square", "mean", "rsqrt"})
+ROW_NORMS = {
+    "layer": frozenset({"layer_norm", "native_layer_norm", "native_layer_norm_backward"}),
+    "rms": _WRITTEN_OUT | {"rms_norm", "_fused_rms_norm", "_fused_rms_norm_backward"},
+    "rms_unfused": _WRITTEN_OUT,
+}
+GROUP_NORMS = frozenset({"group_norm", "native_group_norm"})
+CHANNEL_NORMS = _WRITTEN_OUT | {"sqrt", "linalg_vector_norm", "clamp_min"}
+WEIGHT_NORMS = frozenset({"_weight_norm", "_weight_norm_interface", "_weight_norm_interface_backward"})
+ACTIVATIONS = frozenset({"silu", "gelu"})
+# What the rewrites skip, reorder or spell in another way, around the operations.
+REARRANGED = ARITHMETIC | {
+    "cat", "constant_pad_nd", "replication_pad3d", "convolution", "cudnn_convolution",
+    "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact2d",
+}  # fmt: skip
+_WATCHED = REARRANGED.union(*ROW_NORMS.values(), GROUP_NORMS, CHANNEL_NORMS, WEIGHT_NORMS, ACTIVATIONS)
+
+_FUNCTIONS = ("layer_norm", "rms_norm", "group_norm", "silu", "gelu")  # of `F`, which some libraries assign to
+_functional, _functions_in = vars(F), operator.itemgetter(*_FUNCTIONS)
+_registered: set[str] = getattr(torch.library, "_impls", set())  # from Python, as in "aten/add.Tensor/CUDA"
+_dump = getattr(torch._C, "_dispatch_dump", lambda name: "")
+
+# The last answer, after what it was found from: the two counts, the functions, and the registrations that might go.
+_last: tuple[int, int, Any, set[str], frozenset[str]] = (-1, -1, None, set(), frozenset())
+
+
+def overridden() -> frozenset[str]:
+    """The names above that are overridden now. Every call asks, so it looks again only after a sign of change.
+
+    A registration from C++ comes with an import. One from Python changes their count, unless another has gone.
+    """
+    registrations, modules, functions, removable, names = _last
+    if (
+        len(_registered) == registrations
+        and len(sys.modules) == modules
+        and _functions_in(_functional) == functions
+        and removable <= _registered
+    ):
+        return names
+    return _look()
+
+
+def override_among(names: frozenset[str]) -> str | None:
+    """A reason for `trace`, if one of these operators is overridden."""
+    found = overridden()
+    return f"PyTorch's {min(both)} is overridden" if found and (both := found & names) else None
+
+
+def _look() -> frozenset[str]:
+    global _last
+    keys, modules, functions = _registered.copy(), len(sys.modules), _functions_in(_functional)
+    backends = ("CPU",) if os.environ.get("TRITON_INTERPRET") == "1" else ("CUDA", "XPU")
+    aten = {key for key in keys if key.startswith("aten/") and _reaches(key.rpartition("/")[2], backends)}
+    names = {key.split("/")[1].partition(".")[0] for key in aten}
+    names.update(name for name, function in zip(_FUNCTIONS, functions, strict=True) if not _is_pytorchs(function))
+    names.update(_displaced(backends))
+    _last = len(keys), modules, functions, aten, (found := _WATCHED & names)
+    return found
+
+
+def _reaches(dispatch_key: str, backends: tuple[str, ...]) -> bool:
+    """Whether a call on one of these back ends would run what is registered for this key."""
+    backend = dispatch_key.removeprefix("Autograd").removeprefix("Autocast")
+    return not backend or backend in backends or backend.startswith("Composite")
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """`functools.wraps` copies a function's module and name, but not its globals."""
+    return getattr(function, "__globals__", None) is _functional or type(function) is type(len)
+
+
+def _displaced(backends: tuple[str, ...]) -> Iterator[str]:
+    """The operators whose kernel for one of these back ends lies under a later one."""
+    overloads = {"pow": ".Tensor_Scalar", "mean": ".dim"} | dict.fromkeys(("add", "sub", "mul", "div"), ".Tensor")
+    for name in _WATCHED:
+        table = _dump(f"aten::{name}{overloads.get(name, '')}")
+        if any(f"\n{backend} (inactive)" in table for backend in backends):
+            yield name

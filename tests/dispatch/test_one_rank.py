@@ -1,0 +1,113 @@
+"""FSDP2 and DTensors in this process, as the only rank: over NCCL on a GPU, and otherwise over gloo."""
+
+import contextlib
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import BF16, DEVICE, FP32, GPU, TOKENS, assert_same_bits, cuda_arithmetic, rand
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from written_orders import RecordedCudaArithmetic
+
+import fusenorm
+from fusenorm import Norm, reference
+
+D = 64
+
+
+@pytest.fixture(scope="module", params=[pytest.param("nccl", marks=pytest.mark.gpu) if GPU else "gloo"])
+def mesh(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+        if GPU:
+            torch.cuda.set_device(0)
+        dist.init_process_group(request.param, store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1, device=DEVICE))  # one rank skips most collectives, and would never connect
+        yield init_device_mesh(DEVICE, (1,))
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def on_the_kernels(*ops):
+    with torch.autograd.set_multithreading_enabled(False), fusenorm.trace() as calls:
+        yield
+    assert {(call.op, call.path) for call in calls} == {(op + end, "kernel") for op in ops for end in ("", "_backward")}
+
+
+def assert_near(got, want):
+    assert (got.float() - want.float()).norm() <= 0.03 * want.float().norm()
+
+
+CALLS = {
+    "add_norm_modulate": lambda ops, x, t: ops.add_norm_modulate(x, x, Norm("layer"), gate=t, scale=t)[0],
+    "norm_rope": lambda ops, x, t: ops.norm_rope(x, *t.detach().chunk(2), interleaved=True, norm=Norm("rms", t)),
+    "weight_norm": lambda ops, x, t: ops.weight_norm(x, t, 3),
+}
+
+
+@pytest.mark.parametrize("placement", [Shard(1), Partial()], ids=str)
+@pytest.mark.parametrize("op", CALLS)
+def test_operations_on_dtensors(op, placement, mesh):
+    (x, seed), table = rand(2, 1, TOKENS, 2, D), rand(D)
+    wholes = [t.clone().requires_grad_() for t in (x, table)]
+    parts = [DTensor.from_local(x, mesh, [placement]), distribute_tensor(table, mesh, [Replicate()])]
+    with on_the_kernels(op):
+        y = CALLS[op](fusenorm, *[t.requires_grad_() for t in parts]).full_tensor()
+        y.backward(seed)
+    with cuda_arithmetic():
+        assert_same_bits(y.detach(), CALLS[op](reference, x, table))
+    CALLS[op](reference, *wholes).backward(seed)
+    for part, whole in zip(parts, wholes, strict=True):
+        assert_near(part.grad.full_tensor(), whole.grad)
+
+
+def test_a_patched_model_trains_under_fsdp2(mesh):
+    stock = nn.Sequential(*[nn.Sequential(nn.Linear(D, D), LlamaRMSNorm(D)) for _ in range(2)]).to(DEVICE)
+    model, (x, seed) = copy.deepcopy(stock), rand(2, TOKENS, D)
+    fusenorm.patch(model, strict=True)
+    for module in (*stock, stock, *model, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, FP32))
+    with contextlib.nullcontext() if GPU else RecordedCudaArithmetic():
+        want = stock(x)
+    want.backward(seed)
+    with on_the_kernels("norm_modulate"):
+        (got := model(x)).backward(seed)
+    assert_same_bits(got.detach(), want.detach())
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_near(ours.grad.full_tensor(), theirs.grad.full_tensor())
+
+
+def changes_its_input(h):
+    return h.add_(fusenorm.norm_modulate(h, Norm("rms_unfused")))
+
+
+def changes_the_sum(h):
+    y, total = fusenorm.add_norm_modulate(h, h, Norm("layer"))
+    return total.mul_(y.detach()) + y
+
+
+def changes_what_is_not_saved(h):
+    return h.add_(fusenorm.gated_add(h, h)).add_(fusenorm.norm_modulate(h * 1, Norm("layer")).mul_(2))
+
+
+@pytest.mark.parametrize("around", ["nothing", "a checkpoint", "the torch path"])
+def test_a_dtensor_that_is_changed_in_place_gives_no_wrong_gradient(around, mesh, monkeypatch):
+    x = rand(1, 2, D, dtype=FP32).requires_grad_()
+    monkeypatch.setenv("FUSENORM_DISABLE", str(int(around == "the torch path")))
+    call = functools.partial(checkpoint, use_reentrant=False) if around == "a checkpoint" else lambda f, h: f(h)
+
+    def gradient(block, sharded=True):
+        y = call(lambda h: block(h * 1).square(), DTensor.from_local(x, mesh, [Shard(1)]) if sharded else x)
+        return torch.autograd.grad((y.to_local() if sharded else y).sum(), x)
+
+    for block in (changes_its_input, changes_the_sum):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            gradient(block)
+    torch.testing.assert_close(gradient(changes_what_is_not_saved), gradient(changes_what_is_not_saved, False))
