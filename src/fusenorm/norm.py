@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .recognition.attributes import Reads
-from .recognition.modules import is_pytorchs, recognise
+from .recognition.modules import has_own_call, is_pytorchs, recognise
 from .runtime.dynamo import autocasts
 from .runtime.overrides import ROW_NORMS, override_among
 from .runtime.private import checkpointing, foreign_mode
@@ -87,6 +87,8 @@ class Norm:
         """
         if not isinstance(module, nn.Module):
             raise TypeError(f"norm must be a Norm or an nn.Module, not {type(module).__name__}")
+        if has_own_call(module):
+            raise ValueError(f"norm: {type(module).__name__} has a __call__ of its own, which a Norm would skip")
         return norm_of_module(module, dtype)
 
 

@@ -3,23 +3,60 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-Reads = dict[str, object]  # the attributes that a module's `forward` read, as `setting` gives them
-
 PLAIN = frozenset((bool, int, float, str, torch.dtype, type(None)))
-_MISSING, OPAQUE = object(), object()
+MISSING, OPAQUE = object(), object()
+_COMPARABLE = PLAIN | {FunctionType, BuiltinFunctionType}
 
 
-def setting(module: nn.Module, name: str) -> object:
+class Outside:
+    """A variable that is not the module's: an entry of some globals, or an attribute of a package, class or cell."""
+
+    def __init__(self, holder: Any, name: str) -> None:
+        self.holder, self.name = holder, name
+        self._in_cell = _reader_of(holder) if type(holder) is CellType else None
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.name))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Outside) and other.holder is self.holder and other.name == self.name
+
+    def setting(self) -> object:
+        if self._in_cell is not None:
+            value = self._in_cell()
+        elif type(self.holder) is dict:
+            value = self.holder.get(self.name, MISSING)
+        else:
+            value = getattr(self.holder, self.name, MISSING)
+        if type(value) in _COMPARABLE or isinstance(value, (type, ModuleType)):
+            return value
+        if type(value) is tuple and all(type(item) in PLAIN for item in value):
+            return value
+        return OPAQUE
+
+
+def _reader_of(cell: Any) -> Callable[[], Any]:
+    """A closure over the cell, which is the only way in which Dynamo can read one."""
+    return FunctionType((lambda: cell).__code__, globals(), closure=(cell,))
+
+
+Reads = dict[Any, object]  # what a `forward` read, by name or `Outside`, and as `setting` gives it
+
+
+def setting(module: nn.Module, name: str | Outside) -> object:
     """An attribute in a form that can be kept and compared: a plain value, or a function of the class."""
+    if isinstance(name, Outside):
+        return name.setting()
     value = _attribute(module, name)
-    if type(value) in PLAIN or value is _MISSING:
+    if type(value) in PLAIN or value is MISSING:
         return value
     if isinstance(value, tuple):
         return value if all(type(item) in PLAIN for item in value) else OPAQUE
@@ -33,13 +70,13 @@ def _attribute(module: nn.Module, name: str) -> Any:
         return getattr(module, name, None)
     cls, state = type(module), vars(module)
     if name in state or hasattr(cls, name) or cls.__getattr__ is not nn.Module.__getattr__:
-        return getattr(module, name, _MISSING)
+        return getattr(module, name, MISSING)
     for registry in ("_parameters", "_buffers", "_modules"):
         if registry not in state:
-            return getattr(module, name, _MISSING)
+            return getattr(module, name, MISSING)
         if name in state[registry]:
             return state[registry][name]
-    return _MISSING
+    return MISSING
 
 
 def tensor_names(module: nn.Module) -> tuple[str, str]:

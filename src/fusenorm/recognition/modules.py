@@ -33,6 +33,18 @@ def _has_forward(own: type[nn.Module], cls: type[nn.Module]) -> bool:
 _traced_has_forward = constant(_has_forward)
 
 
+def has_own_call(module: nn.Module) -> bool:
+    """Whether calling it may do more than run its hooks and its `forward`."""
+    return (_traced_has_own_call if is_dynamo_compiling() else _has_own_call)(type(module)) is True
+
+
+def _has_own_call(cls: type[nn.Module]) -> bool:
+    return cls.__call__ is not nn.Module.__call__
+
+
+_traced_has_own_call = constant(_has_own_call)
+
+
 def recognise(
     module: nn.Module, candidates: Candidates,
     dtype: torch.dtype | None, shape: Sequence[int] | None, width: int | None, reads: Reads | None,
@@ -44,10 +56,9 @@ def recognise(
         candidates: Yields the functions to try.
         dtype: The input's. None means the weight's if that has 16 bits, and otherwise that any must do.
         shape: The input's. With one, the module is accepted only if its call can be skipped unnoticed. That rules out
-            one that sets an attribute, reads one that is not a `setting`, or asks for more than its input's dtype, rank
-            and width.
+            one that sets an attribute, reads one that is not a `setting`, or asks for a device.
         width: The input's last size, where neither `shape` nor the weight gives it.
-        reads: Receives the attributes that the outcome depends on.
+        reads: Receives the attributes and other variables that the outcome depends on.
     """
     names = tensor_names(module)
     shape = None if shape is None else (*(2,) * (len(shape) - 1), fixed(shape[-1]))

@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..runtime.cache import remember
 from ..runtime.dynamo import constant_object, fixed
-from .attributes import OPAQUE, PLAIN, Reads, tensors_of
+from .attributes import OPAQUE, PLAIN, Outside, Reads, tensors_of
 from .expressions import apart, stand_in
 from .search import search
 
@@ -26,6 +27,10 @@ class _Outcome(NamedTuple):
     wanted: tuple[str, ...] = ()  # attributes that `forward` read, and that the replica lacks
     cls: Any = None  # of the candidate that matched
     options: tuple[tuple[str, Any], ...] = ()  # its fields, other than the weight and the bias
+    outside: tuple[tuple[Outside, Any], ...] = ()  # the other variables that `forward` read, with their values
+
+
+_outcomes: dict[tuple[Any, ...], _Outcome] = {}
 
 
 def traced_search(module: nn.Module, names: tuple[str, str], *given: Any) -> Any:
@@ -39,6 +44,9 @@ def traced_search(module: nn.Module, names: tuple[str, str], *given: Any) -> Any
     state: tuple[Any, ...] = ()
     while (outcome := _search_replica(type(module), names, kinds, state, *given)).wanted:
         state += tuple([(name, _own(module, name)) for name in outcome.wanted])
+    for place, value in outcome.outside:
+        if type(value) in PLAIN and place.setting() != value:  # reading it here makes Dynamo guard on it
+            return None
     if outcome.cls is None:
         return None
     return outcome.cls(weight=weight, bias=bias, **{name: fixed(value) for name, value in outcome.options})
@@ -58,12 +66,14 @@ def _own(module: nn.Module, name: str) -> tuple[Any, ...] | None:
 @constant_object
 def _search_replica(cls: Any, *description: Any) -> _Outcome:
     methods = [value for base in cls.__mro__ for value in vars(base).values() if inspect.isfunction(value)]
-    return apart(partial(_outcome, cls, tuple(methods), *description))
+    known = _outcomes.get(key := (cls, *methods, description))  # some libraries replace a method
+    if known is not None and all(place.setting() == value for place, value in known.outside):
+        return known
+    return remember(_outcomes, key, apart(partial(_outcome, cls, *description)))
 
 
-@lru_cache(maxsize=1024)
-def _outcome(cls: Any, methods: Any, names: tuple[str, str], kinds: Any, state: Any, *given: Any) -> _Outcome:
-    """Build the replica, and search. `methods` is only for the cache's key, since some libraries replace a method."""
+def _outcome(cls: Any, names: tuple[str, str], kinds: Any, state: Any, *given: Any) -> _Outcome:
+    """Build the replica, and search."""
     nn.Module.__init__(replica := object.__new__(cls))
     vars(replica).update({name: own[0] if own else object() for name, own in state if own is not None})
     vars(replica).update({name: stand_in(*kind) for name, kind in zip(names, kinds, strict=True) if kind})
@@ -71,11 +81,15 @@ def _outcome(cls: Any, methods: Any, names: tuple[str, str], kinds: Any, state: 
     (candidates, dtype, shape, width), found = given, None
     with contextlib.suppress(ValueError):
         found = search(replica, names, candidates, dtype, shape, width, reads)
-    if wanted := reads.keys() - dict(state).keys():
-        return _Outcome(tuple(sorted(wanted)))
+    read = [name for name in reads if isinstance(name, str)]
+    places = [place for place in reads if isinstance(place, Outside)]
+    places += [Outside(cls, name) for name in read if hasattr(cls, name)]
+    outside = tuple((place, place.setting()) for place in places)
+    if wanted := set(read) - dict(state).keys():
+        return _Outcome(tuple(sorted(wanted)), outside=outside)
     # What a property or `__getattr__` reads cannot be seen, and neither can the inside of an object.
-    hidden = any(inspect.isdatadescriptor(getattr(cls, name, None)) or reads[name] is OPAQUE for name in reads)
+    hidden = any(inspect.isdatadescriptor(getattr(cls, name, None)) or reads[name] is OPAQUE for name in read)
     if found is None or hidden or cls.__getattr__ is not nn.Module.__getattr__:
-        return _Outcome()
+        return _Outcome(outside=outside)
     options = [field.name for field in dataclasses.fields(found) if field.name not in ("weight", "bias")]
-    return _Outcome((), type(found), tuple((name, getattr(found, name)) for name in options))
+    return _Outcome((), type(found), tuple((name, getattr(found, name)) for name in options), outside)

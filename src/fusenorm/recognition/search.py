@@ -18,6 +18,7 @@ from .expressions import expression_of, stand_in
 # Takes the module's weight and bias, the input's width, and the floats in the module's arithmetic.
 # Each candidate that it yields is a callable dataclass with the fields `weight` and `bias`.
 Candidates = Callable[[Tensor | None, Tensor | None, int, Sequence[float]], Iterable[Any]]
+_WIDEST = 2**20  # operations on stand-ins make a few rows of real memory
 
 
 def search(
@@ -28,14 +29,21 @@ def search(
     if dtype is None and weight is not None and weight.itemsize == 2:
         dtype = weight.dtype
     width = shape[-1] if shape else weight.shape[-1] if weight is not None and weight.ndim else width or 8
+    rows = (2,) * (len(shape) - 1 if shape else 2)
+    problem, strict = f"norm: {type(module).__name__} runs operations that no Norm reproduces", shape is not None
+    if width > _WIDEST or any(t is not None and t.numel() > 2 ** len(rows) * width for t in (weight, bias)):
+        raise ValueError(f"{problem} (its weight or bias is too large for one)")
     inputs = [
-        {"x": stand_in((*(2,) * (len(shape) - 1 if shape else 2), width), d)}
+        {"x": stand_in((*rows, width), d)}
         | {name: None if t is None else stand_in(t.shape, t.dtype) for name, t in (("weight", weight), ("bias", bias))}
         for d in ([dtype] if dtype else [torch.bfloat16, torch.float16, torch.float32])
     ]
-    problem, strict = f"norm: {type(module).__name__} runs operations that no Norm reproduces", shape is not None
+    run, classes = (
+        partial(_run_module, module, names, strict, reads),
+        [c for c in type(module).__mro__ if c not in nn.Module.__mro__],
+    )
     try:
-        wanted = [expression_of(partial(_run_module, module, names, strict, reads), each, strict) for each in inputs]
+        wanted = [expression_of(run, each, strict, reads, classes) for each in inputs]
         for candidate in candidates(weight, bias, width, wanted[0].numbers):
             found = (expression_of(partial(_run_candidate, candidate), each) for each in inputs)
             if all(a == b for a, b in zip(found, wanted, strict=True)):
