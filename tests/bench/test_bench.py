@@ -251,7 +251,11 @@ def test_stored_results_open_whole(path, capsys):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "has format 2"), ({"suite": "ops"}, "no results of models"), ({"cases": None}, "does not hold")],
+    [
+        ({"format": 2}, "has format 2"),
+        ({"suite": "ops", "cases": []}, "no results of models"),
+        ({"cases": None}, "does not hold"),
+    ],
 )
 def test_results_that_cannot_be_shown_are_named(change, message, tmp_path, capsys):
     changed = load(TESTS / "stored/results-1-models.json")[0] | change
