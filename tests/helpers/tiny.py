@@ -46,10 +46,18 @@ DIFFUSION = {
     "wan": TINY_WAN,
     "wan_i2v": changed(TINY_WAN, {"text": 512}, image_dim=12, added_kv_proj_dim=96),
     "wan_ti2v": changed(TINY_WAN, {"per_token": True}),
+    "wan_vace": replace(
+        changed(TINY_WAN, vace_layers=[0, 1], vace_in_channels=6), cls="diffusers.WanVACETransformer3DModel"
+    ),
     "flux": diffusion("FluxTransformer2DModel", IMAGE, **_flux, pooled_projection_dim=12, axes_dims_rope=AXES),
     "flux2": diffusion("Flux2Transformer2DModel", IMAGE, **_flux, axes_dims_rope=(8, 8, 8, 8)),
     "qwen_image": _qwen,
     "qwen_image_edit": changed(_qwen, {"grid": (2, 1, 3)}, zero_cond_t=True),
+    "krea2": diffusion(
+        "Krea2Transformer2DModel", IMAGE, in_channels=8, num_key_value_heads=1, intermediate_size=160,
+        axes_dims_rope=AXES, text_hidden_dim=64, num_text_layers=2, text_num_attention_heads=2,
+        text_num_key_value_heads=2, text_intermediate_size=80, num_layerwise_text_blocks=1, num_refiner_text_blocks=1,
+    ),
     "hunyuan_video": _hunyuan,
     "hunyuan_video_token_replace": changed(_hunyuan, image_condition_type="token_replace"),
     "ltx": diffusion("LTXVideoTransformer3DModel", VIDEO, **_ltx),
@@ -61,6 +69,23 @@ DIFFUSION = {
     "minimax_h3": diffusion(
         "MiniMaxH3Transformer3DModel", VIDEO, hidden_size=80, num_refiner_layers=1, ffn_dim=160, in_channels=4,
         audio_in_channels=8, text_dim=20, freq_dim=16, time_embed_hidden_dim=48, time_embed_dim=24, rope_freq_dim=4,
+    ),
+}  # fmt: skip
+# Their own `forward` takes lists or branches on data, so only their blocks can be compiled.
+IRREGULAR = {
+    "z_image": Example(
+        "Z-Image", "diffusers.ZImageTransformer2DModel",
+        {"in_channels": 4, "dim": 96, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 3, "n_kv_heads": 3,
+         "cap_feat_dim": 20, "axes_dims": AXES, "axes_lens": (128, 8, 8)},
+        replace(IMAGE, batch=1),  # it pads the text and the image to 32 tokens each
+    ),
+    "qwen_image_21": diffusion(
+        "QwenImage21Transformer2DModel", replace(IMAGE, grid=(2, 2, 2)), in_channels=8, out_channels=8,
+        context_in_dim=20, axes_dims_rope=AXES,
+    ),
+    "hunyuan_video_15": diffusion(
+        "HunyuanVideo15Transformer3DModel", VIDEO, in_channels=4, out_channels=4, num_refiner_layers=1,
+        text_embed_dim=20, text_embed_2_dim=12, image_embed_dim=12, rope_axes_dim=AXES,
     ),
 }  # fmt: skip
 OTHERS = {

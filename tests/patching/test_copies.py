@@ -9,8 +9,7 @@ import weakref
 
 import pytest
 import torch
-from diffusers.models import transformers
-from support import BF16, DEVICE, GPU
+from support import BF16, DEVICE, GPU, as_tuple, cuda_arithmetic, rand
 from tiny import DIFFUSION, assert_same_results, run
 
 import fusenorm
@@ -115,25 +114,52 @@ def test_a_relative_import_from_another_package_is_another_helper(vendored):
     assert rewrite_of(model.transformer_blocks[0].attn) is None
 
 
-@pytest.mark.parametrize(
-    ("file", "cls", "original"),
-    [
-        ("wan_animate", "WanTransformerBlock", "WanTransformerBlock"),
-        ("chronoedit", "WanTransformerBlock", "WanTransformerBlock"),
-        ("hunyuan_video15", "HunyuanVideo15TransformerBlock", "HunyuanVideoTransformerBlock"),
-        ("hunyuanimage", "HunyuanImageSingleTransformerBlock", "HunyuanVideoSingleTransformerBlock"),
-        ("longcat_image", "LongCatImageSingleTransformerBlock", "FluxSingleTransformerBlock"),
-        ("ovis_image", "OvisImageTransformerBlock", "FluxTransformerBlock"),
-        ("bria_fibo", "BriaFiboTransformerBlock", "FluxTransformerBlock"),
-        ("minimax_h3_image", "MiniMaxH3ImageTransformerBlock", "MiniMaxH3TransformerBlock"),
-        ("flux3", "Flux3SwiGLU", "Flux2SwiGLU"),
-    ],
-)
-def test_the_copies_in_diffusers_are_found(file, cls, original):
-    cls = getattr(pytest.importorskip(f"{transformers.__name__}.transformer_{file}"), cls)
-    torch.nn.Module.__init__(module := cls.__new__(cls))
-    rewrite = rewrite_of(module)
-    assert (rewrite.cls.rpartition(".")[2], rewrite.obstacle(module)) == (original, None)
+def arguments_of(family, blocks):
+    """What the family's tiny model passes to the first of these blocks, by position."""
+    example, seen = DIFFUSION[family], []
+    block = getattr(model := example.build(BF16, DEVICE), blocks)[0]
+    block.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
+    example.run(model, example.inputs(BF16, DEVICE))
+    return inspect.signature(block.forward).bind(*seen[0][0], **seen[0][1]).args[:5]  # HunyuanVideo adds two idle ones
+
+
+_WAN, _FLUX = ((96, 160, 3), "wan", "blocks"), ((96, 3, 32), "flux", "transformer_blocks")
+_HUNYUAN = (3, 32, 2), "hunyuan_video", "transformer_blocks"
+COPIES = {
+    "wan_animate.WanTransformerBlock": _WAN,
+    "chronoedit.WanTransformerBlock": _WAN,
+    "hunyuanimage.HunyuanImageTransformerBlock": _HUNYUAN,
+    "hunyuanimage.HunyuanImageSingleTransformerBlock": (*_HUNYUAN[:2], "single_transformer_blocks"),
+    "longcat_image.LongCatImageTransformerBlock": _FLUX,
+    "longcat_image.LongCatImageSingleTransformerBlock": (*_FLUX[:2], "single_transformer_blocks"),
+    "ovis_image.OvisImageTransformerBlock": _FLUX,
+    "bria_fibo.BriaFiboTransformerBlock": _FLUX,
+    "minimax_h3_image.MiniMaxH3ImageTransformerBlock": (
+        (80, 3, 32, 160, 24, 1e-5, 1e-5), "minimax_h3", "transformer_blocks",
+    ),
+}  # fmt: skip
+
+
+def check_copy(name, sizes, arguments):
+    file, cls = name.split(".")
+    module = getattr(pytest.importorskip(f"diffusers.models.transformers.transformer_{file}"), cls)(*sizes)
+    module.to(DEVICE, BF16).eval()
+    with torch.no_grad(), cuda_arithmetic():
+        want = as_tuple(module(*arguments))
+        fusenorm.patch(module, strict=True)
+        with fusenorm.trace() as calls:
+            assert_same_results(as_tuple(module(*arguments)), want)
+    return {(call.op, call.path) for call in calls}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_the_blocks_that_diffusers_copies(name):
+    sizes, *original = COPIES[name]
+    assert check_copy(name, sizes, arguments_of(*original)) >= {("gated_add", PATH), ("norm_rope", PATH)}
+
+
+def test_the_activation_that_flux3_copies():
+    assert check_copy("flux3.Flux3SwiGLU", (), [rand(2, 3, 16)]) == {("activation", PATH)}
 
 
 def test_source_is_read_for_each_class_and_not_for_each_module(monkeypatch):

@@ -8,21 +8,30 @@ from dataclasses import replace
 import diffusers
 import offline
 import pytest
+import tiny
 import torch
-from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits
-from tiny import DIFFUSION, TINY, changed, check_patched, run
+from support import BF16, DEVICE, FP16, FP32, GPU, assert_same_bits
+from tiny import changed, check_patched, run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
 from fusenorm.bench import zoo
+from fusenorm.ops.activation.operands import FUNCTIONS
 from fusenorm.patching import warmup
 from fusenorm.runtime import launch
+
+DIFFUSION, TINY = tiny.DIFFUSION | tiny.IRREGULAR, tiny.TINY | tiny.IRREGULAR
 
 # With one block of each kind: norm_modulate, add_norm_modulate, gated_add, norm_rope and weight_norm.
 OPERATIONS = {
     "wan": (3, 2, 1, 2, 0),
     "wan_i2v": (6, 2, 1, 2, 0),
     "wan_ti2v": (3, 2, 1, 2, 0),
+    "wan_vace": (5, 5, 2, 4, 0),
+    "krea2": (9, 3, 3, 2, 0),
+    "z_image": (14, 0, 0, 6, 0),
+    "qwen_image_21": (3, 1, 1, 2, 0),
+    "hunyuan_video_15": (5, 2, 2, 2, 0),
     "flux": (4, 2, 3, 6, 0),
     "flux2": (4, 2, 3, 6, 0),
     "qwen_image": (4, 2, 2, 4, 0),
@@ -42,13 +51,22 @@ OPERATIONS = {
     "oobleck": (0, 0, 0, 0, 18),
 }
 ACTIVATIONS = {"flux": 2, "flux2": 4, "hunyuan_video": 2, "hunyuan_video_token_replace": 2, "minimax_h3": 2}
+ACTIVATIONS |= {"krea2": 5 + 3 * ("sigmoid" in FUNCTIONS), "z_image": 3, "qwen_image_21": 1}
 NAMES = ("norm_modulate", "add_norm_modulate", "gated_add", "norm_rope", "weight_norm", "activation")
 PATH = "kernel" if GPU else "torch"
 
 
+@pytest.fixture(autouse=True)
+def short_z_image(monkeypatch):
+    """It pads the text and the image to 32 tokens each, and the interpreter's time goes by rows."""
+    if not GPU:
+        monkeypatch.setattr(diffusers.models.transformers.transformer_z_image, "SEQ_MULTI_OF", 4)
+
+
 def one_block(example):
-    counts = ("num_layers", "num_single_layers", "num_hidden_layers")
-    return changed(example, **{name: 1 for name in counts if name in example.config})
+    counts = ("num_layers", "num_single_layers", "num_hidden_layers", "n_layers")
+    ones = dict.fromkeys(counts, 1) | {"vace_layers": [0]}
+    return changed(example, **{name: one for name, one in ones.items() if name in example.config})
 
 
 def check(example, dtype=BF16, prepare=lambda model: None):
@@ -60,8 +78,16 @@ def paths(calls):
     return {call.path for call in calls}
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("family", TINY)
+def in_turn(first, *others):
+    """Every family with the first setting, and with one of the others in turn. The whole matrix has the rest."""
+    return [
+        pytest.param(family, *setting, marks=[] if i in (0, 1 + n % len(others)) else pytest.mark.whole_matrix)
+        for n, family in enumerate(TINY)
+        for i, setting in enumerate((first, *others))
+    ]
+
+
+@pytest.mark.parametrize(("family", "dtype"), in_turn([BF16], [FP16], [FP32]), ids=str)
 def test_equal_to_stock(family, dtype):
     sizes = {} if GPU or dtype == BF16 else {"batch": 1}  # the interpreter's time goes by rows
     calls = check(changed(one_block(TINY[family]), sizes), dtype)
@@ -72,20 +98,22 @@ def test_equal_to_stock(family, dtype):
     assert [counts[name] for name in NAMES] == [*expected, ACTIVATIONS.get(family, 0) * (dtype != FP32)]
 
 
-@pytest.mark.parametrize("cast", [False, True], ids=["from_pretrained", "to"])
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("family", TINY)
-def test_two_blocks_with_the_dtypes_of_either_way_of_loading(family, dtype, cast, plain_cpu):
-    example = changed(TINY[family], {"batch": 1} if cast else {})
-    calls = check(example, dtype, lambda model: cast and torch.nn.Module.to(model, dtype))
+LOADED = in_turn((FP16, "from_pretrained"), (BF16, "to"), (FP16, "to"), (BF16, "from_pretrained"))
+
+
+@pytest.mark.parametrize(("family", "dtype", "way"), LOADED, ids=str)
+def test_two_blocks_with_the_dtypes_of_either_way_of_loading(family, dtype, way, plain_cpu):
+    example = changed(TINY[family], {"batch": 1} if way == "to" else {})
+    calls = check(example, dtype, lambda model: way == "to" and torch.nn.Module.to(model, dtype))
+    if (family, way) == ("krea2", "to"):  # its norms then round 1 + weight to 16 bits, which no `Norm` does
+        calls = [call for call in calls if call.op != "Krea2RMSNorm"]
     assert {(call.op in NAMES, call.path) for call in calls} == {(True, PATH)}
 
 
-@pytest.mark.parametrize(("weights", "autocast"), [(FP32, BF16), (BF16, BF16), (FP32, FP16)], ids=str)
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize(("family", "weights", "autocast"), in_turn((FP32, BF16), (BF16, BF16), (FP32, FP16)), ids=str)
 def test_autocast(family, weights, autocast, plain_cpu):
     with torch.autocast(DEVICE, autocast):
-        calls = check(TINY[family], weights)
+        calls = check(TINY[family] if GPU else one_block(TINY[family]), weights)
     assert paths(call for call in calls if call.op in NAMES) == {PATH}
     assert all("autocast" in call.reason or "one dtype" in call.reason for call in calls if call.op not in NAMES)
 
@@ -160,7 +188,7 @@ def test_ltxs_rope_tables(given, dim, monkeypatch):
 @pytest.mark.parametrize("family", DIFFUSION)
 def test_every_module_is_called_in_upstreams_order(family, plain_cpu):
     """A hook on each. Offloading with prefetch learns the order, and then relies on it."""
-    example, order = TINY[family], []
+    example, order = one_block(TINY[family]), []
 
     def watch(model):
         for name, module in model.named_modules():
@@ -179,7 +207,7 @@ def test_a_hooked_norm_is_called_and_the_rest_stays_fused(name):
     def hook(model):
         model.blocks[0].get_submodule(name).register_forward_hook(lambda module, args, result: result * 1.5)
 
-    calls = check(one_block(TINY["wan_ti2v"]), prepare=hook)
+    calls = check(changed(one_block(TINY["wan_ti2v"]), {"batch": 1}), prepare=hook)
     assert ["hooks" in call.reason for call in calls if call.path != "kernel"] == [True]
 
 
@@ -202,7 +230,7 @@ def test_q_k_and_the_single_blocks_tensors_are_not_concatenated(family, monkeypa
 @pytest.mark.parametrize("family", [*DIFFUSION, "qwen3"])
 def test_a_second_prompt_length_or_resolution_compiles_nothing(family):
     def variants(sizes):
-        example = changed(TINY[family], sizes)
+        example = changed(one_block(TINY[family]), sizes)
         fusenorm.patch(model := example.build(BF16, "cpu"))
         found = offline.launches_of(model, only_kernels=False, **example.inputs(BF16, "cpu"))
         return set(map(launch.variant_of, found))
@@ -237,13 +265,13 @@ def test_prefill_and_64_decode_steps_at_real_width(example, batch, attention):
     assert (paths(calls), sum(call.op == "norm_rope" for call in calls)) == ({"kernel"}, 65 * 4)
 
 
-def test_50_denoising_steps_of_flux(plain_cpu):
+def test_a_denoising_loop_of_flux(plain_cpu):
     example = changed(zoo.FLUX, num_layers=1, num_single_layers=2) if GPU else TINY["flux"]
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
 
     def denoise():
         scheduler, latents = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0), inputs["hidden_states"]
-        scheduler.set_timesteps(50, device=DEVICE)
+        scheduler.set_timesteps(50 if GPU else 4, device=DEVICE)
         for t in scheduler.timesteps:
             step = {"hidden_states": latents, "timestep": t.expand(len(latents)) / 1000}
             latents = scheduler.step(example.run(model, inputs | step)[0], t, latents).prev_sample

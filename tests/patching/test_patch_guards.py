@@ -241,7 +241,8 @@ def test_attention_goes_through_diffusers_dispatch(family, monkeypatch):
         seen.append(([(t.shape, t.stride()) for t in (*tensors, attn_mask) if t is not None], options))
         return tensors[0]
 
-    monkeypatch.setattr(sys.modules[type(model).__module__], "dispatch_attention_fn", dispatch)
+    home = sys.modules[type(model).__module__.removesuffix("_vace")]  # VACE uses Wan's attention
+    monkeypatch.setattr(home, "dispatch_attention_fn", dispatch)
     for module in model.modules():
         if hasattr(module, "processor"):
             module.processor._parallel_config = "the parallel configuration"

@@ -38,10 +38,11 @@ class Activated(NamedTuple):
 def activated(x: Tensor, module: Any, factor: Tensor | None = None, function: str | None = None) -> Activated:
     """A module that cannot be fused is called now, so modules run in upstream's order.
 
-    `module` may also be a method whose source is known. Then `function` names what it computes.
+    `module` may also be a function whose source is known. Then `function` names what it computes.
     """
-    fits = are_plain(x, factor) and x.itemsize == 2 and (factor is None or factor.shape == x.shape)
-    if fits and (function := function or _function_of(module)):
+    fits = are_plain(x, factor) and x.itemsize == 2
+    fits = fits and (factor is None or (factor.shape == x.shape and factor.dtype == x.dtype))
+    if fits and (function := function or _function_of(module)) in FUNCTIONS:
         return Activated(x, function, factor)
     return Activated(module(x) if factor is None else module(x) * factor)
 
@@ -51,5 +52,4 @@ def _function_of(module: Any) -> str | None:
         return None
     if is_pytorchs(module, nn.SiLU):
         return None if module.inplace else "silu"
-    name = f"gelu {module.approximate}" if is_pytorchs(module, nn.GELU) else None
-    return name if name in FUNCTIONS else None
+    return f"gelu {module.approximate}" if is_pytorchs(module, nn.GELU) else None

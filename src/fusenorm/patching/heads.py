@@ -1,4 +1,8 @@
-"""An attention's work on q and k: their norms, RoPE, and concatenating the tokens of two streams."""
+"""An attention's work on q and k: their norms, RoPE, and concatenating the tokens of two streams.
+
+Callers finish q before they start on k, and drop q, k and v before the output layer. That keeps the peak of memory at
+that of the attention itself.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..eager.orders import MANY_ROWS
+from ..ops.activation.functions import activation
 from ..ops.rope.functions import general_rope
 from ..ops.row.functions import norm_modulate_as
 from ..reference import Arithmetic
@@ -36,6 +41,11 @@ def diffusers_rope(tables: Sequence[Tensor] | None, x: Tensor) -> Rope | None:
         return None
     cos, sin = (t.to(x.device)[:, None] for t in tables)
     return Rope(cos, sin, widened=True, per_channel=True)
+
+
+def complex_rope(z: Tensor | None) -> Rope | None:
+    """The rotation by complex numbers of [L, P] or [B, L, P]."""
+    return None if z is None else Rope(z.real.unsqueeze(-2), z.imag.unsqueeze(-2), arithmetic="complex")
 
 
 def rotated(y: Normed, rope: Rope | None, heads: int = -1, out: Tensor | None = None) -> Tensor:
@@ -85,17 +95,32 @@ def cut(y: Normed, boundary: int) -> list[Normed]:
     return [Normed(part, y.norm) for part in y.x.tensor_split([boundary], 1)]
 
 
+def repeated(x: Tensor, times: int) -> Tensor:
+    """Each head of [B, L, H, Dh] so many times in a row. PyTorch's copy from an expanded tensor is not vectorised."""
+    if times <= 1:
+        return x
+    if x.itemsize != 2 or not are_plain(x):
+        return x.repeat_interleave(times, 2)
+    x = x.unsqueeze(3).expand(-1, -1, -1, times, -1)
+    return activation(None, x, out=x.new_empty(x.shape)).flatten(2, 3)
+
+
 def helpers(self: Any) -> Any:
     """The Python module whose functions an attention's processor calls."""
     return home_of(type(self.processor), "__call__")
 
 
 def attend(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """[B, L, H * Dh], through the `dispatch_attention_fn` that the processor would call."""
+    """[B, L, H * Dh], in q's dtype."""
+    return dispatched(self, q, k, v, mask, **options).to(q.dtype)
+
+
+def dispatched(self: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """[B, L, H * Dh], from the `dispatch_attention_fn` that the processor would call."""
     processor = self.processor
     options = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config} | options
     y: Tensor = helpers(self).dispatch_attention_fn(q, k, v, attn_mask=mask, **options)
-    return y.flatten(2).to(q.dtype)
+    return y.flatten(2)
 
 
 def projected(self: Any, y: Tensor) -> Tensor:

@@ -11,14 +11,16 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.dynamo import constant_object
-from . import families
+from . import families, feed_forwards
 from .fingerprints import home_of, is_known, names_of
 from .heads import SHARED_ATTENTION
 from .leaves import adaln, glu, group_norm, norm, rope, weight_norm
 from .rewrite import Rewrite
 
 REWRITES = (*families.REWRITES, *adaln.REWRITES, *glu.REWRITES, group_norm.REWRITE, weight_norm.PARAMETRIZATION)
-FUNCTIONS = sorted({weight_norm.HOOK, *(name for rewrite in REWRITES for name in rewrite.functions)})
+FUNCTIONS = sorted(
+    {weight_norm.HOOK, *feed_forwards.FUNCTIONS, *(name for rewrite in REWRITES for name in rewrite.functions)}
+)
 
 # These rely on more of a class than its source shows, so a copy does not get them.
 _BY_NAME = {

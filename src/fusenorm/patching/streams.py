@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..dispatch.operands import needs_gradient
 from ..norm import Norm, promoted, result_dtype
-from ..ops import add_norm_modulate, gated_add
+from ..ops import add_norm_modulate, gated_add, norm_modulate
 from ..ops.row.functions import norm_modulate_as
 from ..reference import Modulation
 from ..runtime.private import interference
@@ -60,13 +60,13 @@ def add_and_normalise(
     return _normed(h, module, norm).modulated(scale, shift, index), h
 
 
-def feed_forward(
-    h: Tensor, branch: Tensor, tables: Sequence[Modulation], norm: Any, ff: Any, index: Tensor | None = None
-) -> Tensor:
-    """The second half of a block. The tables are the branch's gate, then the feed-forward's shift, scale, gate."""
-    gate, shift, scale, ff_gate = tables
-    y, h = add_and_normalise(h, branch, gate, norm, scale, shift, index)
-    return add(h, ff(y), ff_gate, index)
+def add_normed(h: Tensor, branch: Normed, gate: Tensor | None = None, index: Tensor | None = None) -> Tensor:
+    """`add`, for a branch that ends in a norm. The gate is that norm's scale, and the stream its shift."""
+    x = branch.x
+    alike = h.dtype == x.dtype == promoted(branch.dtype, gate) and h.shape == x.shape
+    if branch.norm is None or index is not None or not (alike and h.is_contiguous() and x.is_contiguous()):
+        return add(h, branch.modulated(), gate, index)
+    return norm_modulate(x, branch.norm, scale=gate, shift=h, scale_offset=-0.0)  # adding 0.0 would lose a zero's sign
 
 
 def with_table(table: Tensor, temb: Tensor) -> Sequence[Modulation]:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..activations import Activated, activated
+from ..feed_forwards import feed_forward
 from ..fingerprints import home_of
 from ..heads import attend, diffusers_rope, projected, rotated
 from ..rewrite import Rewrite
 from ..slots import is_plain
-from ..streams import add, clipped, feed_forward, normed
+from ..streams import add, clipped, normed
 from .flux import attend_jointly
 
 UPSTREAM = "diffusers.models.transformers.transformer_flux2"
@@ -55,7 +56,8 @@ def attention(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
 ) -> Any:  # fmt: skip
-    y = attend_jointly(self, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+    shape = (-1, self.head_dim)
+    y = attend_jointly(self, shape, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
     if encoder_hidden_states is None:
         return projected(self, y)
     text, image = y.tensor_split([encoder_hidden_states.shape[1]], 1)
@@ -73,8 +75,11 @@ def parallel_attention(
     q, k = rotated(normed(q, self.norm_q), rope), rotated(normed(k, self.norm_k), rope)
     y = attend(self, q, k, v, attention_mask)
     act, mlp = self.mlp_act_fn, wide[..., boundary:]
+    del q, k, v, wide
     fused = not torch.compiler.is_compiling() and is_plain(act) and not _SWIGLU.obstacle(act)
-    return self.to_out((_gated(act, mlp) if fused else Activated(act(mlp))).after(y))
+    y = (_gated(act, mlp) if fused else Activated(act(mlp))).after(y)
+    del mlp
+    return self.to_out(y)
 
 
 def swiglu(self: Any, x: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""HunyuanVideo. With token replacement, the first frame's tokens have a modulation of their own, chosen by an index."""
+"""HunyuanVideo, its version 1.5 and HunyuanImage.
+
+With token replacement, the first frame's tokens have a modulation of their own, chosen by an index.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..activations import activated
+from ..feed_forwards import steps_of
 from ..heads import (
     ADAPTER_KEYWORDS,
     DEFAULTS,
@@ -22,7 +27,8 @@ from ..heads import (
     rotated,
 )
 from ..leaves.adaln import tables as adaln_tables
-from ..rewrite import Rewrite
+from ..masks import among
+from ..rewrite import Rewrite, run_stock
 from ..slots import is_plain
 from ..streams import add, add_and_normalise, concatenated_unless_adjacent, normed
 
@@ -64,7 +70,17 @@ def double_block(
     )
     y, h = add_and_normalise(h, y, gate, self.norm2, scale, shift, index)
     text_y, text = add_and_normalise(text, text_y, text_gate, self.norm2_context, text_scale, text_shift)
-    return add(h, self.ff(y), ff_gate, index), add(text, self.ff_context(text_y), text_ff_gate)
+    for step in steps_of(self.ff):
+        y = step(y)
+    return add(h, y, ff_gate, index), add(text, self.ff_context(text_y), text_ff_gate)
+
+
+def image_block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    attention_mask: Tensor | None = None, image_rotary_emb: Any = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """HunyuanImage has another name for one parameter."""
+    return double_block(False, self, hidden_states, encoder_hidden_states, temb, attention_mask, image_rotary_emb)
 
 
 def single_block(
@@ -86,7 +102,9 @@ def single_block(
         attention_mask=attention_mask, image_rotary_emb=image_rotary_emb,
     )  # fmt: skip
     y = mlp.after(concatenated_unless_adjacent(*y))
-    h = add(h, self.proj_out(y), gate, index)
+    del mlp
+    y = self.proj_out(y)
+    h = add(h, y, gate, index)
     return h[:, :boundary], h[:, boundary:]
 
 
@@ -94,27 +112,53 @@ def attention(
     self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None, attention_mask: Tensor | None = None,
     *, image_rotary_emb: Any = None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """Only the video's tokens are rotated. A single block has no layers of its own for the text."""
-    x, text, boundary = hidden_states, encoder_hidden_states, hidden_states.shape[1]
+    q, k, v = _heads(self, hidden_states, encoder_hidden_states, image_rotary_emb)
+    y = attend(self, q, k, v, attention_mask, **DEFAULTS)
+    del q, k, v
+    return (y, None) if encoder_hidden_states is None else _outputs(self, y, hidden_states.shape[1])
+
+
+def attention_15(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None, attention_mask: Tensor | None = None,
+    *, image_rotary_emb: Any = None,
+) -> Any:  # fmt: skip
+    """Its mask is that of the last tokens, as [B, L]. Those that are masked attend to nothing."""
+    x, text, mask = hidden_states, encoder_hidden_states, attention_mask
+    if text is None or mask is None or mask.ndim != 2 or len(mask) != len(x) or self.add_q_proj is None:
+        return run_stock(self, "it has no text with a mask", x, text, mask, image_rotary_emb=image_rotary_emb)
+    q, k, v = _heads(self, x, text, image_rotary_emb)
+    kept = F.pad(mask, (q.shape[1] - mask.shape[1], 0), value=True).bool()
+    y = attend(self, q, k, v, among(self, kept, q, k, v), **DEFAULTS)
+    del q, k, v
+    return _outputs(self, y, x.shape[1])
+
+
+def _heads(self: Any, x: Tensor, text: Tensor | None, angles: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v. Only the video's tokens are rotated. A single block has no layers of its own for the text."""
+    boundary = x.shape[1]
     if text is not None and self.add_q_proj is None:
         x = concatenated_unless_adjacent(x, text)
     q, k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.to_q, self.to_k, self.to_v))
-    q, k, rope = normed(q, self.norm_q), normed(k, self.norm_k), diffusers_rope(image_rotary_emb, v)
+    q, k, rope = normed(q, self.norm_q), normed(k, self.norm_k), diffusers_rope(angles, v)
     if text is None:
-        return attend(self, rotated(q, rope), rotated(k, rope), v, attention_mask, **DEFAULTS), None
+        return rotated(q, rope), rotated(k, rope), v
     if self.add_q_proj is None:
-        q, k = (concatenated(cut(y, boundary), [rope, None]) for y in (q, k))
-    else:
-        of_text = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
-        text_q, text_k, text_v = (layer(text).unflatten(2, (self.heads, -1)) for layer in of_text)
-        q = concatenated([q, normed(text_q, self.norm_added_q)], [rope, None])
-        k = concatenated([k, normed(text_k, self.norm_added_k)], [rope, None])
-        v = torch.cat([v, text_v], 1)
-    y, text_y = attend(self, q, k, v, attention_mask, **DEFAULTS).tensor_split([boundary], 1)
+        q = concatenated(cut(q, boundary), [rope, None])
+        return q, concatenated(cut(k, boundary), [rope, None]), v
+    of_text = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
+    text_q, text_k, text_v = (layer(text).unflatten(2, (self.heads, -1)) for layer in of_text)
+    q = concatenated([q, normed(text_q, self.norm_added_q)], [rope, None])
+    k = concatenated([k, normed(text_k, self.norm_added_k)], [rope, None])
+    return q, k, torch.cat([v, text_v], 1)
+
+
+def _outputs(self: Any, y: Tensor, boundary: int) -> tuple[Tensor, Tensor]:
+    y, text_y = y.tensor_split([boundary], 1)
     y = y if getattr(self, "to_out", None) is None else projected(self, y)
     return y, text_y if getattr(self, "to_add_out", None) is None else self.to_add_out(text_y)
 
 
+_ROPE = ("diffusers.models.embeddings.apply_rotary_emb",)
 REWRITES = (
     Rewrite(f"{UPSTREAM}.HunyuanVideoTransformerBlock", partial(double_block, False)),
     Rewrite(f"{UPSTREAM}.HunyuanVideoSingleTransformerBlock", partial(single_block, False)),
@@ -122,8 +166,7 @@ REWRITES = (
     Rewrite(f"{UPSTREAM}.HunyuanVideoTokenReplaceSingleTransformerBlock", partial(single_block, True)),
     Rewrite(f"{UPSTREAM}.HunyuanVideoTokenReplaceAdaLayerNormZero", partial(replacing_norm, 6)),
     Rewrite(f"{UPSTREAM}.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle", partial(replacing_norm, 3)),
-    Rewrite(
-        SHARED_ATTENTION, attention, ("diffusers.models.embeddings.apply_rotary_emb",),
-        f"{UPSTREAM}.HunyuanVideoAttnProcessor2_0", ADAPTER_KEYWORDS,
-    ),
-)  # fmt: skip
+    Rewrite("diffusers.models.transformers.transformer_hunyuanimage.HunyuanImageTransformerBlock", image_block),
+    Rewrite(SHARED_ATTENTION, attention, _ROPE, f"{UPSTREAM}.HunyuanVideoAttnProcessor2_0", ADAPTER_KEYWORDS),
+    Rewrite(SHARED_ATTENTION, attention_15, _ROPE, f"{UPSTREAM}15.HunyuanVideo15AttnProcessor2_0", ADAPTER_KEYWORDS),
+)

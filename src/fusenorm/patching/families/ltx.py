@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..feed_forwards import steps_of
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
 from ..streams import add, add_and_normalise, normed, with_table
@@ -31,7 +32,9 @@ def block(
         h, encoder_hidden_states=encoder_hidden_states, image_rotary_emb=None, attention_mask=encoder_attention_mask
     )
     y, h = add_and_normalise(h, y, None, self.norm2, ff_scale, ff_shift)
-    return add(h, self.ff(y), ff_gate)
+    for step in steps_of(self.ff):
+        y = step(y)
+    return add(h, y, ff_gate)
 
 
 def attention(
@@ -43,7 +46,9 @@ def attention(
     q, k, v = self.to_q(hidden_states), self.to_k(context), self.to_v(context).unflatten(2, (self.heads, -1))
     q = rotated(normed(q, self.norm_q), rope, self.heads)
     k = rotated(normed(k, self.norm_k), rope, self.heads)
-    return projected(self, attend(self, q, k, v, mask, **DEFAULTS))
+    y = attend(self, q, k, v, mask, **DEFAULTS)
+    del q, k, v
+    return projected(self, y)
 
 
 def per_head(self: Any, mask: Tensor | None, context: Tensor) -> Tensor | None:

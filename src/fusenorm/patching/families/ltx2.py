@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...reference import Modulation
+from ..feed_forwards import steps_of
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
 from ..streams import Normed, add, add_and_normalise, normed, with_table
@@ -49,7 +50,9 @@ class _Stream:
 
     def feed_forward(self) -> Tensor:
         shift, scale, gate = self._tables[3:6]
-        y = self._own("ff")(self._input("norm3", scale, shift))
+        y = self._input("norm3", scale, shift)
+        for step in steps_of(self._own("ff")):
+            y = step(y)
         return add(self.h, y, gate)
 
     def _input(self, norm: str, scale: Modulation | None, shift: Modulation | None) -> Tensor:
@@ -107,6 +110,7 @@ def block(
                 attention_mask=v2a_cross_attention_mask,
             )  # fmt: skip
             audio.waiting = y, with_table(a_table[4:], temb_ca_audio_gate)[0]
+        del v, a
     return video.feed_forward(), audio.feed_forward()
 
 
@@ -117,11 +121,11 @@ def attention(
     context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
     logits = None if self.to_gate_logits is None else self.to_gate_logits(hidden_states)
     q, k, v = self.to_q(hidden_states), self.to_k(context), self.to_v(context)
-    q, k = (
-        _heads(self, q, self.norm_q, query_rotary_emb),
-        _heads(self, k, self.norm_k, query_rotary_emb, key_rotary_emb),
-    )
-    return _gated(self, _attend(self, q, k, v, attention_mask), logits)
+    q = _heads(self, q, self.norm_q, query_rotary_emb)
+    k = _heads(self, k, self.norm_k, query_rotary_emb, key_rotary_emb)
+    y = _attend(self, q, k, v, attention_mask)
+    del q, k, v
+    return _gated(self, y, logits)
 
 
 def perturbed_attention(
@@ -136,12 +140,13 @@ def perturbed_attention(
     if all_perturbed or (all_perturbed is None and perturbation_mask is not None and not perturbation_mask.any()):
         return _gated(self, v, logits)
     q, k = self.to_q(hidden_states), self.to_k(context)
-    q, k = (
-        _heads(self, q, self.norm_q, query_rotary_emb),
-        _heads(self, k, self.norm_k, query_rotary_emb, key_rotary_emb),
-    )
+    q = _heads(self, q, self.norm_q, query_rotary_emb)
+    k = _heads(self, k, self.norm_k, query_rotary_emb, key_rotary_emb)
     y = _attend(self, q, k, v, attention_mask)
-    return _gated(self, y if perturbation_mask is None else torch.lerp(v, y, perturbation_mask), logits)
+    del q, k
+    y = y if perturbation_mask is None else torch.lerp(v, y, perturbation_mask)
+    del v
+    return _gated(self, y, logits)
 
 
 def _heads(self: Any, x: Tensor, norm: Any, angles: Sequence[Tensor] | None, own: Any = None) -> Tensor:

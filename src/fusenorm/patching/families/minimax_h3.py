@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..feed_forwards import steps_of
 from ..heads import DEFAULTS, Rope, attend, projected, rotated
 from ..rewrite import Rewrite
 from ..streams import Normed, add, add_and_normalise, normed
@@ -20,7 +21,9 @@ def block(
     index = adaln_indices[None]
     y = self.attn(normed(hidden_states, self.norm1).modulated(scale, shift, index), rotary_emb, attention_mask)
     y, h = add_and_normalise(hidden_states, y, gate, self.norm2, ff_scale, ff_shift, index)
-    return add(h, self.ff(y), ff_gate, index)
+    for step in steps_of(self.ff):
+        y = step(y)
+    return add(h, y, ff_gate, index)
 
 
 def attention(self: Any, hidden_states: Tensor, rotary_emb: Any = None, attention_mask: Any = None) -> Tensor:
@@ -31,8 +34,12 @@ def attention(self: Any, hidden_states: Tensor, rotary_emb: Any = None, attentio
     q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in qkv)
     q, k = normed(q, self.norm_q), normed(k, self.norm_k)
     rope = _rope(rotary_emb, q)
-    q, k = rotated(q, rope), rotated(k, rope if k.dtype == q.dtype else _rope(rotary_emb, k))
-    return projected(self, attend(self, q, k, v, attention_mask, **DEFAULTS))
+    key_rope = rope if k.dtype == q.dtype else _rope(rotary_emb, k)
+    q = rotated(q, rope)
+    k = rotated(k, key_rope)
+    y = attend(self, q, k, v, attention_mask, **DEFAULTS)
+    del q, k, v
+    return projected(self, y)
 
 
 def _rope(tables: Any, y: Normed) -> Rope | None:

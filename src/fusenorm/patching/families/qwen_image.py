@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..heads import ADAPTER_KEYWORDS, DEFAULTS, SHARED_ATTENTION, Rope, attend, concatenated
+from ..feed_forwards import feed_forward
+from ..heads import ADAPTER_KEYWORDS, DEFAULTS, SHARED_ATTENTION, attend, complex_rope, concatenated
 from ..rewrite import Rewrite, run_stock
-from ..streams import clipped, feed_forward, normed
+from ..streams import clipped, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_qwenimage"
 BLOCK = f"{UPSTREAM}.QwenImageTransformerBlock"
@@ -52,17 +53,14 @@ def attention(
     of_text = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
     text_q, text_k, text_v = (layer(text).unflatten(-1, shape) for layer in of_text)
     q, k = normed(q, self.norm_q), normed(k, self.norm_k)
-    ropes = [None, None] if image_rotary_emb is None else [_rope(z) for z in reversed(image_rotary_emb)]
+    ropes = [None, None] if image_rotary_emb is None else [complex_rope(z) for z in reversed(image_rotary_emb)]
     q = concatenated([normed(text_q, self.norm_added_q), q], ropes)
     k = concatenated([normed(text_k, self.norm_added_k), k], ropes)
     v = torch.cat([text_v, v], 1)
     text_y, y = attend(self, q, k, v, mask, **DEFAULTS).tensor_split([text.shape[1]], 1)
+    del q, k, v
     y = self.to_out[0](y.contiguous())
     return self.to_out[1](y) if len(self.to_out) > 1 else y, self.to_add_out(text_y.contiguous())
-
-
-def _rope(z: Tensor) -> Rope | None:
-    return Rope(z.real[:, None], z.imag[:, None], arithmetic="complex")
 
 
 REWRITES = (

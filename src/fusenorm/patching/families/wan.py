@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2 in diffusers: text to video, image to video, and TI2V."""
+"""Wan 2.1 and 2.2 in diffusers: text to video, image to video, TI2V and VACE."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...norm import Norm
 from ...ops import add_norm_modulate, gated_add, norm_modulate
 from ...reference import Modulation
+from ..feed_forwards import steps_of
 from ..heads import DEFAULTS, Rope, attend, helpers, projected, rotated
 from ..norms import bypass
 from ..rewrite import Rewrite, run_stock
@@ -27,16 +28,42 @@ def block(self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb:
     if table.dtype == torch.float64:
         return run_stock(self, "it runs in float64", h, encoder_hidden_states, temb, rotary_emb)
     warm_up((UPSTREAM, h.shape[-1], temb.ndim), h, lambda: _rehearsal(self, h, temb, rotary_emb))
-    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = _modulations(table, temb)
+    return _branches(self, h, None, encoder_hidden_states, _modulations(table, temb), rotary_emb)
 
-    y, h = _join(h, None, None, self.norm1, scale, shift)
+
+def vace_block(
+    self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, control_hidden_states: Tensor,
+    temb: Tensor, rotary_emb: Any,
+) -> Any:  # fmt: skip
+    """It works on the control stream, to which the first block adds the main one. Returns a hint, and that stream."""
+    h, main, table = control_hidden_states, None, self.scale_shift_table
+    if table.dtype == torch.float64:
+        return run_stock(self, "it runs in float64", hidden_states, encoder_hidden_states, h, temb, rotary_emb)
+    if self.proj_in is not None:
+        h, main = self.proj_in(h), hidden_states
+    tables = (table.to(temb.device) + temb.float()).chunk(6, 1)
+    h = _branches(self, h, main, encoder_hidden_states, tables, rotary_emb)
+    return None if self.proj_out is None else self.proj_out(h), h
+
+
+def _branches(
+    self: Any, h: Tensor, y: Tensor | None, context: Tensor, tables: Sequence[Modulation], rotary_emb: Any
+) -> Tensor:
+    """The stream after the block's three branches. If there is a y, it is added first."""
+    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = tables
+    y, h = _join(h if y is None else _promoted(h, y), y, None, self.norm1, scale, shift)
     y = self.attn1(y, None, None, rotary_emb)
     y, h = _join(h, y, gate, self.norm2)
-    y = self.attn2(y, encoder_hidden_states, None, None)
-    h = h.to(torch.promote_types(h.dtype, y.dtype))  # this add alone is not cast back to the stream's dtype
-    y, h = _join(h, y, None, self.norm3, ffn_scale, ffn_shift)
-    y = self.ffn(y)
+    y = self.attn2(y, context, None, None)
+    y, h = _join(_promoted(h, y), y, None, self.norm3, ffn_scale, ffn_shift)
+    for step in steps_of(self.ffn):
+        y = step(y)
     return gated_add(h, y, ffn_gate)
+
+
+def _promoted(h: Tensor, y: Tensor) -> Tensor:
+    """An add with no gate is not cast back to the stream's dtype."""
+    return h if h.dtype == y.dtype else h.to(torch.promote_types(h.dtype, y.dtype))
 
 
 def _modulations(table: Tensor, temb: Tensor) -> Sequence[Modulation]:
@@ -80,7 +107,7 @@ def attention(
 ) -> Any:  # fmt: skip
     upstream = helpers(self)
 
-    def attend_to(k: Tensor, v: Tensor, mask: Tensor | None, parallel: bool) -> Tensor:
+    def attend_to(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, parallel: bool) -> Tensor:
         options = DEFAULTS if parallel else DEFAULTS | {"parallel_config": None}
         return attend(self, q, k, v.unflatten(2, (self.heads, -1)), mask, **options)
 
@@ -94,9 +121,11 @@ def attention(
     from_image = None
     if image is not None:
         image_k, image_v = upstream._get_added_kv_projections(self, image)
-        from_image = attend_to(_heads(image_k, self.norm_added_k, self.heads, None), image_v, None, False)
-    y = attend_to(k, v, attention_mask, context is None)
-    return projected(self, y if from_image is None else y + from_image)
+        from_image = attend_to(q, _heads(image_k, self.norm_added_k, self.heads, None), image_v, None, False)
+    y = attend_to(q, k, v, attention_mask, context is None)
+    del q, k, v
+    y = y if from_image is None else y + from_image
+    return projected(self, y)
 
 
 def _heads(x: Tensor, module: Any, heads: int, rotary_emb: Any) -> Tensor:
@@ -107,5 +136,6 @@ def _heads(x: Tensor, module: Any, heads: int, rotary_emb: Any) -> Tensor:
 
 REWRITES = (
     Rewrite(f"{UPSTREAM}.WanTransformerBlock", block),
+    Rewrite(f"{UPSTREAM}_vace.WanVACETransformerBlock", vace_block),
     Rewrite(f"{UPSTREAM}.WanAttention", attention, processor=f"{UPSTREAM}.WanAttnProcessor"),
 )
