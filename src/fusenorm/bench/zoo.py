@@ -40,7 +40,7 @@ DIFFUSION = [
     _wan("Wan 14B", _480P, 40, 13824),
     _wan("Wan TI2V 5B", Sizes(grid=(31, 22, 40), per_token=True), 24, 14336, in_channels=48, out_channels=48),
     _diffusers(
-        "Wan VACE 1.3B", "WanVACETransformer3DModel", _480P, num_attention_heads=12, ffn_dim=8960, vace_layers=[0, 2]
+        "Wan VACE 1.3B", "WanVACETransformer3DModel", _480P, num_attention_heads=12, ffn_dim=8960, vace_layers=[0, 1]
     ),
     FLUX,
     _diffusers("Flux2", "Flux2Transformer2DModel", _1024, (1, 6)),
