@@ -87,7 +87,9 @@ def _is_copy(function: Any, upstream: dict[str, Any]) -> bool:
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     if any(step.opname == "IMPORT_NAME" for step in steps):
         names.add("__package__")  # where a relative import starts
-    return all(_alike(own.get(name), upstream.get(name), code.co_names) for name in names) and _runs_its_source(code)
+    if not all(_alike(own.get(name), upstream.get(name), code.co_names) for name in names):
+        return False
+    return own["__name__"].partition(".")[0] == upstream["__name__"].partition(".")[0] or _runs_its_source(code)
 
 
 def _alike(own: Any, upstream: Any, attributes: tuple[str, ...]) -> bool:
