@@ -1,15 +1,30 @@
 """`fusenorm.compat.fastvideo` against its contract."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
-from support import BF16, DEVICE, FP16, FP32, TOKENS, assert_same_bits, check_contract, cuda_arithmetic, rand
+from support import BF16, DEVICE, FP16, FP32, TOKENS, as_tuple, assert_same_bits, check_contract, cuda_arithmetic, rand
 from torch import nn
 
 import fusenorm
 from fusenorm import Norm, reference
-from fusenorm.compat.fastvideo import fused_path_supported, fused_residual_norm_mod
+from fusenorm.bench import contracts
+from fusenorm.compat.fastvideo import (
+    fused_norm_mod,
+    fused_norm_mod_supported,
+    fused_path_supported,
+    fused_residual_norm_mod,
+)
 
 L, H = TOKENS, 192
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
 
 
 class Subclass(nn.LayerNorm):
@@ -63,9 +78,10 @@ def test_what_the_original_declined():
     assert torch.compile(fused_residual_norm_mod, fullgraph=True, backend="eager")(**given)[1].equal(want[1])
 
 
+@torch.enable_grad()
 def test_gradients_and_torch_compile():
     given = operands(x=rand(2, L, H).requires_grad_())
-    assert fused_path_supported(**given)
+    assert fused_path_supported(**operands()) is False  # its callers then expect eager's dtypes
     out, _ = check_contract(fused_residual_norm_mod, **given)
     assert torch.autograd.grad(out.square().sum(), given["x"])[0].any()
     compiled = torch.compile(fused_residual_norm_mod, fullgraph=True, backend="eager")
@@ -98,6 +114,69 @@ def test_operands_that_do_not_fit(change, message):
 def test_the_switches(switch, monkeypatch):
     monkeypatch.setenv(switch, "1")
     assert fused_path_supported(**operands()) is False
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_the_switch_of_each_revision_of_its_envs(on, monkeypatch):
+    given = operands()
+    for envs in (
+        SimpleNamespace(FASTVIDEO_DISABLE_FUSED_NORM=not on),
+        SimpleNamespace(FASTVIDEO_ENABLE_FUSED_NORM=SimpleNamespace(get=lambda: on)),
+    ):
+        monkeypatch.setitem(sys.modules, "fastvideo.envs", envs)
+        assert fused_path_supported(**given) is on
+        assert fused_norm_mod_supported(*[given[name] for name in ("x", "shift", "scale", "norm")]) is on
+
+
+def test_the_question_can_be_compiled():
+    compiled = torch.compile(lambda given: given["x"] + fused_path_supported(**given), fullgraph=True, backend="eager")
+    assert_same_bits(compiled(given := operands()), given["x"] + (DEVICE == "cuda"))
+
+
+def assert_fused(function, want):
+    with cuda_arithmetic(), fusenorm.trace() as calls:
+        for got, expected in zip(as_tuple(function()), as_tuple(want()), strict=True):
+            assert_same_bits(got, expected)
+    assert [call.path for call in calls] == ["kernel"]
+
+
+def per_token(table):
+    return table.expand(-1, -1, 2, -1).flatten(1, 2)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_tables_with_a_row_per_frame(dtype):
+    tables = {"gate": rand(2, 3, 1, H, dtype=dtype), "scale": rand(1, 3, 1, H, dtype=dtype)}
+    given = operands(residual=rand(2, 6, H), x=rand(2, 6, H), shift=rand(2, 6, H), **tables)
+    expanded = given | {name: per_token(t) for name, t in tables.items()}
+    assert fused_path_supported(**given)
+    assert_fused(lambda: fused_residual_norm_mod(**given), lambda: contracts.fused_residual_norm_mod(**expanded))
+    assert not fused_path_supported(**given | {"gate": rand(2, 4, 1, H)})
+
+
+@pytest.mark.parametrize("widened", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_the_form_with_no_residual(dtype, widened):
+    x, (shift, scale), norm = rand(2, 6, H), rand(2, 2, 3, 1, H, dtype=dtype), layer_norm(True, Subclass)
+    assert fused_norm_mod_supported(x, shift, scale, norm)
+    assert_fused(
+        lambda: fused_norm_mod(x, shift, scale, norm, ln_input_fp32=widened),
+        lambda: (norm(x.float() if widened else x) * (1 + per_token(scale)) + per_token(shift)).to(BF16),
+    )
+    assert not fused_norm_mod_supported(x, shift, scale, nn.RMSNorm(H))
+    with pytest.raises(ValueError, match=r"fused_norm_mod: scale of shape \[2, 3, 1, 191\]"):
+        fused_norm_mod(x, shift, scale[..., 1:], norm, ln_input_fp32=widened)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cls", [nn.LayerNorm, Subclass])
+def test_under_autocast_only_the_subclass_rounds_its_result(cls):
+    residual, x, _, shift, scale, norm = operands(norm=layer_norm(True, cls)).values()
+    with torch.autocast("cuda", BF16):
+        assert_fused(
+            lambda: fused_residual_norm_mod(residual, x, 1, shift, scale, norm)[0],
+            lambda: (norm(residual + x) * (1 + scale) + shift).to(BF16),
+        )
 
 
 def test_a_cpu_is_not_supported_but_works(plain_cpu):

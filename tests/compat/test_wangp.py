@@ -11,6 +11,7 @@ from support import (
     BF16,
     DEVICE,
     DTYPES,
+    FP16,
     FP32,
     GPU,
     TOKENS,
@@ -24,7 +25,7 @@ from torch import nn
 
 import fusenorm
 from fusenorm.bench import contracts
-from fusenorm.compat.wangp import norm_modulate, rms_rope_, scale_shift, split_rope
+from fusenorm.compat.wangp import mean_square_scale_, norm_modulate, rms_rope_, scale_shift, split_rope, square_div_
 from fusenorm.dispatch import core
 
 N, D = 1031 if GPU else 9, 192
@@ -168,8 +169,9 @@ def compact(grid, axes, heads, size, pad, dtype=BF16):
 
 
 GRIDS = [
-    ((2, 2, 3), (0, 1, 2), 4, 128, 1),
-    ((3, 2, 2), (2, 0, 1), 5, 24, 6),
+    pytest.param((2, 2, 3), (0, 1, 2), 4, 128, 1, marks=pytest.mark.whole_matrix),
+    ((1, 2, 2), (0, 1, 2), 4, 128, 1),
+    ((2, 2, 2), (2, 0, 1), 5, 24, 6),
     ((2, 3), (1, 0), 3, 16, 10),
     ((5,), (0,), 2, 64, 0),
     ((2, 1, 2), (0,), 7, 2, 1),
@@ -256,3 +258,82 @@ def test_in_place_functions_keep_gradients(function):
     assert_same_bits(y.detach(), ends[1])
     (x_grad,) = torch.autograd.grad(y, x, weights := rand(*x.shape, dtype=FP32))
     torch.testing.assert_close((x_grad * step).sum(), (weights * (ends[0] - ends[2])).sum() / 2, rtol=0.02, atol=1e-3)
+
+
+def assert_fused(function, want, launches=1):
+    with cuda_arithmetic(), fusenorm.trace() as calls:
+        expected = want()
+        assert_same_bits(function(), expected)
+    assert [call.path for call in calls] == ["kernel"] * launches
+
+
+@pytest.mark.parametrize(
+    ("dtype", "segments", "launches"), [(FP32, [(1, 4, 2)], 1), (FP32, [], 1), (FP16, [(0, 2, 0), (3, N, 1)], 2)]
+)
+def test_a_modulation_in_another_dtype(dtype, segments, launches):
+    x, norm, (shift, scale) = rand(N, D), rms_module(), rand(2, 3, D, dtype=FP32)
+    assert_fused(
+        lambda: norm_modulate(x, norm, shift, scale, segments, dtype),
+        lambda: contracts.norm_modulate(norm(x).to(dtype), lambda y: y, shift, scale, segments),
+        launches,
+    )
+
+
+def rotated(y, rope, interleaved):
+    pairs = rope.shape[-2]
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    (cos, sin), a, b, y = rope.float().unbind(-1), y[..., first], y[..., second], y.clone()
+    y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin
+    return y
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("form", ["halves", "interleaved", "rope first", "no rope"])
+def test_each_form_of_rms_rope(form, per_head):
+    x, interleaved = rand(2, TOKENS, 2, 3, 16)[:, :, 1], form != "halves"
+    weight = rand(3, 16, dtype=FP32) if per_head else rand(16)
+    rope = None if form == "no rope" else angles(1, TOKENS, 3 if per_head else 1, 6)
+
+    def want():
+        y = rotated(x.float(), rope, interleaved) if form == "rope first" else x.float()
+        y = (F.rms_norm(y, (16,), None, 1e-6) * weight).to(BF16)
+        return rotated(y.float(), rope, interleaved).to(BF16) if form in ("halves", "interleaved") else y
+
+    def in_place():
+        assert rms_rope_(x, weight, rope, 1e-6, interleaved=interleaved, rope_first=form == "rope first") is x
+        return x
+
+    assert_fused(in_place, want, 1 + (form == "rope first" or (per_head and rope is not None)))
+
+
+@pytest.mark.parametrize(("token0", "turn", "length"), [(0, None, 5), (7, None, 5), (1, 2, 4)])
+def test_split_rope_on_a_run_of_the_tokens(token0, turn, length):
+    x, tables = rand(2, 12, 4 * 24), compact((3, 2, 2), (2, 0, 1), 4, 24, 2)
+    start, counter = token0 + 3 * (turn or 0), turn and torch.tensor([turn], dtype=torch.int32, device=DEVICE)
+    assert_fused(
+        lambda: split_rope(x[:, start : start + length], *tables, 0, None, token0, counter, 3),
+        lambda: contracts.split_rope(x.clone(), *tables)[:, start : start + length],
+    )
+    with pytest.raises(ValueError, match="from token0=9 on"):
+        split_rope(x[:, :length], *tables, token0=9)
+
+
+@pytest.mark.parametrize(("dtype", "weights"), [(BF16, BF16), (FP16, FP32)], ids=str)
+def test_a_norm_from_mean_squares_that_were_found_before(dtype, weights):
+    whole, weight = rand(2, TOKENS, 2 * D, dtype=dtype), rand(D, dtype=weights)
+    norms, rows, rest = whole.float().norm(dim=-1, keepdim=True), whole[..., D:], whole[..., :D].clone()
+    want = norms * norms / (2 * D)
+    assert_same_bits(squares := square_div_(norms, 2 * D), want)
+    assert squares is norms
+
+    def eager(rows):
+        return rows.clone().mul_((squares + 1e-6).rsqrt()).mul_(weight)
+
+    assert_fused(lambda: mean_square_scale_(rows, squares, 1e-6, weight), lambda: eager(rows))
+    assert torch.equal(whole[..., :D], rest)
+    with pytest.raises(ValueError, match=r"weight has shape \[191\]"):
+        mean_square_scale_(rows, squares, 1e-6, weight[1:])
+    ours = mean_square_scale_(rest.clone(), squares, 1e-6, weight.requires_grad_())
+    torch.testing.assert_close(*(torch.autograd.grad(y.float().sum(), weight) for y in (ours, eager(rest))))

@@ -74,7 +74,9 @@ def on_cpu(*shape, dtype=BF16):
 def test_every_public_function_has_a_call():
     functions = [getattr(m, name) for m in (fastvideo, flaggems, flashinfer_bench, sglang, wangp) for name in m.__all__]
     functions += [getattr(fusenorm, name) for name in reference.__all__ if name.islower()]
-    assert set(functions) - {call.function for call in CALLS + FEATURE_CALLS} == {fastvideo.fused_path_supported}
+    in_their_own_files = {fastvideo.fused_path_supported, fastvideo.fused_norm_mod_supported, fastvideo.fused_norm_mod}
+    in_their_own_files |= {wangp.mean_square_scale_, wangp.square_div_}
+    assert set(functions) - {call.function for call in CALLS + FEATURE_CALLS} == in_their_own_files
 
 
 def normalised(values, norm, path):

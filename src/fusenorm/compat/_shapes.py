@@ -25,9 +25,9 @@ def require_integers(op: str, name: str, values: Any) -> list[int]:
         raise TypeError(f"{op}: {name} must be a sequence of integers, not {values!r}") from None
 
 
-def require_writable(op: str, x: Tensor) -> None:
+def require_writable(op: str, x: Tensor, name: str = "x") -> None:
     if not torch.compiler.is_compiling() and not x.is_contiguous() and overlaps_itself(Footprint.of(x)):
-        raise ValueError(f"{op}: x overlaps itself: shape {list(x.shape)}, strides {list(x.stride())}")
+        raise ValueError(f"{op}: {name} overlaps itself: shape {list(x.shape)}, strides {list(x.stride())}")
 
 
 def by_frames(op: str, x: Tensor, given: Mapping[str, Tensor], arrange: Callable[[Tensor], Tensor]) -> list[Tensor]:
