@@ -111,7 +111,7 @@ def test_the_kernels_for_feature_maps(compiler, case, arch):
         pytest.param(kind, width, marks=() if usual else pytest.mark.whole_matrix)
         for kind in ("layer", "rms", "rms_unfused")
         for width in (72, 1152, 65536)
-        for usual in [width == 72 or (kind, width) == ("layer", 65536)]
+        for usual in [width == 72 or (kind, width) == ("rms_unfused", 65536)]
     ],
 )
 def test_ragged_and_streamed_rows_compile(compiler, kind, width):

@@ -82,10 +82,12 @@ def test_small_weights(shape, last, dtype):
         ((3, 512, 7), 0, ["whole"]),
         ((2, 8192), 0, ["whole"]),
         ((2, 20001), 0, ["whole"]),
-        ((1, 70001), 0, ["sum", "scale"]),
-        ((3, 40000), 0, ["sum", "scale"]),
+        ((2, 32769), 0, ["sum", "scale"]),
+        pytest.param((1, 70001), 0, ["sum", "scale"], marks=pytest.mark.whole_matrix),
+        pytest.param((3, 40000), 0, ["sum", "scale"], marks=pytest.mark.whole_matrix),
         ((1000, 9), 1, ["whole"]),
-        ((70001, 1), 1, ["sum", "scale"]),
+        ((5001, 1), 1, ["sum", "scale"]),
+        pytest.param((70001, 1), 1, ["sum", "scale"], marks=pytest.mark.whole_matrix),
         ((50, 101, 3), 2, ["sum", "scale"]),
         ((1100, 40), 1, ["sum", "scale"]),
     ],
@@ -274,7 +276,7 @@ def test_the_positional_convolution_of_wav2vec2():
     with safe_open(hf_hub_download("facebook/wav2vec2-base-960h", "model.safetensors"), "pt") as file:
         v, g = (file.get_tensor(f"wav2vec2.encoder.pos_conv_embed.conv.weight_{part}").to(DEVICE) for part in "vg")
     assert v.shape == (768, 48, 128)
-    v = v if GPU else v[:96]  # the interpreter takes a minute over all the filters
+    v = v if GPU else v[:24]  # the interpreter takes a minute over all the filters
     w_grad = rand(*v.shape, dtype=FP32)
     # The interpreter's time goes by the number of programs, so it gets wider ones.
     with tuning.trying({} if GPU else Always(128, 4)):

@@ -73,7 +73,7 @@ def test_exact_false_allows_the_kernel_and_is_as_close_to_fp64(kind, imitate, in
     x, scale, norm = rand(32, 1536), rand(1536), affine(kind, 1536)
     with fusenorm.trace() as calls:
         got = fusenorm.norm_modulate(x, norm, scale=scale)
-        fusenorm.weight_norm(x, x[:, :1])
+        fusenorm.weight_norm(x[:2], x[:2, :1])
     assert [(call.path, call.reason[:11]) for call in calls] == [("kernel", "exact=False")] * 2
     wide = Norm(kind, norm.weight.double(), None if norm.bias is None else norm.bias.double())
     exact, eager = reference.norm_modulate(x.double(), wide, scale=scale), reference.norm_modulate(x, norm, scale=scale)
