@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from support import assert_same_bits, cuda_arithmetic
 
@@ -115,6 +116,11 @@ OTHERS = {
     ),
 }  # fmt: skip
 TINY = DIFFUSION | OTHERS
+
+
+def repeats(*names):
+    """Parameters that only the whole matrix runs."""
+    return [pytest.param(name, marks=pytest.mark.whole_matrix) for name in names]
 
 
 def run(example, model, inputs):

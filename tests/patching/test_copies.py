@@ -8,9 +8,10 @@ import sys
 import weakref
 
 import pytest
+import tiny
 import torch
 from support import BF16, DEVICE, GPU, as_tuple, cuda_arithmetic, rand
-from tiny import DIFFUSION, assert_same_results, run
+from tiny import assert_same_results, changed, repeats, run
 
 import fusenorm
 from fusenorm.patching import fingerprints
@@ -18,6 +19,10 @@ from fusenorm.patching.registry import rewrite_of
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")  # the interpreter would add only time
 PATH = "kernel" if GPU else "torch"
+DIFFUSION = {  # with one block of each kind
+    name: changed(example, **{key: 1 for key in ("num_layers", "num_single_layers") if key in example.config})
+    for name, example in tiny.DIFFUSION.items()
+}
 
 
 @pytest.fixture
@@ -55,7 +60,7 @@ def operations(family, model):
     return [call.op for call in calls]
 
 
-@pytest.mark.parametrize("family", ["wan", "flux2", "qwen_image", "ltx"])
+@pytest.mark.parametrize("family", ["flux2", *repeats("wan", "qwen_image", "ltx", "ltx2", "krea2")])
 def test_a_users_copy_is_fused_as_the_original_is(family, vendored):
     assert operations(family, vendored(family)) == operations(family, DIFFUSION[family].build(BF16, DEVICE))
 

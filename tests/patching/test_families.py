@@ -79,12 +79,13 @@ def paths(calls):
 
 
 def in_turn(first, *others):
-    """Every family with the first setting, and with one of the others in turn. The whole matrix has the rest."""
-    return [
-        pytest.param(family, *setting, marks=[] if i in (0, 1 + n % len(others)) else pytest.mark.whole_matrix)
-        for n, family in enumerate(TINY)
-        for i, setting in enumerate((first, *others))
-    ]
+    """Each family with the first setting, and every third with one of the others. The whole matrix has the rest."""
+    cases = []
+    for n, family in enumerate(TINY):
+        usual = [first] if n % 3 else [first, others[n // 3 % len(others)]]
+        for setting in (first, *others):
+            cases.append(pytest.param(family, *setting, marks=[] if setting in usual else pytest.mark.whole_matrix))
+    return cases
 
 
 @pytest.mark.parametrize(("family", "dtype"), in_turn([BF16], [FP16], [FP32]), ids=str)

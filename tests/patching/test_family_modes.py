@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_qwenimage21 as qwen
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, cuda_arithmetic, is_operation, rand
-from tiny import IRREGULAR, assert_same_results, changed, check_patched, run
+from tiny import IRREGULAR, assert_same_results, changed, check_patched, repeats, run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
@@ -130,7 +130,7 @@ def test_the_attention_back_end_gets_what_stock_gives_it(family, plain_cpu, monk
     assert seen[: len(seen) // 2] == seen[len(seen) // 2 :] != []
 
 
-@pytest.mark.parametrize("family", IRREGULAR)
+@pytest.mark.parametrize("family", ["z_image", *repeats("qwen_image_21", "hunyuan_video_15")])
 def test_sequential_offload(family, plain_cpu):
     example = shortened(family)
     model = accelerate.cpu_offload(example.build(BF16, "cpu"), torch.device(DEVICE))
@@ -138,7 +138,7 @@ def test_sequential_offload(family, plain_cpu):
     assert ("norm_rope", PATH) in {(call.op, call.path) for call in calls}
 
 
-@pytest.mark.parametrize("family", IRREGULAR)
+@pytest.mark.parametrize("family", ["z_image", *repeats("qwen_image_21", "hunyuan_video_15")])
 def test_training_with_gradient_checkpointing(family, plain_cpu):
     example = shortened(family)
     (stock := example.build(FP32, DEVICE).requires_grad_().train()).enable_gradient_checkpointing()

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.attention import FeedForward
 from support import BF16, DEVICE, GPU, assert_same_bits, rand
-from tiny import DIFFUSION, IRREGULAR
+from tiny import DIFFUSION, IRREGULAR, repeats
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -35,7 +35,10 @@ def products(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", [*DIFFUSION, *IRREGULAR])
+USUAL = ["wan", "flux", "qwen_image", "hunyuan_video", "ltx", "krea2"]
+
+
+@pytest.mark.parametrize("family", [*USUAL, *repeats(*(name for name in DIFFUSION | IRREGULAR if name not in USUAL))])
 def test_q_k_and_v_are_gone_when_the_output_layer_runs(family, products):
     example = (DIFFUSION | IRREGULAR)[family]
     fusenorm.patch(model := example.build(BF16, DEVICE), strict=True)
