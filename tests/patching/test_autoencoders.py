@@ -28,6 +28,11 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
 
 
+def repeat(*values):
+    """A case whose kind another case covers."""
+    return pytest.param(*values, marks=pytest.mark.whole_matrix)
+
+
 def built(example, dtype=BF16):
     return example.build(dtype, DEVICE), example.inputs(dtype, DEVICE)
 
@@ -73,21 +78,30 @@ def test_each_autoencoder(name, direction):
     check_all_norms_fused(name, direction(AUTOENCODERS[name]))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("kl", FP16), ("kl", FP32), ("wan", FP32), ("ltx", FP32)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("kl", FP16), ("kl", FP32), repeat("wan", FP32), ("qwen_image", FP32), ("ltx", FP32)], ids=str
+)
 def test_other_dtypes(name, dtype):
     check_all_norms_fused(name, AUTOENCODERS[name], dtype)
 
 
-@pytest.mark.parametrize("direction", [lambda example: example, encoding], ids=["decode", "encode"])
-@pytest.mark.parametrize("name", AUTOENCODERS if GPU else ["kl", "qwen_image"])
-def test_tiling_and_slicing(name, direction):
-    example = direction(tiled(AUTOENCODERS[name]))
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [(name, method) for name in AUTOENCODERS for method in ("decode", "encode")]
+    if GPU
+    else [("kl", "encode"), ("qwen_image", "decode"), repeat("kl", "decode"), repeat("qwen_image", "encode")],
+)
+def test_tiling_and_slicing(name, method):
+    example = tiled(AUTOENCODERS[name])
+    example = encoding(example) if method == "encode" else example
     paths = check(example, *built(example))
     assert sum(count for (op, path), count in paths.items() if "norm" in op and path == "kernel") > 12
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, BF16) for name in UNETS), ("sd", FP16), ("unet2d", FP32)], ids=str
+    ("name", "dtype"),
+    [("sd", BF16), ("unet2d", FP32), repeat("sdxl", BF16), repeat("unet2d", BF16), repeat("sd", FP16)],
+    ids=str,
 )
 def test_each_unet(name, dtype):
     model, inputs = built(UNETS[name], dtype)
@@ -96,15 +110,22 @@ def test_each_unet(name, dtype):
 
 
 @pytest.mark.parametrize(
-    "config", [{"resnet_time_scale_shift": "scale_shift"}, {"mid_block_scale_factor": 1.5}], ids=str
+    ("options", "dtype"),
+    [({"time_embedding_norm": "scale_shift"}, BF16), ({"output_scale_factor": 1.5}, FP16)],
+    ids=str,
 )
-def test_a_unets_other_resnets(config):
-    example = copy.deepcopy(UNETS["unet2d"])
-    example.config.update(config)
-    assert ("ResnetBlock2D", "torch") not in check(example, *built(example))
+@torch.no_grad()
+def test_a_unets_other_resnets(options, dtype):
+    block = ResnetBlock2D(in_channels=4, temb_channels=4, groups=2, **options).to(DEVICE, dtype).eval()
+    inputs = rand(2, 4, 3, 3, dtype=dtype), rand(2, 4, dtype=dtype)
+    with cuda_arithmetic(), fusenorm.trace() as calls:
+        want = block(*inputs)
+        fusenorm.patch(block)
+        assert_same_bits(block(*inputs), want)
+    assert [(call.op, call.path) for call in calls if call.op != "convolution"][-1] == ("pointwise", "kernel")
 
 
-@pytest.mark.parametrize("example", [AUTOENCODERS["kl"], UNETS["unet2d"]], ids=["kl", "unet2d"])
+@pytest.mark.parametrize("example", [AUTOENCODERS["kl"], repeat(UNETS["unet2d"])], ids=["kl", "unet2d"])
 def test_a_channels_last_model(example):
     model, inputs = built(example)
     assert check(example, model.to(memory_format=torch.channels_last), inputs)["group_norm", "kernel"]
@@ -159,7 +180,7 @@ def test_the_callers_cache_holds_eagers_frames():
             assert_same_bits(copy.deepcopy(got), want)
 
 
-@pytest.mark.parametrize("example", [AUTOENCODERS["kl"], UNETS["unet2d"]], ids=["kl", "unet2d"])
+@pytest.mark.parametrize("example", [AUTOENCODERS["kl"], repeat(UNETS["unet2d"])], ids=["kl", "unet2d"])
 def test_lora_on_a_convolution(example):
     import peft
 
@@ -191,7 +212,7 @@ def test_a_changed_weight_is_seen_and_no_weight_is_changed_or_kept():
     assert not any(weight() is not None for weight in weights)
 
 
-@pytest.mark.parametrize("name", ["wan", "qwen_image"])
+@pytest.mark.parametrize("name", [repeat("wan"), "qwen_image"])
 def test_a_residual_block_of_unknown_source_is_still_deferred(name, monkeypatch):
     model, inputs = built(example := AUTOENCODERS[name])
     calls, halves = [], wan_vae._both_halves
@@ -225,7 +246,7 @@ def with_a_list_for_padding(block):
 
 
 @pytest.mark.parametrize("change", [seamless, with_dropout, with_other_parts, with_a_list_for_padding])
-@pytest.mark.parametrize("name", ["unet2d", "qwen_image"])
+@pytest.mark.parametrize("name", [repeat("unet2d"), "qwen_image"])
 def test_a_block_that_the_user_has_changed(name, change):
     model, inputs = built(example := (UNETS | AUTOENCODERS)[name])
     change((model.down_blocks[0] if name == "unet2d" else model.decoder.mid_block).resnets[0])
@@ -233,10 +254,10 @@ def test_a_block_that_the_user_has_changed(name, change):
     assert paths["ResnetBlock2D", "torch"] == 1 if name == "unet2d" else paths["channel_norm", "kernel"]
 
 
-def with_lora(block):
+def with_lora(block, target="time_emb_proj"):
     import peft
 
-    config = peft.LoraConfig(r=2, target_modules=["time_emb_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(r=2, target_modules=[target], init_lora_weights=False)
     peft.inject_adapter_in_model(config, block).to(BF16).eval()
 
 
@@ -249,6 +270,8 @@ LATER_CHANGES = {  # and whether the block stays fused
     "channels-last": (lambda block: block.to(memory_format=torch.channels_last), True),
     "dilation": (lambda block: vars(block.conv1).update(dilation=(2, 2), padding=(2, 2)), True),
     "LoRA": (with_lora, True),
+    "LoRA on a convolution": (lambda block: with_lora(block, "conv1"), False),
+    **{each.__name__: (each, False) for each in (seamless, with_dropout, with_other_parts, with_a_list_for_padding)},
     "a hook": (lambda block: block.conv2.register_forward_hook(lambda module, args, y: y * 2), False),
     "a forward": (lambda block: setattr(block.nonlinearity, "forward", torch.tanh), False),
     "padding mode": (lambda block: setattr(block.conv1, "padding_mode", "circular"), False),
@@ -267,11 +290,23 @@ def test_a_resnet_that_changes_after_its_first_call(name):
         torch.manual_seed(0)
         change(block)
     with cuda_arithmetic(), fusenorm.trace() as calls:
-        got, want = patched(*inputs), stock(*inputs)
+        with torch.random.fork_rng():
+            got = patched(*inputs)
+        want = stock(*inputs)
     assert_same_bits(got, want)
     assert got.stride() == want.stride()
     assert (("ResnetBlock2D", "torch") not in [(call.op, call.path) for call in calls]) == fused
     assert [call.path for call in calls if call.op == "group_norm"] == ["kernel"] * 2
+
+
+@torch.no_grad()
+def test_a_resnet_honours_an_override_that_is_made_after_its_first_call(monkeypatch):
+    stock = ResnetBlock2D(in_channels=4, temb_channels=None, groups=2).to(DEVICE, BF16).eval()
+    fusenorm.patch(patched := copy.deepcopy(stock))
+    x, original = rand(1, 4, 3, 3), torch.nn.functional.group_norm
+    patched(x, None)
+    monkeypatch.setattr(torch.nn.functional, "group_norm", lambda *args: original(*args) * 2)
+    assert_same_bits(patched(x, None), stock(x, None))
 
 
 def test_a_cached_frame_has_its_numbers_for_any_reader():

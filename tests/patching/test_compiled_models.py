@@ -1,11 +1,13 @@
-"""Patched models under torch.compile and torch.export run the operations that they run without."""
+"""Under torch.compile and torch.export, rewritten blocks keep their operations. Dynamo gets most leaves as stock."""
 
 import copy
 import io
+from collections import Counter
 
 import pytest
 import torch
-from diffusers.models.normalization import AdaLayerNormContinuous
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.normalization import RMSNorm
 from offline import launches_of
 from support import BF16, DEVICE, GPU, assert_same_bits, rand
 from tiny import DIFFUSION, TINY, assert_same_results, changed
@@ -14,6 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
+from fusenorm.patching.installed import Site, chosen_for
 from fusenorm.patching.leaves import norm as leaf
 from fusenorm.runtime import launch
 
@@ -29,7 +32,7 @@ def slow(*names):
 
 @pytest.fixture(autouse=True)
 def nothing_compiled(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)  # as under torch.compile
+    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)  # as in an export
     torch.compiler.reset()
     with torch.compiler.config.patch(force_disable_caches=True):
         yield
@@ -46,10 +49,26 @@ class Graphs(list):
 
 
 def run(model, *args, **inputs):
-    """The results, and the trace without activations, which are left to the compiler."""
+    """The results, and the trace without what is left to a compiler: activations, and under Dynamo the leaves."""
     with torch.no_grad(), fusenorm.trace() as calls:
         results = list(tensors_in(model(*args, **inputs)))
+    calls = [call for call in calls if "as quick" not in call.reason]
     return results, [(call.op, call.path) for call in calls if call.op != "activation"]
+
+
+def is_norm(module):
+    return chosen_for(module) is leaf.REWRITE
+
+
+def without_leaves(model):
+    """The model, with its blocks and norms alone patched."""
+    report = fusenorm.patch(model)
+    norms = [name for name, module in model.named_modules() if name in report.leaves and is_norm(module)]
+    blocks = report.blocks + norms
+    fusenorm.unpatch(model)
+    for module in map(model.get_submodule, blocks):
+        module.forward = Site(module).forward
+    return model
 
 
 def patched(family, **config):
@@ -80,14 +99,15 @@ def test_wans_blocks_share_one_graph_at_any_length():
 
 @pytest.mark.parametrize("family", ["llama", *slow(*(name for name in TINY if name not in ("llama", "wav2vec2")))])
 def test_a_whole_model_is_one_graph(family):
-    model, inputs = patched(family, **{"num_hidden_layers": 1} if family == "llama" else {})
+    config = {"num_hidden_layers": 1} if family == "llama" else {}
+    model, inputs = patched(family, **config)
     torch.manual_seed(0)
-    want = run(model, **inputs)
+    want = run(without_leaves(patched(family, **config)[0]), **inputs)
     torch.manual_seed(0)
     got = run(torch.compile(model, fullgraph=True, backend=Graphs()), **inputs)
     assert_same_results(got[0], want[0])
-    assert sorted(got[1]) == sorted(want[1]) != []
-    assert {path for op, path in got[1] if hasattr(fusenorm, op)} == {PATH}
+    assert sorted(got[1]) == sorted(want[1])
+    assert {path for op, path in got[1] if hasattr(fusenorm, op)} == (set() if family == "oobleck" else {PATH})
 
 
 @pytest.mark.parametrize("family", ["flux", *slow("wan", "ltx", "llama")])
@@ -104,14 +124,14 @@ def test_an_exported_model_saves_and_loads(family):
 def test_inductor_runs_the_kernels_and_a_second_length_compiles_none(family):
     example = changed(DIFFUSION[family], {"grid": (2, 4, 4), "text": 24})
     fusenorm.patch(model := example.build(BF16, DEVICE))
-    twin = copy.deepcopy(model)
+    twin = without_leaves(copy.deepcopy(model))
     model.compile_repeated_blocks(fullgraph=True, dynamic=True)
     for sizes in ({}, {"grid": (2, 4, 7), "text": 37}):
         inputs, before = changed(example, sizes).inputs(BF16, DEVICE), len(launch._compiled)
         got, ran = run(model, **inputs)
         assert not sizes or len(launch._compiled) == before
         want, expected = run(twin, **inputs)
-        assert sorted(ran) == sorted(expected)
+        assert Counter(ran) >= Counter(expected)  # the leaves outside the blocks are not compiled
         assert {path for _, path in ran} == {"kernel"}
         torch.testing.assert_close(got, want, rtol=0.05, atol=0.1)  # Inductor rounds the rest in its own way
 
@@ -142,24 +162,30 @@ class Holder(nn.Module):
         return self.inner(*args, **kwargs)
 
 
+def block(norm=None):
+    """A rewritten block, and its inputs."""
+    module = BasicTransformerBlock(D, 2, 8)
+    module.norm1 = norm or module.norm1
+    return Holder(module), (rand(1, 3, D),)
+
+
 @pytest.mark.parametrize("change", ["hook", "forward", "eps"])
 @torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)  # without it, Dynamo misses a stock model's hooks too
 def test_a_block_that_differs_does_not_reuse_the_graph(change):
-
-    first, inputs = Holder(AdaLayerNormContinuous(D, 8, norm_type="rms_norm")), (rand(1, 3, D), rand(1, 8))
+    first, inputs = block(RMSNorm(D, 1e-6))
     second = copy.deepcopy(first)
+    if change == "forward":
+        second.inner.norm1.forward = torch.tanh
     fusenorm.patch(nn.ModuleList([first, second]))
     if change == "hook":
-        second.inner.norm.register_forward_hook(lambda module, args, y: y * 2)
-    elif change == "forward":
-        second.inner.norm.forward = torch.tanh
-    else:
-        second.inner.norm.eps = 0.5
+        second.inner.norm1.register_forward_hook(lambda module, args, y: y * 2)
+    elif change == "eps":
+        second.inner.norm1.eps = 0.5
     compiled = torch.compile(Holder.forward, fullgraph=True, backend=(graphs := Graphs()))
     for each in (first, second):
         (got,), ran = run(compiled, each, *inputs)
         assert_same_bits(got, run(each, *inputs)[0][0])
-        assert ("norm_modulate", PATH) in ran
+        assert ("add_norm_modulate", PATH) in ran
     assert len(graphs) == 2
 
 
@@ -170,20 +196,19 @@ def test_each_class_has_a_limit_of_graphs_to_itself():
     want, graphs = run(model, x), Graphs()
     for norm in model.inner:
         norm.compile(fullgraph=True, backend=graphs)
-    assert_same_run(run(model, x), want)
+    assert_same_results(run(model, x)[0], want[0])
     assert len(graphs) == 2
 
 
-def test_a_site_that_cannot_be_fused_runs_its_own_code_and_says_so():
+def test_a_norm_that_cannot_be_fused_runs_its_own_code_and_says_so():
     class Indirect(LlamaRMSNorm):
         variance_epsilon = property(lambda self: self.eps, lambda self, eps: setattr(self, "eps", eps))
 
-    model, x = Holder(nn.Sequential(Indirect(D), fusenorm.nn.LayerNorm(D), nn.LayerNorm(D))), rand(3, D)
-    assert "inner.0" in fusenorm.patch(model).patched
-    (got,), ran = run(torch.compile(model, fullgraph=True, backend=Graphs()), x)
-    assert_same_bits(got, run(model, x)[0][0])
-    assert ran[0] == ("Indirect", "torch")
-    assert [path for op, path in ran if op == "norm_modulate"] == [PATH] * 2
+    model, inputs = block(Indirect(D))
+    assert "inner.norm1" in fusenorm.patch(model).patched
+    (got,), ran = run(torch.compile(model, fullgraph=True, backend=Graphs()), *inputs)
+    assert_same_bits(got, run(model, *inputs)[0][0])
+    assert set(ran) == {("Indirect", "torch"), ("add_norm_modulate", PATH)}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -191,4 +216,6 @@ def test_a_site_that_cannot_be_fused_runs_its_own_code_and_says_so():
 def test_weight_norm(apply):
     fusenorm.patch(model := nn.Sequential(apply(nn.Linear(D, 8, device=DEVICE))))
     x = rand(3, D).float()
-    assert_same_run(run(torch.compile(lambda x: model(x), fullgraph=True, backend=Graphs()), x), run(model, x))
+    got, ran = run(torch.compile(lambda x: model(x), fullgraph=True, backend=Graphs()), x)
+    assert not ran
+    assert_same_run((got, [("weight_norm", PATH)]), run(model, x))

@@ -3,6 +3,7 @@
 import pickle
 import pickletools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
-from fusenorm.patching.leaves import group_norm
+from fusenorm.patching.leaves import gated_mlp, group_norm
 from fusenorm.patching.leaves import norm as leaf
 
 D = 192
@@ -96,8 +97,9 @@ def trained(module, dtype=BF16):
 
 def compare(module, *args, **kwargs):
     """The patched call has the bits and the layout of the stock one. Returns its trace."""
+    is_leaf = isinstance(module, modeling_llama.LlamaMLP) or not [*module.children()]
     with cuda_arithmetic():
-        want = type(module).forward(module, *args, **kwargs) if not [*module.children()] else module(*args, **kwargs)
+        want = type(module).forward(module, *args, **kwargs) if is_leaf else module(*args, **kwargs)
         fusenorm.patch(module, strict=True)
         with fusenorm.trace() as calls:
             got = module(*args, **kwargs)
@@ -136,9 +138,66 @@ def test_pytorchs_own_norms_are_fused_only_when_large(cls, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("weights", [BF16, FP32], ids=str)
-def test_layer_norm_returns_fp32_under_autocast(weights):
+def test_layer_norm_returns_fp32_under_autocast(weights, any_size):
     with torch.autocast("cuda", BF16):
         assert [call.path for call in compare(trained(nn.LayerNorm(D), weights), rand(TOKENS, D))] == ["kernel"]
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize(("weights", "dtype"), [(FP32, BF16), (BF16, BF16), (FP32, FP32), (BF16, FP32)], ids=str)
+def test_rms_norm_under_autocast(weights, dtype, any_size):
+    module, x = trained(nn.RMSNorm(D), weights), rand(TOKENS, D, dtype=dtype)
+    with torch.autocast(DEVICE, BF16):
+        assert [call.path for call in compare(module, x)] == ["kernel"]
+
+
+def test_a_small_call_of_another_single_kernel_is_not_recognised_again(monkeypatch):
+    class Wrapped(nn.Module):
+        normalized_shape = (D,)
+
+        def forward(self, x):
+            return F.layer_norm(x, self.normalized_shape)
+
+    module, x = Wrapped(), rand(3, D)
+    first = compare(module, x)
+    monkeypatch.setattr(leaf, "norm_for", None)
+    assert compare(module, x) == first
+    assert "as quick" in first[0].reason
+
+
+def test_a_norm_with_its_own_call_is_called():
+    class Steered(nn.LayerNorm):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    module = normalization.AdaLayerNormContinuous(D, 8)
+    module.norm = Steered(D)
+    assert "it has hooks" in compare(trained(module), rand(1, 3, D), rand(1, 8))[0].reason
+
+
+def mlp(activation="silu"):
+    config = SimpleNamespace(hidden_size=16, intermediate_size=40, hidden_act=activation, mlp_bias=False)
+    return trained(modeling_llama.LlamaMLP(config))
+
+
+@pytest.mark.parametrize("activation", ["silu", "swish", "gelu", "gelu_pytorch_tanh"])
+def test_a_gated_mlp_is_fused_where_it_is_large(activation, monkeypatch):
+    monkeypatch.setattr(gated_mlp, "LEAST_ELEMENTS", 64)
+    module = mlp(activation)
+    assert [(call.op, call.path) for call in compare(module, rand(1, 4, 16) / 4)] == [("activation", "kernel")]
+    assert not compare(module, rand(1, 1, 16))
+    assert ["as quick" in why for why in fusenorm.patch(module).not_fused] == [True]
+
+
+def test_a_gated_mlp_that_cannot_be_fused_says_why(monkeypatch):
+    monkeypatch.setattr(gated_mlp, "LEAST_ELEMENTS", 0)
+    assert not fusenorm.patch(mlp("gelu_new")).patched
+    module, x = mlp(), rand(1, 4, 16)
+    assert not compare(module, x.clone().requires_grad_())
+    assert not compare(module.float(), x.float())
+    assert sorted("gradient" in why for why in fusenorm.patch(module).not_fused) == [False, True]
+    module.act_fn.register_forward_hook(lambda module, args, y: y * 2)
+    assert "hooks" in compare(module.to(BF16), x)[0].reason
 
 
 def remembers(self, x, r):

@@ -60,7 +60,7 @@ def test_patching_changes_nothing_else_and_can_be_repeated_and_undone(model):
         assert (report.patched, report.skipped) == (NAMES, {})
         assert not check_same(model, want)
     assert looks() == before
-    assert str(report).splitlines()[:2] == ["fusenorm: 21 modules patched, 0 skipped", f"  {'blocks.*':25} 2  fused"]
+    assert str(report).startswith("fusenorm: 21 modules patched, 0 skipped")
     assert not run(TINY.build(BF16, DEVICE))[1]  # other instances stay stock
     fusenorm.unpatch(model)
     check_same(model, want, operations=0)
@@ -94,6 +94,7 @@ def test_the_pickle_format(model):
     fusenorm.patch(model)
     names = {name for op, name, _ in pickletools.genops(pickle.dumps(model, 2)) if op.name == "GLOBAL"}
     assert {name for name in names if "fusenorm" in name} == {"fusenorm.patching.installed Site"}
+    assert b"replicate" not in pickle.dumps(model)
     getter, (site, method) = model.blocks[0].forward.__reduce__()
     assert (getter, site.__reduce__()[1], method) == (getattr, (model.blocks[0], 1), "forward")
     for module in map(model.get_submodule, NAMES):

@@ -16,6 +16,7 @@ from torch import nn
 
 import fusenorm
 from fusenorm.patching.families import unet_transformer
+from fusenorm.patching.leaves import glu
 
 D, TEXT, L = 48, 20, 257 if GPU else 3
 BLOCK = ["norm_modulate", "add_norm_modulate", "add_norm_modulate", "activation"]
@@ -26,6 +27,7 @@ PATH_OF_PLAIN_CPU = "kernel" if GPU else "torch"
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(unet_transformer, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(glu, "LEAST_ELEMENTS", 0)
 
 
 def trained(module, dtype=BF16):

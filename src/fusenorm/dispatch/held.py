@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..runtime.cache import remember
+from ..runtime.overrides import overridden
 from ..runtime.trace import listeners, record
 from . import core
 from .operation import Operation
@@ -23,7 +24,7 @@ class HeldCall:
         self._operation, self._options = operation, options
 
     def __call__(self, *tensors: Tensor | None) -> Tensor:
-        key: tuple[Any, ...] = self._options, self
+        key: tuple[Any, ...] = self._options, self, overridden()
         addresses = []
         for t in tensors:
             if t is not None:

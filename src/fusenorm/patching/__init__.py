@@ -2,7 +2,8 @@
 
 `patch` puts a `Site` (`installed`) in place of a module's `forward`, inside any wrappers (`slots`). On each call the
 site finds the module's `Rewrite` (`registry`), and runs it if the upstream source is still the one that it was written
-from (`fingerprints`). Otherwise the stock `forward` runs, and `trace` says why.
+from (`fingerprints`). Otherwise the stock `forward` runs, and `trace` says why. Each site keeps a
+tally of its calls, which the `Report` reads.
 
 The rewrites are in `families/` (the blocks of one model) and `leaves/` (small modules that any model may have). They
 are built from `streams`, `heads` and `activations`, which call a submodule itself whenever it cannot be fused.
@@ -16,10 +17,12 @@ from typing import Any
 from torch import nn
 
 from . import slots
-from .installed import HookSite, Site
+from .attachment import Attachment, attached
+from .installed import HookSite, Site, chosen_for
 from .leaves import weight_norm
-from .registry import rewrite_of
 from .report import Report
+from .rewrite import Rewrite
+from .unrecognised import unrecognised_in
 
 __all__ = ["Report", "patch", "unpatch"]
 
@@ -30,13 +33,15 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
     Parameters, state dicts, classes and hooks stay as they are. Patching again changes nothing.
 
     Args:
-        model_or_pipeline: An `nn.Module`, or a diffusers pipeline.
+        model_or_pipeline: An `nn.Module`, or a pipeline of diffusers or transformers.
         strict: Raise, and patch nothing, if a recognised part cannot be fused.
 
     Returns:
-        What was patched, and what was skipped and why.
+        What was patched, skipped or not recognised. Once the model has run, it also counts the calls that were fused.
     """
-    report, modules, hooks = Report(), [], []
+    report, modules, hooks = Report(), {}, {}
+    named = list(_named_modules(model_or_pipeline))
+    rewrites: dict[nn.Module, Rewrite] = {}
 
     def accepts(name: str, obstacle: str | None, replaced: str | None) -> bool:
         if reason := obstacle or (replaced and f"something has replaced its {replaced}"):
@@ -45,29 +50,35 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
             report.patched.append(name)
         return not reason
 
-    for name, module in _named_modules(model_or_pipeline):
-        if (rewrite := rewrite_of(module)) is not None and rewrite.recognises(module):
-            found = slots.holding(module, slots.is_original, slots.is_patched)
-            if accepts(name, rewrite.obstacle(module), None if found else "forward"):
-                modules.append(module)
+    for name, module in named:
+        if (rewrite := chosen_for(module)) is not None and rewrite.recognises(module):
+            rewrites[module] = rewrite
+            if accepts(name, rewrite.obstacle(module), None if slots.is_reachable(module) else "forward"):
+                modules[name] = module
+                report.leaves |= {name: rewrite.condition(module)} if rewrite.leaf else {}
         for hook in weight_norm.hooks_of(module):
             own = vars(hook).get("compute_weight")
             replaced = None if own is None or slots.is_patched(module, own) else "compute_weight"
-            if accepts(f"{name}.{hook.name}".lstrip("."), weight_norm.hook_obstacle(hook), replaced):
-                hooks.append(hook)
+            if accepts(weight := f"{name}.{hook.name}".lstrip("."), weight_norm.hook_obstacle(hook), replaced):
+                hooks[weight], report.leaves[weight] = hook, ""
     if strict and report.skipped:
         raise RuntimeError(f"strict: some parts cannot be fused, so nothing was patched\n{Report([], report.skipped)}")
-    for module in modules:
+
+    for name, module in modules.items():
         for slot in slots.holding(module, slots.is_original):
             slot.put(Site(module).forward)
-    for hook in hooks:
-        vars(hook).setdefault("compute_weight", HookSite(hook).compute_weight)
+        report._tallies[name] = attached(module).tally
+    for name, hook in hooks.items():
+        report._tallies[name] = vars(hook).setdefault("compute_weight", HookSite(hook).compute_weight).__self__.tally
+    missed = [unrecognised_in(model, rewrites) for model in _models(model_or_pipeline).values()]
+    report.unrecognised = {name: type(module).__name__ for name, module in named if any(module in m for m in missed)}
     return report
 
 
 def unpatch(model_or_pipeline: Any) -> None:
     """Undo `patch`. Hooks that were added in between stay."""
     for _, module in _named_modules(model_or_pipeline):
+        Attachment.remove(module)
         for slot in slots.holding(module, slots.is_patched):
             slot.restore()
         for hook in weight_norm.hooks_of(module):
@@ -75,14 +86,20 @@ def unpatch(model_or_pipeline: Any) -> None:
                 del vars(hook)["compute_weight"]
 
 
-def _named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
+def _models(target: Any) -> dict[str, nn.Module]:
+    """The module itself, or a pipeline's. Those of transformers are plain attributes."""
     if isinstance(target, nn.Module):
-        yield from target.named_modules()
-        return
+        return {"": target}
     components = getattr(target, "components", None)
-    if not isinstance(components, Mapping):
-        raise TypeError(f"model_or_pipeline must be an nn.Module or a diffusers pipeline, not {type(target).__name__}")
+    parts = components if isinstance(components, Mapping) else getattr(target, "__dict__", {})
+    models = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+    if not models and parts is not components:
+        kind = type(target).__name__
+        raise TypeError(f"model_or_pipeline must be an nn.Module or a diffusers or transformers pipeline, not {kind}")
+    return models
+
+
+def _named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
     seen: set[nn.Module] = set()
-    for name, component in components.items():
-        if isinstance(component, nn.Module):
-            yield from component.named_modules(seen, name)
+    for name, model in _models(target).items():
+        yield from model.named_modules(seen, name)

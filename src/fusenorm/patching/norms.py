@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..norm import Norm, as_run, norm_of_module, width_of
+from ..norm import ModuleRMSNorm, Norm, RoundedNorm, as_run, norm_of_module, width_of
 from ..recognition.attributes import Reads, setting, tensor_names, tensors_of
 from ..recognition.modules import is_pytorchs
 from ..runtime.cache import MOST_ENTRIES, remember
 from ..runtime.device import DTYPES
-from ..runtime.dynamo import autocasts
+from ..runtime.dynamo import autocasts, constant
 from ..runtime.trace import record_fallback
-from .slots import is_plain
+from .slots import is_plain, members
 
 
 class _Recipe(NamedTuple):
@@ -27,6 +28,8 @@ class _Recipe(NamedTuple):
     make: Callable[[Tensor | None, Tensor | None], Norm] | None
 
 
+_WIDE_RMS = Norm("rms", upcast=True)  # autocast cannot change it, so only a mode or an override stands in its way
+_DEVICES = ("cpu", "cuda")
 _recipes: dict[tuple[Any, ...], list[_Recipe]] = {}
 
 
@@ -36,7 +39,10 @@ def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | Non
         return _attempt(module, dtype, shape, {})
     tensors = tensors_of(module, names := tensor_names(module))
     kinds = [None if t is None else (t.shape, t.dtype) for t in tensors]
-    key = (type(module), type(module).forward, dtype, shape and (len(shape), int(shape[-1])), names, *kinds)
+    # The class of a parametrized module refers to the module, so it is held weakly.
+    cls, forward = weakref.ref(type(module)), type(module).forward
+    code = getattr(forward, "__code__", None)
+    key = (cls, forward, code, dtype, shape and (len(shape), int(shape[-1])), names, *kinds)
     for settings, make in _recipes.get(key, ()):
         if all(setting(module, name) == value for name, value in settings):
             return make(*tensors) if make else None
@@ -45,7 +51,7 @@ def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | Non
     if (norm := _attempt(module, dtype, shape, reads)) is None:
         make = None
     else:
-        make = partial(type(norm), norm.kind, eps=norm.eps, upcast=norm.upcast, unit_offset=norm.unit_offset)
+        make = functools.partial(type(norm), norm.kind, eps=norm.eps, upcast=norm.upcast, unit_offset=norm.unit_offset)
     remember(_recipes, key, [*_recipes.get(key, ()), _Recipe(tuple(reads.items()), make)][-MOST_ENTRIES:])
     return norm
 
@@ -62,24 +68,45 @@ def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> 
     """The `Norm` that gives what the module's `forward` gives for x, cast to `dtype`, or why there is none."""
     if dtype is None and type(module) is nn.LayerNorm and (usual := _usual_layer_norm(module, x)) is not None:
         return usual
-    dtype = dtype or x.dtype
+    uncast, dtype = dtype is None, dtype or x.dtype
     norm = recognised(module, dtype, x.shape) if x.ndim and x.is_floating_point() and dtype != torch.float64 else None
     if norm is None:
         return f"it is not a norm that fusenorm knows, for input of {dtype}"
+    if uncast and type(norm) is ModuleRMSNorm and autocasts(x.device.type) and (found := _autocast_rms_norm(norm, x)):
+        return found
     return as_run(norm, x, dtype, norm.kind == "layer" and is_pytorchs(module, nn.LayerNorm))
+
+
+def _autocast_rms_norm(norm: Norm, x: Tensor) -> Norm | None:
+    """What `nn.RMSNorm` computes under autocast. Newer releases of PyTorch widen it to fp32, as they do LayerNorm."""
+    widened = _autocast_widens_rms_norm(x.device.type)
+    if widened is None or not isinstance(as_run(_WIDE_RMS, x, x.dtype, False), Norm):
+        return None
+    if widened or norm.weight is None or norm.weight.dtype == x.dtype:
+        return Norm("rms", norm.weight, None, norm.eps, upcast=widened is True)
+    # With a weight of another dtype, PyTorch writes it out in fp32. It has rules of its own for other strides.
+    return RoundedNorm("rms_unfused", norm.weight, None, norm.eps, upcast=True) if x.is_contiguous() else None
+
+
+@constant
+@functools.cache
+def _autocast_widens_rms_norm(device: str) -> bool | None:
+    """None if that cannot be told."""
+    has_kernel = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", None)
+    return has_kernel("aten::rms_norm", f"Autocast{device.upper()}") if has_kernel and device in _DEVICES else None
 
 
 def _usual_layer_norm(module: nn.LayerNorm, x: Tensor) -> Norm | None:
     """A shortcut for the commonest call: one dtype throughout, and no autocast. None if this call is another."""
-    if is_dynamo_compiling() or not is_pytorchs(module, nn.LayerNorm) or is_autocast(x):
+    if is_dynamo_compiling() or not is_pytorchs(module, nn.LayerNorm) or _is_autocast(x):
         return None
-    weight, bias, dtype = module.weight, module.bias, x.dtype
+    (weight, bias), dtype = members(module, ("weight", "bias")), x.dtype
     alike = dtype in DTYPES and (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
     fits = x.ndim and module.normalized_shape == (x.shape[-1],)
     return Norm("layer", weight, bias, module.eps) if alike and fits else None
 
 
-def is_autocast(x: Tensor) -> bool:
+def _is_autocast(x: Tensor) -> bool:
     """`autocasts` for x's device, at a fraction of the cost for a CUDA or CPU tensor. Not for traced code."""
     if x.is_cuda or x.is_cpu:
         return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")

@@ -13,10 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..runtime.cache import remember
 from ..runtime.dynamo import constant, constant_object
-from ..runtime.trace import Call, listeners, record, record_fallback
+from ..runtime.trace import record_fallback
 from . import slots
 from .fingerprints import is_known
+
+SMALL = "PyTorch's own kernel is as quick at this size"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,12 @@ class Rewrite:
         cls: The class's full name.
         forward: Has the parameter names of the class's `forward`, and of its processor's `__call__`.
         also: The full names of the class's other methods, and of the upstream functions, that it stands in for.
+        leaf: It is a small module that any model may have. Under `torch.compile`, it is left to the compiler.
+        when: For the report of a leaf, the condition under which it runs a kernel, if that is not nearly always.
+        is_small: Takes the module and its first argument. True sends the call to the stock code, ahead of any guard.
+        small_forward: Runs such a call if it has no other argument, and costs the host less than the stock code.
+        traces_small: False if only the report hears of such a call. `trace` lists an activation only if it is fused.
+        covers_parts: It fuses the work of its submodules too. So on a small call, they all run their stock code.
         processor: The full name of the attention processor class that it stands in for.
         ignored: Keyword arguments that upstream drops in silence.
         home: For a copy of the class, the Python module in which it finds the helpers that upstream has beside it.
@@ -40,6 +49,12 @@ class Rewrite:
     home: str | None = field(default=None, kw_only=True)
     _parameters: frozenset[str] = field(init=False)
     _helpers: tuple[tuple[str, str | None, str], ...] = field(init=False)  # `also`, as (name, module, attribute)
+    leaf: bool = field(default=False, kw_only=True)
+    when: str = field(default="", kw_only=True)
+    is_small: Callable[[Any, Tensor], bool] | None = field(default=None, kw_only=True)
+    small_forward: Callable[[Any, Tensor], Any] | None = field(default=None, kw_only=True)
+    traces_small: bool = field(default=True, kw_only=True)
+    covers_parts: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_parameters", frozenset(list(inspect.signature(self.forward).parameters)[1:]))
@@ -54,6 +69,9 @@ class Rewrite:
 
     def recognises(self, module: nn.Module) -> bool:
         return True
+
+    def condition(self, module: nn.Module) -> str:
+        return self.when
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why it cannot replace this module's `forward` now, or None if it can."""
@@ -99,8 +117,7 @@ class OptionalRewrite(Rewrite):
     unfit: Callable[[Any], str | None] = field(default=lambda module: None, kw_only=True)
 
     def recognises(self, module: nn.Module) -> bool:
-        reachable = slots.holding(module, slots.is_original, slots.is_patched)
-        return bool(reachable) and not self.obstacle(module) and not self.unfit(module)
+        return slots.is_reachable(module) and not self.obstacle(module) and not self.unfit(module)
 
 
 def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,18 +125,28 @@ def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> A
     cls = type(module)
     if is_dynamo_compiling():
         record_fallback(_name(cls), reason)
-        return _forward(cls)(module, *args, **kwargs)
-    if listeners.get():
-        record(Call(cls.__name__, "torch", reason))
+        return traced_forward(cls)(module, *args, **kwargs)
+    record_fallback(cls.__name__, reason)
     return cls.forward(module, *args, **kwargs)
 
 
 # Dynamo cannot read the attributes of a class that diffusers marks `allow_in_graph`, and cannot trace a fingerprint.
 _name = constant(lambda cls: cls.__name__)
-_forward = constant_object(lambda cls: cls.forward)
-_knows_function = constant(is_known)
+traced_forward = constant_object(lambda cls: cls.forward)
+_verdicts: dict[tuple[Any, str], tuple[Any, bool]] = {}  # for a function and a name: its code, and `is_known`
+
+
+def _knows(function: Any, name: str) -> bool:
+    """`is_known`, asked again if a reloading tool has replaced the code inside the function."""
+    code, verdict = getattr(function, "__code__", None), _verdicts.get((function, name))
+    if verdict is None or verdict[0] is not code:
+        verdict = remember(_verdicts, (function, name), (code, is_known.__wrapped__(function, name)))
+    return verdict[1]
+
+
+_knows_function = constant(_knows)
 
 
 @constant
 def knows_method(cls: type, attribute: str, name: str) -> bool:
-    return is_known(getattr(cls, attribute), name)
+    return _knows(getattr(cls, attribute), name)

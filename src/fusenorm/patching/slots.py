@@ -7,19 +7,28 @@ that this takes are used here alone. Where one is missing, the module counts as 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
+from ..runtime.dynamo import constant
+
+REPLICATE = "_replicate_for_data_parallel"  # the method that `nn.DataParallel` copies a module with
+PATCH_FUNCTIONS: set[Any] = set()  # the functions behind the `forward` of each kind of patched module
 _GETATTR = nn.Module.__getattr__
 
 
 class Patch:
     """The base of what `patch` installs."""
+
+    def serves(self, module: nn.Module) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,21 @@ def holding(module: nn.Module, *tests: Callable[[nn.Module, Any], bool]) -> list
 
 
 def is_patched(module: nn.Module, forward: Any) -> bool:
-    return isinstance(forward, MethodType) and isinstance(forward.__self__, Patch)
+    if not isinstance(forward, MethodType):
+        return False
+    if isinstance(owner := forward.__self__, Patch):
+        return is_dynamo_compiling() or owner.serves(module)
+    return not is_dynamo_compiling() and owner is module and forward.__func__ in PATCH_FUNCTIONS
+
+
+def runs_a_patch(module: nn.Module) -> bool:
+    """Whether a slot holds the patch, or the module's `forward` is a wrapper around its function."""
+    return bool(holding(module, is_patched)) or inspect.unwrap(module.forward) in PATCH_FUNCTIONS
+
+
+def is_reachable(module: nn.Module) -> bool:
+    """Whether the module is patched, or has a slot that `patch` can fill."""
+    return bool(holding(module, is_original)) or runs_a_patch(module)
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -63,10 +86,21 @@ def is_plain(module: nn.Module) -> bool:
             or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
             or module._compiled_call_impl is not None
         )  # fmt: skip
+        watched = watched or (_traced_has_own_call if is_dynamo_compiling() else _has_own_call)(type(module))
     except AttributeError:
         return False
     forward = module.forward
-    return not watched and (is_original(module, forward) or is_patched(module, forward))
+    return not watched and (is_patched(module, forward) or is_original(module, forward))
+
+
+def _has_own_call(cls: type[nn.Module]) -> bool:
+    """An export replaces `nn.Module.__call__` for a while, only to follow the calls."""
+    if cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:
+        return True
+    return cls.__call__ is not cls._wrapped_call_impl and not is_compiling()
+
+
+_traced_has_own_call = constant(_has_own_call)
 
 
 def has_hub_kernels(module: nn.Module) -> bool:
@@ -83,6 +117,12 @@ def pre_hooks(module: nn.Module) -> list[Any]:
 def children(module: nn.Module) -> list[Any]:
     registry = vars(module).get("_modules")
     return list(module.children()) if registry is None else [m for m in registry.values() if m is not None]
+
+
+def parameters(module: nn.Module) -> Mapping[str, Any]:
+    """The module's own, by name. One that has been pruned or parametrized is not among them."""
+    found: Mapping[str, Any] = module.__dict__.get("_parameters", {})
+    return found
 
 
 def members(module: nn.Module, names: Sequence[str]) -> list[Any]:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from .rules import RULES, Rule, memory_of, value_of
 from .tensor import Deferred, call_on_real, real
 from .values import Stored, Value, View
 
-# The threads that are within `stock_throughout`, each with its scope if that code is deferred.
+# The threads whose patched modules all run their stock code, each with its scope if that code is deferred.
 OPEN: dict[int, Scope | None] = {}
 _TENSORS = (Tensor, nn.Parameter)
 _PLAIN_VALUES = {
@@ -48,14 +48,16 @@ _deferrable: dict[Any, Outcome | None] = {}  # by a call's signature
 
 def run_deferred(function: Callable[..., Any], device: torch.device, args: Sequence[Any], kwargs: Any) -> Any:
     """Call a function that needs no gradient, with its work on this device deferred. Its results are real."""
-    scope = Scope(device)
+    OPEN[thread := threading.get_ident()] = scope = Scope(device)
     try:
-        with stock_throughout(scope), scope:
+        with scope:
             result = function(*args, **kwargs)
     except BaseException:
         with contextlib.suppress(Exception):  # the first error is the one to report
             scope.snapshot_escaped()
         raise
+    finally:
+        del OPEN[thread]
     result = real(result)
     scope.snapshot_escaped()
     return result
@@ -64,16 +66,6 @@ def run_deferred(function: Callable[..., Any], device: torch.device, args: Seque
 def in_one_call(function: Callable[..., Any], *args: Any) -> Any:
     """`function(scope, *args)` in this thread's scope, which sees none of its calls. None if that is not deferred."""
     return handle_torch_function(in_one_call, (), function, *args)
-
-
-@contextlib.contextmanager
-def stock_throughout(scope: Scope | None = None) -> Iterator[None]:
-    """Within it, this thread's patched modules run their stock code."""
-    OPEN[thread := threading.get_ident()] = scope
-    try:
-        yield
-    finally:
-        del OPEN[thread]
 
 
 class Scope(TorchFunctionMode):

@@ -6,7 +6,6 @@ Their own code runs, with its work deferred: see `deferred`. So it needs no fing
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from ...dispatch.operands import needs_gradient
 from ...runtime.device import DTYPES, facts
 from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
-from ..deferred.scope import run_deferred, stock_throughout
+from ..deferred.scope import run_deferred
 from ..rewrite import OptionalRewrite, Rewrite, run_stock
 from ..slots import children, is_plain
 from .wan_vae import BLOCKS
@@ -27,11 +26,7 @@ SIZE_FACTOR = 1
 _PACKAGES = ("builtins", "torch", "diffusers", "peft")  # whose code hands a tensor only to PyTorch's own functions
 
 
-@dataclass(frozen=True)
 class _Deferring(OptionalRewrite):
-    least: int = 0  # of the input: pixels for a whole encoder or decoder, and otherwise elements
-    whole: bool = False
-
     @property
     def functions(self) -> tuple[str, ...]:
         return BLOCKS[self.cls].functions if self.cls in BLOCKS else ()
@@ -41,9 +36,6 @@ class _Deferring(OptionalRewrite):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x: Any = next(iter((*args, *kwargs.values())), None)
-        if not torch.compiler.is_compiling() and type(x) is Tensor and x.ndim > 3 and not x.is_nested:  # noqa: SIM102
-            if x.numel() < self.least * SIZE_FACTOR * (x.shape[1] if self.whole else 1):
-                return run_small(module, *args, **kwargs)
         if reason := call_obstacle(module, x, *args, *kwargs.values()):
             return run_stock(module, reason, *args, **kwargs)
         if name := _foreign_part(module):
@@ -55,12 +47,6 @@ class _Deferring(OptionalRewrite):
         if quicker is None or quicker.obstacle(module):
             return super().run_in_scope(module, args, kwargs)
         return quicker.forward(module, *args, **kwargs)
-
-
-def run_small(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Run stock code in the module and in all its parts, whose own rewrites would only decline."""
-    with stock_throughout():
-        return run_stock(module, "PyTorch's own kernels are as quick at this size", *args, **kwargs)
 
 
 def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:
@@ -95,8 +81,12 @@ def _is_known(*code: Any) -> bool:
 
 
 def _rewrite(name: str, least: int, whole: bool = False) -> Rewrite:
-    name = f"diffusers.models.{name}"
-    return _Deferring(name, run_deferred, least=least, whole=whole)
+    """`least` is of the input: pixels for a whole encoder or decoder, and otherwise elements."""
+
+    def is_small(module: nn.Module, x: Tensor) -> bool:
+        return x.ndim > 3 and not x.is_nested and x.numel() < least * SIZE_FACTOR * (x.shape[1] if whole else 1)
+
+    return _Deferring(f"diffusers.models.{name}", run_deferred, is_small=is_small, covers_parts=True)
 
 
 def _family(prefix: str, wholes: dict[str, int], *blocks: str) -> list[Rewrite]:

@@ -25,7 +25,7 @@ from ..deferred.convolution import Convolution, Geometry, Planned, cudnn_setting
 from ..deferred.layouts import ALIGNMENT, NotDeferred, allocate, layout_of, outcome_of
 from ..rewrite import OptionalRewrite, run_stock
 from ..slots import convolves_as_pytorch, is_plain, members
-from .autoencoders import call_obstacle, run_small
+from .autoencoders import call_obstacle
 
 # Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is
 # slowest on a small batch, so a larger one counts as no more than eight items.
@@ -55,8 +55,6 @@ _plans: dict[tuple[Any, ...], _Plan] = {}
 
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
-    if not torch.compiler.is_compiling() and _is_small(input_tensor):
-        return run_small(self, input_tensor, temb)
     if not (reason := call_obstacle(self, input_tensor, temb) or _unfit(self)):
         *parts, projection = members(self, _NAMES)
         reason = _unusual_part(parts) or _unusual_call(self, input_tensor, temb, projection, parts[-1])
@@ -142,8 +140,8 @@ def _plan(time_embedding_norm: str, layers: tuple[Any, ...], tensors: list[Any])
     return _Plan(conv1, conv2, shortcut, middle, after(torch.add, skip, conv2.result), *norms, *passes)
 
 
-def _is_small(x: Any) -> bool:
-    return type(x) is Tensor and x.ndim == 4 and not x.is_nested and x.numel() < LEAST_ELEMENTS * min(len(x), 8)
+def _is_small(self: Any, x: Tensor) -> bool:
+    return x.ndim == 4 and not x.is_nested and x.numel() < LEAST_ELEMENTS * min(x.shape[0], 8)
 
 
 def _unfit(self: Any) -> str | None:
@@ -179,4 +177,5 @@ def _unusual_call(self: Any, x: Tensor, temb: Any, projection: Any, shortcut: An
     return None if is_plain(projection) else "its time_emb_proj has hooks"
 
 
-REWRITES = (OptionalRewrite("diffusers.models.resnet.ResnetBlock2D", block, unfit=_unfit),)
+_RESNET = "diffusers.models.resnet.ResnetBlock2D"
+REWRITES = (OptionalRewrite(_RESNET, block, unfit=_unfit, is_small=_is_small, covers_parts=True),)

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
+from ...runtime.trace import record_fallback
 from ..heads import ADAPTER_KEYWORDS, SHARED_ATTENTION
-from ..rewrite import OptionalRewrite, run_stock
-from ..slots import is_plain
+from ..rewrite import SMALL, OptionalRewrite, run_stock
+from ..slots import is_plain, members
 from ..streams import add_and_normalise, normed
 
 # Of the stream. Below this, a fused add and norm costs the host more than it saves the GPU.
@@ -33,6 +34,8 @@ def block(
 
     # Each branch is the first operand of its add, as upstream. So the sum has its strides, even where h is transposed.
     large = torch.compiler.is_compiling() or h.numel() >= LEAST_ELEMENTS
+    if not large:
+        record_fallback(type(self).__name__, SMALL)
     y = normed(h, self.norm1).modulated() if large else _pytorchs_norm(h, self.norm1)
     context = text if self.only_cross_attention else None
     y = self.attn1(y, encoder_hidden_states=context, attention_mask=attention_mask, **options)
@@ -50,7 +53,8 @@ def _add_and_normalise(branch: Tensor, h: Tensor, norm: Any, large: bool) -> tup
 def _pytorchs_norm(h: Tensor, norm: Any) -> Any:
     """Without the call of the module, whose own rewrite would only decline."""
     if is_pytorchs(norm, nn.LayerNorm) and is_plain(norm):
-        return F.layer_norm(h, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+        weight, bias = members(norm, ("weight", "bias"))
+        return F.layer_norm(h, norm.normalized_shape, weight, bias, norm.eps)
     return norm(h)
 
 
@@ -111,6 +115,6 @@ REWRITES = (
     OptionalRewrite("diffusers.models.attention.BasicTransformerBlock", block, unfit=_other_block),
     OptionalRewrite(
         SHARED_ATTENTION, attention, processor="diffusers.models.attention_processor.AttnProcessor2_0",
-        ignored=ADAPTER_KEYWORDS, unfit=_other_attention,
+        ignored=ADAPTER_KEYWORDS, unfit=_other_attention, leaf=True, when="it saves the host work, and runs no kernel",
     ),
 )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -63,12 +63,13 @@ def _cogvideox(self: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, 
     return video, normed(encoder_hidden_states, self.norm).modulated(text_scale, text_shift), gate, text_gate
 
 
-REWRITES = (
-    Rewrite(f"{UPSTREAM}.AdaLayerNorm", _plain),
-    Rewrite(f"{UPSTREAM}.AdaLayerNormZero", _zero),
-    Rewrite(f"{UPSTREAM}.AdaLayerNormZeroSingle", _zero_single),
-    Rewrite(f"{UPSTREAM}.SD35AdaLayerNormZeroX", _zero_twice),
-    Rewrite(f"{UPSTREAM}.AdaLayerNormContinuous", _continuous),
-    Rewrite(f"{UPSTREAM}.LuminaRMSNormZero", _lumina),
-    Rewrite(f"{UPSTREAM}.CogVideoXLayerNormZero", _cogvideox),
-)
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    "AdaLayerNorm": _plain,
+    "AdaLayerNormZero": _zero,
+    "AdaLayerNormZeroSingle": _zero_single,
+    "SD35AdaLayerNormZeroX": _zero_twice,
+    "AdaLayerNormContinuous": _continuous,
+    "LuminaRMSNormZero": _lumina,
+    "CogVideoXLayerNormZero": _cogvideox,
+}
+REWRITES = tuple(Rewrite(f"{UPSTREAM}.{name}", forward, leaf=True) for name, forward in _FORWARDS.items())

@@ -7,25 +7,45 @@ from typing import Any
 
 from torch import Tensor
 
+from ...runtime.trace import count_fallback
 from ..activations import activated
 from ..rewrite import OptionalRewrite, Rewrite, run_stock
+from ..streams import are_plain
 
 UPSTREAM = "diffusers.models.activations"
+# Of GEGLU's input. Below this, the host limits a UNet, and PyTorch's two calls cost it less than a fused one.
+LEAST_ELEMENTS = 2**20
+
+
+def unfused_gate(gate: Any) -> str | None:
+    """Why no kernel can take this product, or None."""
+    if not are_plain(gate):
+        return "its product needs a gradient, or is not a plain tensor"
+    return None if gate.itemsize == 2 else "its product does not have 16 bits"
+
+
+def _gated(self: Any, x: Tensor, activation: Any, function: str | None = None) -> Tensor:
+    value, gate = self.proj(x).chunk(2, -1)
+    if (y := activated(gate, activation, value, function)).function is None:
+        count_fallback(unfused_gate(gate) or "its activation has hooks, or is another")
+    return y.computed()
 
 
 def _swiglu(self: Any, hidden_states: Tensor) -> Tensor:
-    value, gate = self.proj(hidden_states).chunk(2, -1)
-    return activated(gate, self.activation, value).computed()
+    return _gated(self, hidden_states, self.activation)
 
 
 def _geglu(self: Any, hidden_states: Tensor) -> Any:
     if sys.modules[UPSTREAM].is_torch_npu_available():
         return run_stock(self, "diffusers has a kernel of its own for NPUs", hidden_states)
-    value, gate = self.proj(hidden_states).chunk(2, -1)
-    return activated(gate, self.gelu, value, "gelu none").computed()
+    return _gated(self, hidden_states, self.gelu, "gelu none")
 
 
 REWRITES = (
-    Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu),
-    OptionalRewrite(f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",)),
-)
+    Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu, leaf=True, when="for 16-bit input that needs no gradient"),
+    OptionalRewrite(
+        f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",), leaf=True,
+        is_small=lambda module, x: x.numel() < LEAST_ELEMENTS, traces_small=False,
+        when="for 16-bit input of 2^20 elements or more that needs no gradient",
+    ),
+)  # fmt: skip

@@ -30,8 +30,8 @@ def _forward(self: Any, input: Tensor) -> Any:
     x, weight, bias = input, self.weight, self.bias
     if torch.compiler.is_compiling():
         return run_stock(self, "it is being compiled", x)
-    if type(x) is not Tensor or x.is_nested or x.ndim < 3 or x.numel() < _least(len(x) * self.num_groups):
-        return run_stock(self, "PyTorch's own kernel is as quick at this size", x)
+    if type(x) is not Tensor or x.is_nested or x.ndim < 3:
+        return run_stock(self, "its input is not a plain feature map", x)
     if needs_gradient(x, weight, bias):
         return run_stock(self, "it needs a gradient", x)
     try:
@@ -40,8 +40,14 @@ def _forward(self: Any, input: Tensor) -> Any:
         return run_stock(self, "its input does not fit it", x)
 
 
-def _least(groups: int) -> int:
-    return LEAST_ELEMENTS * max(1, groups // _GROUPS)
+def _is_small(self: Any, x: Tensor) -> bool:
+    size = x.numel()
+    if size < LEAST_ELEMENTS or x.is_nested or not x.ndim:
+        return size < LEAST_ELEMENTS
+    return bool(size < LEAST_ELEMENTS * (x.shape[0] * self.num_groups // _GROUPS))
 
 
-REWRITE = _GroupNorm("torch.nn.modules.normalization.GroupNorm", _forward)
+REWRITE = _GroupNorm(
+    "torch.nn.modules.normalization.GroupNorm", _forward, leaf=True, is_small=_is_small,
+    when="for input of 2^21 elements or more that needs no gradient",
+)  # fmt: skip

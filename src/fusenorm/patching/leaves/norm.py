@@ -6,19 +6,27 @@ import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...dispatch.operands import needs_gradient
 from ...norm import Norm, result_dtype, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
-from ..norms import is_autocast, norm_for, recognised
-from ..rewrite import Rewrite, run_stock
+from ...runtime.cache import remember
+from ..norms import norm_for, recognised
+from ..rewrite import SMALL, Rewrite, run_stock
+from ..slots import members, parameters
 
 # Below this, PyTorch's single kernel loses less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**23
-_AS_QUICK = "PyTorch's own kernel is as quick at this size"
 _TELLING_NAMES = {"rsqrt", "pow", "mean", "layer_norm", "rms_norm"}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_LAYER_NORM, _RMS_NORM = nn.LayerNorm.forward, nn.RMSNorm.forward
+_IS_PYTORCHS = getattr(_LAYER_NORM, "__globals__", {}).get("__name__") == nn.LayerNorm.__module__
+
+# Each other `forward` that has been seen to run just one kernel, with the dtype of its input.
+_one_kernel: dict[tuple[Any, torch.dtype], None] = {}
 
 
 def may_be_norm(cls: type) -> bool:
@@ -35,15 +43,16 @@ def _global(caller: Any, name: str) -> Any:
 
 class _Norm(Rewrite):
     def recognises(self, module: nn.Module) -> bool:
-        if next(module.children(), None) is not None:
-            return False
-        weight = tensors_of(module, tensor_names(module))[0]
-        try:
-            width = width_of(module) or (weight.shape[-1] if weight is not None and weight.ndim else 8)
-        except (TypeError, ValueError):
-            return False
-        dtypes = (torch.bfloat16, torch.float32, torch.float16)
-        return any(recognised(module, dtype, (1, 1, width)) for dtype in dtypes)
+        """A module with a weight must be a norm for input of that dtype. Others may be so only for fp32."""
+        weight, norms = _weight_of(module), _norms_of(module)
+        return weight.dtype in norms if weight is not None and weight.dtype in _DTYPES else bool(norms)
+
+    def condition(self, module: nn.Module) -> str:
+        weight, norms = _weight_of(module), _norms_of(module)
+        dtype = weight.dtype if weight is not None and weight.dtype in norms else next(iter(norms))
+        if _is_one_kernel(norms[dtype], dtype):
+            return "for input of 2^23 elements or more"
+        return "for fp32 input" if [*norms] == [torch.float32] else ""
 
     def obstacle(self, module: nn.Module) -> None:
         """There is no source to check: each call is recognised."""
@@ -54,33 +63,56 @@ class _Norm(Rewrite):
         return _normalise(module, args[0])
 
 
+def _weight_of(module: nn.Module) -> Tensor | None:
+    return tensors_of(module, tensor_names(module))[0]
+
+
+def _norms_of(module: nn.Module) -> dict[torch.dtype, Norm]:
+    """For each dtype of input for which it is one."""
+    if next(module.children(), None) is not None:
+        return {}
+    weight = _weight_of(module)
+    try:
+        width = width_of(module) or (weight.shape[-1] if weight is not None and weight.ndim else 8)
+    except (TypeError, ValueError):
+        return {}
+    return {dtype: norm for dtype in _DTYPES if (norm := recognised(module, dtype, (1, 1, width)))}
+
+
 def _normalise(module: nn.Module, x: Tensor) -> Any:
-    # A compiler would not run PyTorch's kernel, and so would not give its bits.
-    small = not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS
-    if small and _surely_runs_one_kernel(module, x):
-        return run_stock(module, _AS_QUICK, x)
     norm = norm_for(module, x)
     if isinstance(norm, str):
         return run_stock(module, norm, x)
-    if small and _is_one_kernel(norm, x):
-        return run_stock(module, _AS_QUICK, x)
+    if not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS and _is_one_kernel(norm, x.dtype):
+        remember(_one_kernel, (type(module).forward, x.dtype), None)
+        return run_stock(module, SMALL, x)
     if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused") and needs_gradient(x, norm.weight, norm.bias):
         x = x.clone()  # the stock module saves an fp32 copy, so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
 
 
-def _surely_runs_one_kernel(module: nn.Module, x: Tensor) -> bool:
-    """`_is_one_kernel` for PyTorch's own modules, without the cost of making their `Norm`."""
-    if type(module) is nn.LayerNorm:
-        return not is_autocast(x)
-    if type(module) is nn.RMSNorm:
-        return not is_autocast(x) and ((weight := module.weight) is None or weight.dtype == x.dtype)
-    return False
+def _is_small(module: nn.Module, x: Tensor) -> bool:
+    """A cast that autocast adds does not tip the balance: the two calls still cost the host no more than ours."""
+    if x.numel() >= LEAST_ELEMENTS:
+        return False
+    if (forward := type(module).forward) is _LAYER_NORM:
+        return True
+    if forward is _RMS_NORM:
+        return (weight := members(module, ("weight",))[0]) is None or weight.dtype == x.dtype
+    return (forward, x.dtype) in _one_kernel
 
 
-def _is_one_kernel(norm: Norm, x: Tensor) -> bool:
-    casts = (norm.upcast and x.dtype != torch.float32) or (norm.weight is not None and norm.weight.dtype != x.dtype)
+def _small_forward(module: Any, x: Tensor) -> Any:
+    """Most of what `nn.LayerNorm.forward` costs in Python is looking up its parameters. This saves the patch's cost."""
+    forward, own = type(module).forward, parameters(module)
+    if forward is _LAYER_NORM and _IS_PYTORCHS and type(module) is nn.LayerNorm and "weight" in own and "bias" in own:
+        return F.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
+    return forward(module, x)
+
+
+def _is_one_kernel(norm: Norm, dtype: torch.dtype) -> bool:
+    casts = (norm.upcast and dtype != torch.float32) or (norm.weight is not None and norm.weight.dtype != dtype)
     return norm.kind != "rms_unfused" and not norm.unit_offset and not casts
 
 
-REWRITE = _Norm("", _normalise)
+REWRITE = _Norm("", _normalise, leaf=True, is_small=_is_small, small_forward=_small_forward)

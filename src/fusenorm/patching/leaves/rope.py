@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from ...ops.rope.functions import general_rope
 from ...recognition.expressions import apart, expression_of, stand_in
-from ...runtime.dynamo import constant, constant_object, fixed
+from ...runtime.cache import remember
+from ...runtime.dynamo import fixed
 from ...runtime.private import STAND_INS
 from ...runtime.trace import record_fallback
 from ..rewrite import Rewrite
@@ -39,8 +39,8 @@ def _formula(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ..
 
 
 @functools.lru_cache(maxsize=256)
-def _is_formula(function: Any, helper: Any, dtype: torch.dtype, size: int) -> bool:
-    """`helper` is in the key because some libraries replace it."""
+def _is_formula(function: Any, dtype: torch.dtype, size: int, *code: Any) -> bool:
+    """`code` is in the key because some libraries replace the helper, and reloading tools the code of either."""
     shapes = {"q": (2, 3, 5, size), "k": (2, 1, 5, size), "cos": (2, 5, size), "sin": (2, 5, size)}
 
     def compare() -> bool:
@@ -53,10 +53,10 @@ def _is_formula(function: Any, helper: Any, dtype: torch.dtype, size: int) -> bo
         return False
 
 
-@constant
 def _knows(forward: Any, dtype: torch.dtype, size: int) -> bool:
-    names = forward.__globals__
-    return _is_formula(names.get(NAME), names.get("rotate_half"), dtype, size)
+    function, helper = forward.__globals__.get(NAME), forward.__globals__.get("rotate_half")
+    code = getattr(function, "__code__", None), getattr(helper, "__code__", None)
+    return _is_formula(function, dtype, size, helper, *code)
 
 
 def _rotate(forward: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ def _rotate(forward: Any, *args: Any, **kwargs: Any) -> Any:
         rotated = _rotated if are_plain(*args) else _rotated_and_moved
         return rotated(args[0], cos, sin), rotated(args[1], cos, sin)
     record_fallback(NAME, reason)
-    return (_traced_original(forward) if is_dynamo_compiling() else forward.__globals__[NAME])(*args, **kwargs)
+    return forward.__globals__[NAME](*args, **kwargs)
 
 
 def _fit(q: Any, k: Any, cos: Any, sin: Any) -> bool:
@@ -108,37 +108,26 @@ class _Overlay(dict[str, Any]):
         return self._names[name]
 
 
-@functools.cache
-def _snapshot(forward: Any) -> dict[str, Any]:
-    """`_Overlay` for Dynamo, which needs a plain dict. Given `__name__`, it would read the real module's globals."""
-    return {NAME: functools.partial(_rotate, forward)}
+_copies: dict[Any, tuple[Any, Any, Any]] = {}  # for a `forward`: the function inside it, that one's code, and the copy
 
 
-@constant_object
-def _traced_copy(cls: Any) -> Any:
-    forward = inspect.unwrap(cls.forward)
-    _snapshot(forward).update({name: value for name, value in forward.__globals__.items() if name not in _LEFT_OUT})
-    return _copy_of(cls.forward, _snapshot)
+def _redirected(forward: Any) -> Any:
+    """`_copy_of`, made again if a reloading tool has replaced the code."""
+    entry = _copies.get(forward)
+    if entry is None or entry[0].__code__ is not entry[1]:
+        inner = inspect.unwrap(forward)
+        entry = remember(_copies, forward, (inner, inner.__code__, _copy_of(forward)))
+    return entry[2]
 
 
-_LEFT_OUT = (NAME, "__name__")
-_traced_original = constant_object(lambda forward: forward.__globals__[NAME])
-
-
-@constant
-def _is_hidden(cls: Any) -> bool:
-    return _copy_of(cls.forward) is None
-
-
-@functools.lru_cache(maxsize=256)
-def _copy_of(function: Any, make_globals: Any = _Overlay) -> Any:
+def _copy_of(function: Any) -> Any:
     """The function with other globals, inside copies of its decorators. None if one of those hides it."""
     if not inspect.isfunction(function):
         return None
     names, cells = function.__globals__, function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        names = make_globals(function)
-    elif (copied := _copy_of(inner, make_globals)) and CellType(inner) in cells:
+        names = _Overlay(function)
+    elif (copied := _copy_of(inner)) and CellType(inner) in cells:
         cells = tuple(CellType(copied) if cell == CellType(inner) else cell for cell in cells)
     else:
         return None
@@ -147,19 +136,26 @@ def _copy_of(function: Any, make_globals: Any = _Overlay) -> Any:
     return copy
 
 
+def _takes_another_rotation(module: nn.Module) -> bool:
+    """Some classes, such as DeepSeek-V3's, choose between this rotation and an interleaved one."""
+    names = inspect.unwrap(type(module).forward).__code__.co_names
+    return f"{NAME}_interleave" in names and getattr(getattr(module, "config", None), "rope_interleave", True)
+
+
 class _Attention(Rewrite):
     def recognises(self, module: nn.Module) -> bool:
         forward = type(module).forward
-        return _copy_of(forward) is not None and _knows(inspect.unwrap(forward), torch.bfloat16, 8)
+        if _takes_another_rotation(module):
+            return False
+        return _redirected(forward) is not None and _knows(inspect.unwrap(forward), torch.bfloat16, 8)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if _is_hidden(type(module)):
+        if _redirected(type(module).forward) is None:
             return "a decorator hides its forward"
         return "it uses a kernel from the Hub" if has_hub_kernels(module) else None
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cls = type(module)
-        return (_traced_copy(cls) if is_dynamo_compiling() else _copy_of(cls.forward))(module, *args, **kwargs)
+        return _redirected(type(module).forward)(module, *args, **kwargs)
 
 
-REWRITE = _Attention("", _rotate)
+REWRITE = _Attention("", _rotate, leaf=True)

@@ -31,4 +31,4 @@ def hooked_weight(hook: WeightNorm, module: nn.Module) -> Tensor:
     return weight_norm(getattr(module, f"{hook.name}_v"), getattr(module, f"{hook.name}_g"), hook.dim)
 
 
-PARAMETRIZATION = Rewrite("torch.nn.utils.parametrizations._WeightNorm", _parametrized_weight)
+PARAMETRIZATION = Rewrite("torch.nn.utils.parametrizations._WeightNorm", _parametrized_weight, leaf=True)
