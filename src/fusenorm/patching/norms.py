@@ -29,13 +29,14 @@ class _Recipe(NamedTuple):
 
 
 _WIDE_RMS = Norm("rms", upcast=True)  # autocast cannot change it, so only a mode or an override stands in its way
+_PYTORCHS = (nn.RMSNorm, nn.LayerNorm)
 _DEVICES = ("cpu", "cuda")
 _recipes: dict[tuple[Any, ...], list[_Recipe]] = {}
 
 
 def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None) -> Norm | None:
     """`norm_of_module`, or None where that raises. Modules of one class with the same settings share the answer."""
-    if is_dynamo_compiling() or is_pytorchs(module, nn.LayerNorm) or is_pytorchs(module, nn.RMSNorm):
+    if is_dynamo_compiling() or (isinstance(module, _PYTORCHS) and any(is_pytorchs(module, c) for c in _PYTORCHS)):
         return _attempt(module, dtype, shape, {})
     tensors = tensors_of(module, names := tensor_names(module))
     kinds = [None if t is None else (t.shape, t.dtype) for t in tensors]
@@ -44,7 +45,10 @@ def recognised(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | Non
     code = getattr(forward, "__code__", None)
     key = (cls, forward, code, dtype, shape and (len(shape), int(shape[-1])), names, *kinds)
     for settings, make in _recipes.get(key, ()):
-        if all(setting(module, name) == value for name, value in settings):
+        for name, value in settings:  # a generator would cost as much as the comparisons
+            if setting(module, name) != value:
+                break
+        else:
             return make(*tensors) if make else None
 
     reads = {"normalized_shape": setting(module, "normalized_shape")}
