@@ -60,6 +60,7 @@ def mend():
     builder.create_fma = lambda self, a, b, c: _encode(fma(a.data, b.data, c.data), tl.float32)
 
     libdevice.exp = lambda x: tl.exp(x)
+    libdevice.nearbyint = lambda x: tl.tensor(_encode(np.rint(x.handle.data), tl.float32), x.type)
     libdevice.fast_dividef = lambda a, b: a / b
 
     _patch_language_once()

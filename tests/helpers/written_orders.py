@@ -28,6 +28,10 @@ def padded(x, multiple):
 
 def mean(q):
     """`q.mean(-1)` of [rows, width]."""
+    return row_sums(q) * (f32(len(q)) / f32(q.size))
+
+
+def row_sums(q):
     rows, n = q.shape
     span = min(power_below(n // 4 if n >= 128 else n), 512)
     height = min(power_below(rows), 512 // min(span, 32))
@@ -39,7 +43,7 @@ def mean(q):
     q = q.reshape(rows, -1, lanes, 4) if n >= 128 else q.reshape(rows, -1, 4, lanes).swapaxes(2, 3)
     chains = np.add.accumulate(q, 1)[:, -1]
     totals = np.add.accumulate(chains, 2)[..., -1].reshape(rows, height, width)
-    return halve(halve(totals, 2), 1).reshape(rows) * (f32(rows) / f32(rows * n))
+    return halve(halve(totals, 2), 1).reshape(rows)
 
 
 def visits(x):

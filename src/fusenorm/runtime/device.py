@@ -48,6 +48,11 @@ def _may_have_triton(kind: str) -> bool:
     return kind == "cuda" or (kind != "mps" and accelerator is not None and kind == accelerator.type)
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether the GPU converts to e4m3 itself, as Ada and its successors do."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.accelerator.device_index(device.index)
 

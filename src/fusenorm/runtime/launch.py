@@ -33,6 +33,7 @@ _front_end = threading.RLock()  # for the parts of Triton that keep state in glo
 
 _TYPES = {
     torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "i1",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
     torch.uint8: "u8", torch.uint16: "u16", torch.uint32: "u32", torch.uint64: "u64",
 }  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -31,10 +32,18 @@ def require_order(launch: Launch, options: Any, operands: Any, rows: int, dtype:
     """`require` the order that a launch over these rows sums in, if it has one. Returns the note for `trace`."""
     if (order := launch.order) is None:
         return ""
-    note = require(order_check(order, rows), operands.x.device, [launch]).note
+    affine = operands.weight is not None, operands.bias is not None
+    return require_order_for(order, rows, eager_dtype(options, operands, dtype), affine, operands.x.device, [launch])
+
+
+def require_order_for(
+    order: Order, rows: int, dtype: torch.dtype, affine: tuple[bool, bool], device: torch.device,
+    launches: Sequence[Launch] = (),
+) -> str:  # fmt: skip
+    """`dtype` is that in which PyTorch's norm would get the rows, and `affine` whether it has a weight and a bias."""
+    note = require(order_check(order, rows), device, launches).note
     if order.kind != "rms_unfused" or rows >= MANY_ROWS:  # fewer have orders of their own, tried at their own count
-        affine = operands.weight is not None, operands.bias is not None
-        require(_call_check(order, rows, eager_dtype(options, operands, dtype), affine), operands.x.device)
+        require(_call_check(order, rows, dtype, affine), device)
     return note
 
 

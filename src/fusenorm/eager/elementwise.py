@@ -1,0 +1,116 @@
+"""The table of elementwise operations whose arithmetic in PyTorch's CUDA kernels is known. Only these are ever fused.
+
+PyTorch casts each tensor to the result's dtype, widens it to fp32, computes, and rounds once. A Python number goes
+straight to fp32. A formula is the middle step, written with the primitives of an `Arithmetic`, so that one formula
+serves both Inductor's kernels and the chain kernel. tests/compiler/test_table.py holds each against eager.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+
+FP8 = torch.float8_e4m3fn
+_FP8_OVERFLOW = 464.0  # halfway from the largest value to the next, if there were one
+_FP8_SATURATES = not torch.tensor(1e3, device="cpu").to(FP8).float().isnan().item()  # releases of PyTorch differ
+_SMALLEST_NORMAL = 2.0**-126
+
+
+class Arithmetic(Protocol):
+    """Operations on fp32 values. Each is rounded to nearest by itself, and none flushes subnormals."""
+
+    dtype: torch.dtype  # of the result
+
+    def number(self, value: float) -> Any: ...
+    def add(self, a: Any, b: Any) -> Any: ...
+    def sub(self, a: Any, b: Any) -> Any: ...
+    def mul(self, a: Any, b: Any) -> Any: ...
+    def div(self, a: Any, b: Any) -> Any: ...
+    def fma(self, a: Any, b: Any, c: Any) -> Any: ...
+
+    def call(self, function: Literal["abs", "erf", "exp", "rint", "rsqrt", "sqrt", "tanh"], a: Any) -> Any:
+        """CUDA's function of that name. erf, exp and tanh may flush subnormals."""
+
+    def if_less(self, a: Any, b: Any, then: Any, otherwise: Any) -> Any: ...
+
+    def rounded(self, a: Any) -> Any:
+        """To `dtype`, and back."""
+
+
+class Entry(NamedTuple):
+    eager: Callable[..., Any]
+    formula: Callable[..., Any]  # takes an `Arithmetic` and the operands
+    on_cpu: bool = False  # PyTorch's CPU kernel has the same arithmetic in fp32, if no operand is a number
+
+
+def _negated(m: Arithmetic, x: Any) -> Any:
+    return m.mul(x, m.number(-1.0))  # 0 - x would lose the sign of a zero
+
+
+def _one_plus_exp(m: Arithmetic, x: Any) -> Any:
+    return m.add(m.number(1.0), m.call("exp", _negated(m, x)))
+
+
+def _sigmoid(m: Arithmetic, x: Any) -> Any:
+    return m.div(m.number(1.0), _one_plus_exp(m, x))
+
+
+def _tanh(m: Arithmetic, x: Any) -> Any:
+    return m.if_less(m.call("abs", x), m.number(_SMALLEST_NORMAL), x, m.call("tanh", x))
+
+
+def _gelu(m: Arithmetic, x: Any) -> Any:
+    erf = m.call("erf", m.mul(x, m.number(math.sqrt(0.5))))
+    return m.mul(m.mul(x, m.number(0.5)), m.add(erf, m.number(1.0)))
+
+
+def _gelu_tanh(m: Arithmetic, x: Any) -> Any:
+    inner = m.mul(m.number(math.sqrt(2 / math.pi)), m.fma(m.mul(m.mul(x, x), x), m.number(0.044715), x))
+    return m.mul(m.mul(x, m.number(0.5)), m.add(m.call("tanh", inner), m.number(1.0)))
+
+
+def _silu_backward(m: Arithmetic, gradient: Any, x: Any) -> Any:
+    s, one = _sigmoid(m, x), m.number(1.0)
+    return m.mul(m.mul(gradient, s), m.fma(x, m.sub(one, s), one))
+
+
+def _clamp(m: Arithmetic, x: Any, low: Any, high: Any) -> Any:
+    """A NaN stays, and -0.0 counts as less than 0.0."""
+    raised = m.if_less(low, x, x, m.if_less(x, m.number(math.inf), low, x))
+    return m.if_less(high, raised, high, raised)
+
+
+def _to_fp8(m: Arithmetic, x: Any) -> Any:
+    """The hardware's conversion, which follows this, saturates."""
+    return x if _FP8_SATURATES else m.if_less(m.number(_FP8_OVERFLOW), m.call("abs", x), m.number(math.nan), x)
+
+
+ENTRIES: dict[str, Entry] = {
+    "cast": Entry(lambda x: x, lambda m, x: x, on_cpu=True),
+    "to_fp8": Entry(lambda x: x, _to_fp8),
+    "to_int8": Entry(lambda x: x, lambda m, x: x),
+    "add": Entry(torch.add, lambda m, a, b: m.add(a, b), on_cpu=True),
+    "sub": Entry(lambda a, b: a - b, lambda m, a, b: m.sub(a, b), on_cpu=True),
+    "mul": Entry(torch.mul, lambda m, a, b: m.mul(a, b), on_cpu=True),
+    "div": Entry(torch.div, lambda m, a, b: m.div(a, b), on_cpu=True),
+    "addcmul": Entry(torch.addcmul, lambda m, a, b, c: m.fma(b, c, a)),
+    "neg": Entry(torch.neg, _negated, on_cpu=True),
+    "abs": Entry(torch.abs, lambda m, x: m.call("abs", x), on_cpu=True),
+    "square": Entry(lambda x: x.pow(2), lambda m, x: m.mul(x, x), on_cpu=True),
+    "cube": Entry(lambda x: x.pow(3), lambda m, x: m.mul(m.rounded(m.mul(x, x)), x)),
+    "reciprocal": Entry(torch.reciprocal, lambda m, x: m.div(m.number(1.0), x)),
+    "sqrt": Entry(torch.sqrt, lambda m, x: m.call("sqrt", x)),
+    "rsqrt": Entry(torch.rsqrt, lambda m, x: m.call("rsqrt", x)),
+    "round": Entry(torch.round, lambda m, x: m.call("rint", x)),
+    "clamp": Entry(torch.clamp, _clamp),
+    "sigmoid": Entry(torch.sigmoid, _sigmoid),
+    "tanh": Entry(torch.tanh, _tanh),
+    "silu": Entry(F.silu, lambda m, x: m.div(x, _one_plus_exp(m, x))),
+    "silu_backward": Entry(lambda gradient, x: torch.ops.aten.silu_backward(gradient, x), _silu_backward),
+    "gelu": Entry(F.gelu, _gelu),
+    "gelu_tanh": Entry(lambda x: F.gelu(x, approximate="tanh"), _gelu_tanh),
+}

@@ -1,0 +1,81 @@
+"""What the kernels that `source` writes can call. Each is defined in a copy of this module's namespace."""
+
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+from triton.language.extra import libdevice  # noqa: F401
+
+from ...kernels import orders
+from ...kernels.memory import Block, block_at, load, locate, store  # noqa: F401
+from ...kernels.rounding import rsqrt, widen  # noqa: F401
+from ...kernels.spec import Order
+from ...kernels.stream import as_column
+
+
+def define(name: str, source: str) -> Any:
+    """Triton reads a function's source through `linecache`."""
+    file, namespace = f"<fusenorm {hash(source):x}>", dict(globals())
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), namespace)
+    return namespace[name]
+
+
+@triton.jit
+def filled(values: tensor, block: "Block") -> tensor:
+    """Broadcast to the block's shape."""
+    return tl.broadcast_to(values, block[2].shape)
+
+
+@triton.jit
+def sides(values: tensor, run: tl.constexpr) -> "tuple[tensor, tensor]":
+    """The columns of the even runs, and those of the odd ones."""
+    rows: tl.constexpr = values.shape[0]
+    half: tl.constexpr = values.shape[1] // 2
+    if run == 1:
+        first, second = tl.split(tl.reshape(values, (rows, half, 2)))
+    else:
+        first, second = tl.split(tl.permute(tl.reshape(values, (rows, half // run, 2, run)), (0, 1, 3, 2)))
+        first, second = tl.reshape(first, (rows, half)), tl.reshape(second, (rows, half))
+    return first, second
+
+
+@triton.jit
+def joined(first: tensor, second: tensor, run: tl.constexpr) -> tensor:
+    """The inverse of `sides`."""
+    rows: tl.constexpr = first.shape[0]
+    half: tl.constexpr = first.shape[1]
+    both = tl.join(first, second)
+    if run > 1:
+        both = tl.permute(tl.reshape(both, (rows, half // run, run, 2)), (0, 1, 3, 2))
+    return tl.reshape(both, (rows, 2 * half))
+
+
+@triton.jit
+def absorb_terms(state: "orders.State", terms: tensor, order: "Order") -> "orders.State":
+    """`orders.absorb` for a plain sum in the order of `mean`. Columns past the end must be zero."""
+    total, steps = state[1], orders.split_steps(terms, order.step)
+    for j in tl.static_range(len(steps)):
+        total += steps[j]
+    return state[0], total
+
+
+@triton.jit
+def total_of(state: "orders.State", order: "Order") -> tensor:
+    return as_column(orders.conclude(state, order)[1])
+
+
+@triton.jit
+def moments(state: "orders.State", eps: tl.constexpr, order: "Order") -> "tuple[tensor, tensor]":
+    """The mean and the reciprocal standard deviation of one of PyTorch's fused norms."""
+    mean, total = orders.conclude(state, order)
+    variance = tl.div_rn(total, tl.full(total.shape, order.width, tl.float32))
+    return as_column(mean), as_column(rsqrt(variance + eps))
+
+
+@triton.jit
+def largest(magnitudes: tensor) -> tensor:
+    """The maximum of each row, as bits. Those of fp32 magnitudes are in the same order, with NaN the greatest."""
+    return as_column(tl.max(magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))

@@ -1,0 +1,233 @@
+"""Writing the Triton kernel of one `Loop`.
+
+A program holds its rows in registers as the tiling's pieces. A value is written once for each piece, as late as it is
+needed. It is a full piece, half of one (a `side`), or a column that holds for all pieces (a sum, or a number).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from ...eager.elementwise import ENTRIES
+from ...eager.orders import fp32
+from ...kernels.spec import RowTiling
+from .program import NORMS, ORDERS, REDUCTIONS, Frame, Loop
+
+Extent = Literal["column", "half", "full"]
+FUNCTION = "chain_kernel"
+
+_TYPES = {
+    torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16", torch.float32: "tl.float32",
+    torch.float8_e4m3fn: "tl.float8e4nv", torch.int8: "tl.int8",
+}  # fmt: skip
+_FUNCTIONS = {"abs": "tl.abs", "rsqrt": "rsqrt", "sqrt": "tl.sqrt_rn", "rint": "libdevice.nearbyint"}
+_PACKED = {"add": "+", "sub": "-", "mul": "*"}  # in 16 bits these round as fp32 followed by a cast does, two at a time
+
+
+class _Text:
+    """An `Arithmetic` whose values are the names of variables."""
+
+    def __init__(self) -> None:
+        self.dtype, self.lines, self._names = torch.float32, list[str](), dict[str, str]()
+
+    def let(self, expression: str) -> str:
+        if expression not in self._names:
+            self._names[expression] = name = f"v{len(self._names)}"
+            self.lines.append(f"{name} = {expression}")
+        return self._names[expression]
+
+    def number(self, value: float) -> str:
+        literal = repr(fp32(value)) if math.isfinite(value) else f"float('{value}')"
+        return self.let(f"tl.full((1, 1), {literal}, tl.float32)")
+
+    def add(self, a: str, b: str) -> str:
+        return self.let(f"{a} + {b}")
+
+    def sub(self, a: str, b: str) -> str:
+        return self.let(f"{a} - {b}")
+
+    def mul(self, a: str, b: str) -> str:
+        return self.let(f"{a} * {b}")
+
+    def div(self, a: str, b: str) -> str:
+        return self.let(f"tl.div_rn({a}, {b})")
+
+    def fma(self, a: str, b: str, c: str) -> str:
+        return self.let(f"tl.fma({a}, {b}, {c})")
+
+    def call(self, function: str, a: str) -> str:
+        return self.let(f"{_FUNCTIONS.get(function, 'libdevice.' + function)}({a})")
+
+    def if_less(self, a: str, b: str, then: str, otherwise: str) -> str:
+        return self.let(f"tl.where({a} < {b}, {then}, {otherwise})")
+
+    def rounded(self, a: str) -> str:
+        return self.let(f"{self.cast(a, self.dtype)}.to(tl.float32)")
+
+    def cast(self, a: str, dtype: torch.dtype) -> str:
+        return self.let(f"{a}{'.to(tl.int32)' * (dtype == torch.int8)}.to({_TYPES[dtype]})")
+
+
+class _Writer:
+    def __init__(self, loop: Loop, tiling: RowTiling, columns: Mapping[str, Sequence[int]]) -> None:
+        self.loop, self.tiling, self.columns, self.m = loop, tiling, columns, _Text()
+        self.pieces, self.run = range(len(tiling.held)), run_of(loop)
+        self.written: dict[tuple[int, int], str] = {}
+        self.reduced: dict[int, tuple[str, ...]] = {}
+        self.extents: list[Extent] = []
+        self.waits: list[int] = []  # for each step, the last reduction that it depends on, or -1
+        for i, step in enumerate(loop.steps):
+            self.extents.append(self._extent(i))
+            self.waits.append(i if step.op in REDUCTIONS else max((self.waits[a] for a in step.args), default=-1))
+
+    def body(self) -> list[str]:
+        self.m.lines.append("place = locate(tl.program_id(0), grid, tiling)")
+        for i, _, frame in self.loop.loads():  # what comes from memory, and not from a cache, is asked for first
+            if sum(map(len, frame)) == len(self.loop.sizes):
+                for piece in self.pieces:
+                    self._value(i, piece)
+        for last in (-1, *(i for i, step in enumerate(self.loop.steps) if step.op in REDUCTIONS)):
+            if last >= 0:
+                self.reduced[last] = self._reduce(last)
+            for piece in self.pieces:
+                for n, (i, _, frame) in enumerate(self.loop.stores):
+                    extent = self._extent_of(frame)
+                    if self.waits[i] == last and (extent != "column" or not piece):
+                        block, value = self._addressed(f"y{n}", extent, piece), self._as(extent, i, piece)
+                        self.m.lines.append(f"store(y{n}, {block}, {value})")
+        return self.m.lines
+
+    def _extent(self, i: int) -> Extent:
+        step = self.loop.steps[i]
+        if step.op == "load":
+            return self._extent_of(step.detail[1])
+        if step.op in ("side", "join", *NORMS):
+            return "half" if step.op == "side" else "full"
+        extents = set() if step.op in ("statistic", *REDUCTIONS) else {self.extents[a] for a in step.args}
+        return "full" if "full" in extents else "half" if "half" in extents else "column"
+
+    def _extent_of(self, frame: Frame) -> Extent:
+        inner = {axis for axes in frame for axis in axes if axis >= self.loop.leading}
+        return "column" if not inner else "full" if self.loop.side in (None, *inner) else "half"
+
+    def _block(self, extent: Extent, piece: int) -> str:
+        if extent == "column":
+            return self.m.let("block_at(place, 0, 1, 1, False)")
+        held, parts = self.tiling.held[piece], 1 + (extent == "half")
+        start, size, end = (n // parts for n in (held.start, held.size, self.tiling.width))
+        return self.m.let(f"block_at(place, {start}, {size}, {end}, {held.ragged})")
+
+    def _addressed(self, view: str, extent: Extent, piece: int) -> str:
+        """The block, with each column replaced by its offset in this tensor."""
+        block, side = self._block(extent, piece), self.loop.side
+        if extent == "column":
+            return block
+        axes = list(zip(self.loop.inner, self.columns[view], strict=True))
+        if extent == "half" and side is not None:
+            del axes[side - self.loop.leading]
+        return f"({block}[0], {_offset(f'{block}[1]', axes)}, {block}[2])"
+
+    def _value(self, i: int, piece: int) -> str:
+        key = i, piece * (self.extents[i] != "column")
+        if key not in self.written:
+            self.written[key] = self._compute(*key)
+        return self.written[key]
+
+    def _as(self, extent: Extent, i: int, piece: int) -> str:
+        """The value, in a shape that broadcasts to this extent."""
+        value = self._value(i, piece)
+        doubled = (self.extents[i], extent) == ("half", "full")
+        return self.m.let(f"joined({value}, {value}, {self.run})") if doubled else value
+
+    def _filled(self, extent: Extent, i: int, piece: int) -> str:
+        value = self._as(extent, i, piece)
+        return self.m.let(f"filled({value}, {self._block(extent, piece)})") if self.extents[i] == "column" else value
+
+    def _wide(self, value: str, dtype: torch.dtype) -> str:
+        if dtype == torch.bfloat16 and any(step.dtype == torch.float16 for step in self.loop.steps):
+            return self.m.let(f"widen({value})")
+        return value if dtype == torch.float32 else self.m.let(f"{value}.to(tl.float32)")
+
+    def _compute(self, i: int, piece: int) -> str:
+        m, step, extent = self.m, self.loop.steps[i], self.extents[i]
+        if step.op == "load":
+            return m.let(f"load(x{i}, {self._addressed(f'x{i}', extent, piece)})")
+        if step.op == "number":
+            number = m.number(float.fromhex(step.detail))
+            return number if step.dtype == torch.float32 else m.cast(number, step.dtype)
+        if step.op == "side":
+            return m.let(f"sides({self._filled('full', step.args[0], piece)}, {self.run})") + f"[{step.detail}]"
+        if step.op == "join":
+            return m.let(f"joined({', '.join(self._filled('half', a, piece) for a in step.args)}, {self.run})")
+        if step.op == "statistic":
+            return self.reduced[step.args[0]][int(step.detail)]
+        if step.op in REDUCTIONS and step.op not in NORMS:
+            return self.reduced[i][0]
+        operands = [(self._as(extent, a, piece), self.loop.steps[a]) for a in step.args]
+        if step.op in _PACKED and all(source.dtype == step.dtype for _, source in operands):
+            return m.let(f" {_PACKED[step.op]} ".join(value for value, _ in operands))
+        wide, m.dtype = [self._wide(value, source.dtype) for value, source in operands], step.dtype
+        result = self._normalised(i, *wide) if step.op in NORMS else ENTRIES[step.op].formula(m, *wide)
+        return result if step.dtype == torch.float32 else m.cast(result, step.dtype)
+
+    def _normalised(self, i: int, x: str, weight: str | None = None, bias: str | None = None) -> str:
+        m, (mean, rstd) = self.m, self.reduced[i]
+        y = m.mul(rstd, m.sub(x, mean) if self.loop.steps[i].op == "layer_norm" else x)
+        return y if weight is None else m.mul(weight, y) if bias is None else m.fma(weight, y, bias)
+
+    def _reduce(self, i: int) -> tuple[str, ...]:
+        m, step = self.m, self.loop.steps[i]
+        values = [self._filled("full", step.args[0], piece) for piece in self.pieces]
+        if step.op in NORMS:
+            state = m.let(f"orders.begin(tiling.rows, order{i})")
+            for value, held in zip(values, self.tiling.held, strict=True):
+                start = f"tl.full((), {held.start}, tl.int32)"
+                state = m.let(f"orders.absorb({state}, {value}, {start}, {held.ragged}, order{i})")
+            both = m.let(f"moments({state}, {fp32(step.detail)!r}, order{i})")
+            return f"{both}[0]", f"{both}[1]"
+        terms = [self._wide(value, self.loop.steps[step.args[0]].dtype) for value in values]
+        if self.tiling.held[-1].ragged:
+            terms[-1] = m.let(f"tl.where({self._block('full', len(terms) - 1)}[2], {terms[-1]}, 0.0)")
+        if step.op == "amax":
+            bits = m.let(f"largest({terms[0]})")
+            for term in terms[1:]:
+                bits = m.let(f"tl.maximum({bits}, largest({term}))")
+            return (m.cast(m.let(f"{bits}.to(tl.float32, bitcast=True)"), step.dtype),)
+        state = m.let(f"orders.begin(tiling.rows, order{i})")
+        for term in terms:
+            state = m.let(f"absorb_terms({state}, {term}, order{i})")
+        return (m.let(f"total_of({state}, order{i})" + " * factor" * (step.op == "mean")),)
+
+
+def source_of(loop: Loop, tiling: RowTiling, columns: Mapping[str, Sequence[int]]) -> str:
+    """`columns` has the strides along the inner axes of each view: "x3" is read by step 3, and "y0" is the first store.
+
+    The kernel takes those views, then a grid, the factor of `mean`, the tiling, and the order of each step that sums.
+    """
+    orders = [f"order{i}" for i, step in enumerate(loop.steps) if step.op in ORDERS]
+    head = f"@triton.jit\ndef {FUNCTION}({', '.join([*columns, 'grid', 'factor', 'tiling', *orders])}):\n"
+    return head + "".join(f"    {line}\n" for line in _Writer(loop, tiling, columns).body())
+
+
+def run_of(loop: Loop) -> int:
+    """How many neighbouring columns are on the same side."""
+    return 1 if loop.side is None else math.prod(loop.inner[loop.side - loop.leading + 1 :])
+
+
+def _offset(column: str, axes: Sequence[tuple[int, int]]) -> str:
+    """An expression for where a column lies, given the size and the stride of each axis of the row."""
+    merged: list[Any] = []
+    for size, stride in axes:
+        if merged and merged[-1][1] == size * stride:
+            size *= merged.pop()[0]
+        merged.append((size, stride))
+    terms, below = [], 1
+    for n, (size, stride) in reversed(list(enumerate(merged))):
+        if stride:
+            terms.append(column + f" // {below}" * (below > 1) + f" % {size}" * (n > 0) + f" * {stride}" * (stride > 1))
+        below *= size
+    return " + ".join(terms) or f"{column} * 0"
