@@ -95,4 +95,13 @@ def test_dispatch_names_no_operation():
 def test_the_public_names():
     operations = {"gated_add", "norm_modulate", "add_norm_modulate", "norm_rope", "weight_norm"}
     operations |= {"group_norm", "channel_norm"}
-    assert set(fusenorm.__all__) == operations | {"Norm", "Report", "configure", "nn", "patch", "unpatch", "trace"}
+    assert set(fusenorm.__all__) == operations | {
+        "Norm",
+        "Report",
+        "compile",
+        "configure",
+        "nn",
+        "patch",
+        "unpatch",
+        "trace",
+    }

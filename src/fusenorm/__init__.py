@@ -1,6 +1,7 @@
 """Fused norms, modulation and RoPE with the same bits as eager PyTorch."""
 
 from . import nn
+from .compiler import compile
 from .dispatch.exactness import configure
 from .norm import Norm
 from .ops import add_norm_modulate, channel_norm, gated_add, group_norm, norm_modulate, norm_rope, weight_norm
@@ -13,6 +14,7 @@ __all__ = [
     "Report",
     "add_norm_modulate",
     "channel_norm",
+    "compile",
     "configure",
     "gated_add",
     "group_norm",

@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 
+from ..compiler import compile
+from ..compiler.backend import backend
 from ..patching import patch
+from ..recognition.blocks import repeated_blocks
 from .case import Arguments, Case
 from .peers import PEERS
 from .timing import Work
 
 OWN = ("eager", "compile", "fusenorm")
+EXACT = ("exact", "graphs", "backend")  # `fusenorm.compile`, the same with CUDA graphs, and its back end alone
 
 
 def names_for(case: Case, peers: Iterable[str] = PEERS) -> list[str]:
@@ -37,9 +41,14 @@ def as_contender(model: Any, name: str) -> Any:
     """The model, changed in place."""
     if name == "compile":
         torch.compiler.reset()
-        model.compile_repeated_blocks(dynamic=False)
+        for block in repeated_blocks(model).values():  # as diffusers' `compile_repeated_blocks` does
+            block.compile(dynamic=False)
     elif name == "fusenorm":
         patch(model, strict=True)
+    elif name in ("exact", "graphs"):
+        compile(model, cuda_graphs=name == "graphs", strict=True)
+    elif name == "backend":
+        model.decoder.compile(backend=backend, options={"strict": True})
     return model
 
 
@@ -53,7 +62,7 @@ def each_of(names: Iterable[str], measure: Callable[[str], dict[str, Any]]) -> d
         try:
             figures = measure(name)
         except Exception as error:
-            if name in ("eager", "fusenorm"):
+            if name in ("eager", "fusenorm", *EXACT):
                 raise
             figures = {"skipped": reported(error)}
         for key, figure in figures.items():

@@ -27,6 +27,7 @@ class Example:
     attributes: dict[str, Any] = field(default_factory=dict, hash=False)  # set on the model, such as `use_tiling`
     dtype: torch.dtype = torch.bfloat16  # in which the benchmark runs it
     compiled: bool = True  # whether the benchmark also times `torch.compile` of a diffusers model
+    exact: Literal["", "exact", "graphs", "backend"] = ""  # the contender for fusenorm's compiler, if it has one
 
     def build(self, dtype: torch.dtype, device: str) -> Any:
         """The model, with the dtypes that `from_pretrained` gives: buffers and a few modules stay fp32."""
@@ -34,7 +35,7 @@ class Example:
         with torch.random.fork_rng([torch.cuda.current_device()] if device == "cuda" else []):
             torch.manual_seed(0)
             model = self.unprepared(device)
-            kept = set(cls._keep_in_fp32_modules or ()) if self.is_diffusers else set()
+            kept = set(getattr(cls, "_keep_in_fp32_modules", None) or ()) if self.is_diffusers else set()
             for name, parameter in model.named_parameters():
                 if parameter.ndim == 1 or not parameter.any():  # ones and zeros would hide a wrong rounding
                     parameter.data += 0.1 * torch.randn_like(parameter)
@@ -83,7 +84,8 @@ class Example:
 
     @property
     def is_diffusers(self) -> bool:
-        return self.cls.startswith("diffusers.")
+        """Or built as diffusers' models are, from keyword arguments."""
+        return not self.cls.startswith("transformers.")
 
     @property
     def geometry(self) -> Geometry:
@@ -99,5 +101,5 @@ class Example:
         return SimpleNamespace(**defaults | self.config)
 
     def _class(self) -> Any:
-        package, name = self.cls.split(".")
+        package, _, name = self.cls.rpartition(".")
         return getattr(importlib.import_module(package), name)

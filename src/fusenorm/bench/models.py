@@ -15,25 +15,33 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ..runtime.trace import Call, trace
+from .any_zoo import ANY_MODEL, HOST_BOUND
 from .contenders import OWN, as_contender, each_of
 from .example import Example
 from .timing import FEWEST_ROUNDS, Work, differing_share, passes_ms, peak_bytes
 from .zoo import DIFFUSION, LANGUAGE
 
-CASES = [*DIFFUSION, *LANGUAGE]
+_ALSO_COMPILED = ("Z-Image,", "HunyuanVideo 1.5,")
+CASES = [
+    *HOST_BOUND,  # first, since every launch costs the host more once the profiler has run
+    *(replace(example, exact="exact") if example.name.startswith(_ALSO_COMPILED) else example for example in DIFFUSION),
+    *ANY_MODEL,
+    *LANGUAGE,
+]
 _NOT_GLUE = re.compile(
     r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|fprop|conv(?!ert)|winograd|fft\dd|(im|vol)2col",
     re.IGNORECASE,
 )
 # Inductor's kernels, fusenorm's and cuDNN's changes of layout, whatever else their names hold.
 _GLUE = re.compile(r"^triton_|^[a-z_]+_kernel$|nchwToNhwc|nhwcToNchw|tensorTransform|nhwcAddPadding")
-_DEPTHS = ("num_layers", "num_single_layers", "num_hidden_layers")
+_DEPTHS = ("num_layers", "num_single_layers", "num_hidden_layers", "n_layers")
 _TOKEN_BYTES = 120e3  # about what the widest examples' activations take
 
 
 def names_for(example: Example) -> list[str]:
     """A language model is not compiled: its cache changes shape on every step."""
-    return [name for name in OWN if (example.is_diffusers and example.compiled) or name != "compile"]
+    own = [name for name in OWN if (example.is_diffusers and example.compiled) or name != "compile"]
+    return [*own, example.exact] if example.exact else own
 
 
 def warm_ups(example: Example) -> dict[str, float]:
@@ -67,6 +75,7 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
         if name == "eager":
             want.extend(outputs[0])
         with trace() as own:
+            outputs += [run()] if name == "graphs" else []  # it records its CUDA graphs on the second pass
             peak = peak_bytes(lambda: outputs.append(run()))
         calls.extend(own)
         runs[name] = run

@@ -10,6 +10,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
+from .contenders import EXACT
 from .results import Results
 from .tables import LARGE, NAMES, Entry, grouped, of_the_limit, share, speed_up
 
@@ -19,6 +20,7 @@ _STYLES = {  # colours that stay apart with any colour vision, and a marker each
     "liger": ("#009e73", "^"),
     "comfy_kitchen": ("#cc79a7", "D"),
     "fusenorm": ("#0072b2", "o"),
+    **dict.fromkeys(EXACT, ("#56b4e9", "P")),
 }
 _SETTINGS: Any = {
     "font.size": 9,
@@ -114,12 +116,12 @@ def _widths(cases: list[Entry]) -> Figure:
 
 
 def _models(cases: list[Entry]) -> Figure:
-    figure = Figure((9, 1.2 + 0.33 * len(cases)), layout="constrained")
+    figure = Figure((9, 1.2 + 0.42 * len(cases)), layout="constrained")
     speeds, changes = figure.subplots(1, 2, sharey=True)
-    for name, offset in (("compile", -0.2), ("fusenorm", 0.2)):
+    for name, offset in (("compile", -0.28), ("fusenorm", 0), *((name, 0.28) for name in EXACT)):
         if own := {row + offset: case for row, case in enumerate(cases) if name in case["ms"]}:
             gains, parts = [speed_up(c, name) for c in own.values()], [c["differing"][name] for c in own.values()]
-            style = {"height": 0.38, "color": _STYLES[name][0], "label": _label(name)}
+            style = {"height": 0.27, "color": _STYLES[name][0], "label": _label(name)}
             bars = speeds.barh(list(own), [gain - 1 for gain in gains], left=1, **style)
             speeds.bar_label(bars, [f"{gain:.2f}x" for gain in gains], padding=2, size=7)
             changes.bar_label(changes.barh(list(own), parts, **style), list(map(share, parts)), padding=2, size=7)
@@ -133,7 +135,7 @@ def _models(cases: list[Entry]) -> Figure:
 
 
 def _label(name: str) -> str:
-    return NAMES[name].strip("`")
+    return NAMES[name].replace("`", "")
 
 
 def _label_rows(axes: Any, cases: Sequence[Entry]) -> None:

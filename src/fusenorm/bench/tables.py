@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from .cases import ADD_RMS
+from .contenders import EXACT
 from .results import Results
 
 NAMES = {
@@ -17,6 +18,9 @@ NAMES = {
     "liger": "Liger",
     "comfy_kitchen": "comfy-kitchen",
     "fusenorm": "fusenorm",
+    "exact": "`fusenorm.compile`",
+    "graphs": "`fusenorm.compile`, CUDA graphs",
+    "backend": '`backend="fusenorm"`',
 }
 LARGE = 100e6  # bytes, from which a case should come close to the limit
 _VIDEO = re.compile(r"(?P<video>.*), (?P<frames>\d+) frames")
@@ -154,7 +158,17 @@ def _models(cases: list[Entry]) -> list[str]:
         ]
 
     rows = [[*_run(case, name), *figures(case, name)] for case in cases for name in NAMES if name in case["ms"]]
-    return [_table(["Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", *first_calls, "Differ"], rows, 2)]
+    heads = ["Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", *first_calls, "Differ"]
+    return [_table(heads, rows, 2), *_compilers(cases)]
+
+
+def _compilers(cases: list[Entry]) -> list[str]:
+    parts = []
+    for key, what in {"ms": "time", "glue_ms": "glue", "peak_mb": "peak", "first_call_s": "first call"}.items():
+        both = [own for case in cases if {"exact", "compile"} <= (own := case.get(key, {})).keys()]
+        if ratios := [own["exact"] / own["compile"] for own in both if own["exact"] and own["compile"]]:
+            parts.append(f"{what} {statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f} at worst)")
+    return [f"`fusenorm.compile` over `torch.compile`, in the geometric mean: {', '.join(parts)}."] if parts else []
 
 
 def _vae(cases: list[Entry]) -> list[str]:
@@ -178,7 +192,10 @@ def _training(cases: list[Entry]) -> list[str]:
     def figures(case: Entry, name: str) -> list[str]:
         loss, want = case["loss"][name], case["loss"]["eager"]
         verdict = f"{loss:.6f}" if name == "eager" else "equal" if loss == want else f"{loss - want:+.1e}"
-        return [f"{case['peak_mb'][name]:.0f}", verdict]
+        later = share(case["differing"][name]) if "differing" in case and name != "eager" else ""
+        return [f"{case['peak_mb'][name]:.0f}", verdict, *[later] * len(runs)]
+
+    runs = ["Differ after 20 steps"] * any("differing" in case for case in cases)
 
     parts = []
     if operations := [case for case in cases if "us" in case]:
@@ -189,7 +206,7 @@ def _training(cases: list[Entry]) -> list[str]:
             ratios = [f"{us[n] / us['fusenorm']:.2f}x {NAMES[n]}" for n in NAMES if n in us and n != "fusenorm"]
             parts += [f"{case['case']}. fusenorm's speed is {', '.join(ratios)}."]
     if rows := [[*_run(c, name), *figures(c, name)] for c in cases for name in NAMES if name in c.get("ms", ())]:
-        parts += [_table(["Model", "Run", "Wall, ms", "Speed-up", "Peak, MB", "First loss"], rows, 2)]
+        parts += [_table(["Model", "Run", "Wall, ms", "Speed-up", "Peak, MB", "First loss", *runs], rows, 2)]
     return parts
 
 
@@ -210,7 +227,11 @@ def _exceptions(cases: list[Entry]) -> list[str]:
         for case in cases
         if case["path"] != "kernel"
     ]
-    parts = {case["case"]: case["differing"]["fusenorm"] for case in cases if "differing" in case}
+    parts = {  # in training, only the compiler promises eager's gradients
+        case["case"]: max(case["differing"].get(name, 0) for name in [*EXACT, *["fusenorm"] * ("loss" not in case)])
+        for case in cases
+        if "differing" in case
+    }
     differ = [f"{name}: {share(part)} of fusenorm's outputs DIFFER" for name, part in parts.items() if part]
     same = ["None of fusenorm's outputs differ"] if parts else []
     unsteady = [

@@ -1,0 +1,163 @@
+"""The `torch.compile` back end. A graph is compiled when Dynamo hands it over, and checked on its first call."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ..runtime.device import capturing
+from ..runtime.overrides import overridden
+from ..runtime.private import switched_off
+from ..runtime.trace import Call, record
+from .check import Graph, Trial
+from .cuda_graphs import Replayed
+
+_COMPILED = Call("graph", "kernel")
+_UNCHECKED = "it could not be checked"
+
+
+@dataclass
+class Outcome:
+    """What has become of one graph. `reason` says why it runs eagerly, or what the check could not hold to the bit."""
+
+    name: str
+    state: Literal["unchecked", "equal", "eager"] = "unchecked"
+    reason: str = ""
+
+
+@dataclass(eq=False)
+class Backend:
+    name: str = "a graph"
+    strict: bool = False
+    cuda_graphs: bool = False
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Graph:
+        outcome, retracing = Outcome(self.name), tuple[type[Exception], ...]()
+        try:
+            from . import dynamo, inductor  # they import Inductor, which takes seconds
+
+            retracing, written = dynamo.RETRACING, dynamo.written_inputs(graph)
+            if where := dynamo.follow_eager():
+                outcome.reason = (
+                    f"with fullgraph=True, {where} takes its branch for compilers, which may not be eager's"
+                )
+                warnings.warn(f"fusenorm: {outcome.reason}", stacklevel=2)
+            compiled = inductor.compiled(dynamo.copy_of(graph), inputs)
+            run: Graph = _Checked(self, outcome, graph, compiled, written)
+        except retracing:
+            raise
+        except Exception as error:
+            self.give_up(outcome, f"it could not be compiled: {_first_line(error)}", error)
+            run = functools.partial(_eagerly, graph, outcome.reason)
+        self.outcomes.append(outcome)
+        return run
+
+    def give_up(self, outcome: Outcome, reason: str, cause: Exception | None = None) -> None:
+        if self.strict:
+            raise RuntimeError(f"strict: {outcome.name} would run eagerly, since {reason}") from cause
+        outcome.state, outcome.reason = "eager", reason
+        warnings.warn(f"fusenorm: {outcome.name} runs eagerly, since {reason}", stacklevel=2)
+
+
+def backend(
+    graph: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Graph:
+    """What `torch.compile(model, backend="fusenorm")` calls. Its `options` are `strict` and `cuda_graphs`."""
+    settings: dict[str, Any] = {"strict": False, "cuda_graphs": mode == "reduce-overhead"}
+    if unknown := (options or {}).keys() - settings.keys():
+        raise TypeError(f"fusenorm: the back end's options are strict and cuda_graphs, not {min(unknown)}")
+    return Backend("a graph", **settings | (options or {}))(graph, inputs)
+
+
+class _Checked:
+    def __init__(
+        self, owner: Backend, outcome: Outcome, graph: GraphModule, compiled: Graph, written: list[int]
+    ) -> None:
+        self._owner, self._outcome, self._graph, self._compiled, self._written = (
+            owner,
+            outcome,
+            graph,
+            compiled,
+            written,
+        )
+        self._run, self._aligned, self._overridden = compiled, list[int](), overridden()
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if self._outcome.state == "equal" and overridden() != self._overridden:
+            self._outcome.state = "unchecked"
+        if reason := switched_off() or (self._outcome.state != "equal" and self._check(inputs)):
+            results = _eagerly(self._graph, reason, *inputs)  # bad input raises eager's own error here
+            if self._outcome.state == "unchecked" and reason.startswith(_UNCHECKED):
+                self._owner.give_up(self._outcome, reason)
+            return results
+        for i in self._aligned:
+            if inputs[i].data_ptr() & 15:  # Inductor would copy it, and PyTorch may sum a copy in another order
+                return _eagerly(self._graph, "an input is not aligned as it was when the graph was compiled", *inputs)
+        record(_COMPILED)
+        return self._run(*inputs)
+
+    def _check(self, inputs: Sequence[Any]) -> str:
+        """Why this call must run eagerly, or "" once the graph has passed."""
+        from . import blame, dynamo, inductor
+
+        outcome, graph, trial = self._outcome, self._graph, Trial(inputs, self._written)
+        if outcome.state == "eager":
+            return outcome.reason
+        if any(capturing(t.device) for t in inputs if isinstance(t, Tensor)):
+            return "a graph cannot be checked inside a CUDA graph capture"
+        try:
+            want = trial.outcome(graph)
+        except Exception as error:
+            return f"{_UNCHECKED}: {_first_line(error)}"
+        try:
+            verdict = trial.compare(self._compiled, graph, want)
+        except Exception as error:
+            self._owner.give_up(outcome, f"its compiled code failed: {_first_line(error)}", error)
+            return outcome.reason
+        del want
+        if verdict.differing:
+            where = blame.first_fault(graph, verdict.differing[0], trial, lambda g: inductor.compiled(g, inputs))
+            self._owner.give_up(outcome, f"its compiled code differs from eager, first in {where}")
+            return outcome.reason
+        resident = dynamo.resident_inputs(graph)
+        plain = [i for i, t in enumerate(inputs) if type(t) is Tensor and i not in resident]
+        self._aligned = [i for i in plain if not inputs[i].data_ptr() & 15]
+        if self._owner.cuda_graphs and _can_replay(graph, inputs, dynamo.example):
+            self._run = Replayed(self._compiled, inputs, {*resident, *set(plain) - set(self._aligned)}, self._written)
+        if verdict.unrepeatable:
+            outcome.reason = f"eager does not repeat its own {verdict.unrepeatable[0].kind}s, and this is as close"
+        outcome.state, self._overridden = "equal", overridden()
+        return ""
+
+
+def _can_replay(graph: GraphModule, inputs: Sequence[Any], example: Callable[[Any], Any]) -> bool:
+    """All its work is on one GPU, autograd records none of it, and each result can be copied without a change."""
+    tensors = [t for node in graph.graph.nodes if isinstance(t := example(node), Tensor)]
+    outputs = [t for node in graph.graph.output_node().all_input_nodes if isinstance(t := example(node), Tensor)]
+    given = [t for node in graph.graph.nodes if node.op == "placeholder" and isinstance(t := example(node), Tensor)]
+    storages = [id(t.untyped_storage()) for t in outputs]
+    return (
+        bool(given)
+        and {t.device for t in tensors} == {given[0].device}
+        and given[0].is_cuda
+        and all(type(t) in (Tensor, torch.nn.Parameter) for t in inputs if isinstance(t, Tensor))
+        and not any(t.requires_grad for t in outputs)
+        and len(set(storages) - {id(t.untyped_storage()) for t in given}) == len(outputs)
+    )
+
+
+def _eagerly(graph: GraphModule, reason: str, /, *inputs: Any) -> Sequence[Any]:
+    record(Call("graph", "torch", reason))
+    return graph(*inputs)  # type: ignore[no-any-return]
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

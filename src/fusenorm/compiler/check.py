@@ -1,0 +1,145 @@
+"""Holding a compiled graph against the same graph run eagerly, gradients included.
+
+Both run on stand-ins for the real inputs and from the same state of the generators, and leave no trace: whichever is
+chosen then makes the real call, once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..eager.equality import same_bits
+from ..runtime.trace import listeners
+
+Graph = Callable[..., Sequence[Any]]
+_SMALL = 2**20  # bytes. Some operators, such as batch norm, write to small buffers without saying so
+_REPEATS = 3  # further eager runs, to tell whether eager repeats itself
+_NOISE = 10  # times the distance between two eager runs, that a result may then be from eager's
+
+
+class Place(NamedTuple):
+    kind: str  # "output", "input" (that the graph wrote to), "gradient" (of an input) or "generator"
+    number: int
+
+
+class Verdict(NamedTuple):
+    differing: list[Place]
+    unrepeatable: list[Place]  # eager gives other bits from run to run, and the compiled graph is as close as it is
+
+
+class Trial:
+    """Runs graphs on one set of inputs. `written` are the positions of those that the graph writes to."""
+
+    def __init__(self, inputs: Sequence[Any], written: Collection[int]) -> None:
+        self._inputs, self._written = inputs, written
+        self._devices = {t.device for t in inputs if isinstance(t, Tensor) and t.device.type not in ("cpu", "meta")}
+
+    def compare(self, graph: Graph, eager: Graph, want: dict[Place, Any]) -> Verdict:
+        """`want` is `outcome(eager)`."""
+        got = self.outcome(graph)
+        differing = [place for place in want | got if not _same(got.get(place), want.get(place))]
+        noise = dict.fromkeys(differing, 0.0)
+        for _ in range(_REPEATS * bool(differing)):
+            again = self.outcome(eager)
+            noise = {place: max(most, _distance(again.get(place), want.get(place))) for place, most in noise.items()}
+        near = [p for p in differing if noise[p] and _distance(got.get(p), want.get(p)) <= _NOISE * noise[p]]
+        return Verdict([place for place in differing if place not in near], near)
+
+    def outcome(self, graph: Graph, backward: bool = True) -> dict[Place, Any]:
+        with self._unobserved():
+            inputs, leaves, copied = self._stand_ins()
+            outputs = list(graph(*inputs))
+            found = {Place("output", i): _detached(y) for i, y in enumerate(outputs)}
+            found |= {Place("input", i): inputs[i].detach() for i in copied}
+            states = [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self._devices)]
+            found |= {Place("generator", i): state for i, state in enumerate(states)}
+            roots = [y for y in outputs if isinstance(y, Tensor) and y.requires_grad]
+            if backward and roots and leaves:
+                seeds = [torch.randn_like(y) for y in roots]
+                gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
+                found |= {Place("gradient", i): _dense(g) for i, g in zip(leaves, gradients, strict=True)}
+        return found
+
+    @contextlib.contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """Checkpointing counts the tensors that a pass saves, so its hooks must not see these."""
+        kind = next((device.type for device in self._devices), "cuda")
+        token = listeners.set(())
+        try:
+            with (
+                torch.random.fork_rng([device.index for device in self._devices], device_type=kind),
+                torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t),
+                torch.set_grad_enabled(torch.is_grad_enabled()),
+            ):
+                yield
+        finally:
+            listeners.reset(token)
+
+    def _stand_ins(self) -> tuple[list[Any], dict[int, Tensor], list[int]]:
+        """The inputs, the autograd leaves behind them, and which of them are copies. Aliases stay aliases."""
+        inputs, leaves, copied = list(self._inputs), {}, []
+        tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
+        plain = {i: t.untyped_storage() for i, t in tensors.items() if type(t) in (Tensor, nn.Parameter)}
+        small = [i for i, storage in plain.items() if type(tensors[i]) is Tensor and storage.nbytes() <= _SMALL]
+        copies = {plain[i].data_ptr(): plain[i].clone() for i in (*self._written, *small) if i in plain}
+        bases: dict[int, Tensor] = {}
+        for i, t in tensors.items():
+            new = t.detach()
+            if i in plain and (copy := copies.get(plain[i].data_ptr())) is not None and not t.is_conj():
+                new = _on_storage(t, copy, bases)
+                copied.append(i)
+            elif i in self._written:
+                new = new.clone()
+                copied.append(i)
+            if t.requires_grad:
+                leaves[i] = new = new.detach().requires_grad_()
+                if not t.is_leaf:  # autocast casts a leaf only once, which changes how its gradients are added
+                    new = new.clone() if i in self._written else new.view_as(new)
+            inputs[i] = new
+        return inputs, leaves, copied
+
+
+def _on_storage(t: Tensor, storage: torch.UntypedStorage, bases: dict[int, Tensor]) -> Tensor:
+    """t on a copy of its storage. A view stays a view of its base, since a graph that writes to aliases needs that."""
+    base = t if t._base is None or t._base.dtype != t.dtype else t._base
+    if id(base) not in bases:
+        bases[id(base)] = base.new_empty(0).set_(storage, base.storage_offset(), base.shape, base.stride())
+    return bases[id(base)] if base is t else bases[id(base)].as_strided(t.shape, t.stride(), t.storage_offset())
+
+
+def _detached(y: Any) -> Any:
+    return y.detach() if isinstance(y, Tensor) else y
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    """Only a gradient's values are compared: autograd does not promise its layout."""
+    return None if gradient is None else gradient.to_dense().contiguous()
+
+
+def _comparable(t: Tensor) -> Tensor:
+    t = t.to_local() if hasattr(t, "to_local") else t
+    if t.is_complex():
+        return torch.view_as_real(t.resolve_conj())
+    if t.dtype == torch.bool or (t.is_floating_point() and t.itemsize == 1):
+        return t.float()
+    return t
+
+
+def _same(got: Any, want: Any) -> bool:
+    if not (isinstance(got, Tensor) and isinstance(want, Tensor)):
+        if isinstance(got, Tensor) and want is None:  # a gradient that eager leaves out
+            return not got.any()
+        return type(got) is type(want) and got == want
+    laid_out = all(n <= 1 or a == b for n, a, b in zip(want.shape, got.stride(), want.stride(), strict=False))
+    return got.dtype == want.dtype and (laid_out or not want.numel()) and same_bits(_comparable(got), _comparable(want))
+
+
+def _distance(a: Any, b: Any) -> float:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.shape != b.shape:
+        return 0.0 if _same(a, b) else float("inf")
+    return float((_comparable(a).float() - _comparable(b).float()).nan_to_num().norm())

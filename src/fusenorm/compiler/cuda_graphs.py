@@ -1,0 +1,117 @@
+"""Replaying a compiled graph as a CUDA graph, with `torch.cuda.CUDAGraph`.
+
+Dynamo's guards still run before each replay, so nothing that changes in the model is missed. Weights, and whatever
+the graph writes to, are read where they are, and there is one recording for each set of their addresses. All other
+inputs are copied in, and every result is copied out, so no later call can overwrite it.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ..runtime.device import capturing
+from ..runtime.private import current_stream
+from .check import Graph
+
+_MOST_RECORDINGS = 1024  # of one graph. Offloaded weights may land on a new address each time
+
+_lock = threading.RLock()  # recordings share their buffers and their pool
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: Sequence[Any]
+    stream: _Stream
+
+
+class _Stream:
+    """What all recordings for one stream share. They never run at the same time, so they can use the same memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.side, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+
+_streams = WeakValueDictionary[tuple[torch.device, int], _Stream]()  # a pool cannot outlive its last recording
+
+
+class Replayed:
+    """`resident` are the positions of the inputs that stay where they are, and `written` those that it writes to."""
+
+    def __init__(self, run: Graph, inputs: Sequence[Any], resident: Collection[int], written: Collection[int]) -> None:
+        tensors = [i for i, t in enumerate(inputs) if isinstance(t, Tensor)]
+        self._run, self._device, self._written = run, inputs[tensors[0]].device, list(written)
+        self._resident = [i for i in tensors if i in resident or i in written]
+        self._copied = [i for i in tensors if i not in self._resident]
+        self._sizes = [i for i in range(len(inputs)) if i not in tensors]
+        self._recordings: dict[Any, _Recording | None] = {}
+        self._buffers: dict[Any, list[Tensor]] = {}
+        self._failed = False
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        shared = current_stream(self._device.index), *[inputs[i] for i in self._sizes]
+        key = shared, *[inputs[i].data_ptr() for i in self._resident]
+        if capturing(self._device):
+            return self._run(*inputs)
+        with _lock:
+            if (recording := self._recordings.get(key)) is None:
+                if key in self._recordings and not self._failed:
+                    recording = self._recordings[key] = self._record(shared, inputs)
+                if (
+                    recording is None
+                ):  # the first call with these addresses may be the last, and it warms the kernels up
+                    if len(self._recordings) < _MOST_RECORDINGS:
+                        self._recordings[key] = None
+                    return self._run(*inputs)
+            for buffer, i in zip(recording.inputs, self._copied, strict=True):
+                _copy(buffer, inputs[i])
+            recording.graph.replay()
+            if self._written:
+                increment_version([inputs[i] for i in self._written])
+            return [_copy(_like(y), y) if isinstance(y, Tensor) else y for y in recording.outputs]
+
+    def _record(self, shared: tuple[Any, ...], inputs: Sequence[Any]) -> _Recording | None:
+        given = [inputs[i] for i in self._copied]
+        if shared not in self._buffers:
+            with torch.inference_mode(False):
+                self._buffers[shared] = [_like(t) for t in given]
+        arguments = list(inputs)
+        for i, buffer in zip(self._copied, self._buffers[shared], strict=True):
+            arguments[i] = buffer
+        stream = _streams.get((self._device, shared[0])) or _Stream(self._device)
+        _streams[self._device, shared[0]], graph = stream, torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.stream(stream.side):
+                graph.capture_begin(stream.pool, capture_error_mode="thread_local")
+                try:
+                    outputs = self._run(*arguments)
+                finally:
+                    graph.capture_end()
+        except Exception as error:
+            self._failed = True
+            warnings.warn(
+                f"fusenorm: a graph runs without a CUDA graph, since recording it failed: {error}", stacklevel=2
+            )
+            return None
+        return _Recording(graph, self._buffers[shared], outputs, stream)
+
+
+def _like(t: Tensor) -> Tensor:
+    return t.new_empty_strided(t.shape, t.stride())
+
+
+def _copy(into: Tensor, t: Tensor) -> Tensor:
+    """Both have the same strides. `copy_` refuses to write to a tensor that is expanded."""
+    if 0 not in (strides := t.stride()):
+        return into.copy_(t)
+    shape = [n if stride else min(n, 1) for n, stride in zip(t.shape, strides, strict=True)]
+    into.as_strided(shape, strides).copy_(t.as_strided(shape, strides))
+    return into

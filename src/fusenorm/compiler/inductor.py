@@ -1,0 +1,260 @@
+"""Handing a graph to Inductor. Its private names are used here alone, and a graph that they fail for runs eagerly.
+
+Nothing of Inductor's is changed: the settings hold for one compile, and each node is given its own lowering. An entry
+of the table becomes a pointwise loop, a move is left to Inductor, and any other ATen operator stays ATen's kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import config, ir, lowering
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V, ops
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
+
+from ..eager.elementwise import ENTRIES
+from ..ops.chain.functions import OPERATOR
+from ..ops.chain.plan import builds
+from ..ops.chain.trial import proven_entries
+from ..runtime.threads import alongside
+from . import passes
+from .nodes import aten, calls, eager_arguments, is_tensor, strides, symbolic, value
+from .table import DECOMPOSED, Use, elementwise, elementwise_on_cpu, has_cuda_arithmetic, is_move, looked_up
+
+_SETTINGS = {
+    # Each of these rewrites arithmetic, or changes a layout that decides how PyTorch sums.
+    "use_pre_grad_passes": False,
+    "use_joint_graph_passes": False,
+    "pattern_matcher": False,
+    "constant_and_index_propagation": False,
+    "freezing": False,
+    "layout_optimization": False,
+    "comprehensive_padding": False,
+    "use_fast_math": False,
+    "triton.codegen_upcast_to_fp32": True,
+    "cpp.enable_unsafe_math_opt_flag": False,
+    "cpp.enable_floating_point_contract_flag": "off",
+    # Random numbers must be drawn by eager's kernels, in eager's order.
+    "fallback_random": True,
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    # Whatever the process has set for its other compiles.
+    "use_post_grad_passes": True,
+    "fallback_by_default": False,
+    "selective_decompose": False,
+    "keep_output_stride": True,
+    "cpp_wrapper": False,
+    "triton.cudagraphs": False,
+    "post_grad_custom_pre_pass": None,
+}
+_SMALL = 2**18  # elements
+_OURS = ("aten", "prims", "fusenorm")  # operators of other namespaces have one kernel, which Inductor calls
+
+_unbuilt: list[Any] = []  # the text and the fake operands of each chain
+
+
+def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    known = config.get_config_copy()
+    for device in {t.device for t in inputs if isinstance(t, Tensor) and has_cuda_arithmetic(t.device)}:
+        proven_entries(device)  # now, while tensors are real
+    settings = {name: setting for name, setting in _SETTINGS.items() if name in known}
+    patches = settings | {"post_grad_custom_post_pass": _Pass()}
+    run: Any = compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
+    _build_kernels()
+    return run  # type: ignore[no-any-return]
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    return {op: written for op, written in select_decomp_table().items() if op in DECOMPOSED}
+
+
+def _build_kernels() -> None:
+    """Compile the kernels of the chains that were found since the last call, side by side."""
+    found = [_unbuilt.pop() for _ in range(len(_unbuilt))]
+    with alongside([build for text, operands in found for build in builds(text, operands)]):
+        pass
+
+
+class _Pass(CustomGraphPass):
+    def __call__(self, graph: Graph) -> None:
+        passes.rewrite(graph)
+        _unbuilt.extend(map_arg(node.args, value) for node in calls(graph, OPERATOR))
+        lowerings = {node: _lowering_of(node) for node in graph.nodes if node.op == "call_function"}
+        for node, lower in lowerings.items():
+            if lower is not None:
+                _retarget(node, lower, getattr(node.target, "__name__", "").replace(".", "_"))
+        _restore_output_strides(graph)
+
+    def uuid(self) -> bytes:
+        return _source_hash()
+
+
+@functools.cache
+def _source_hash() -> bytes:
+    """What Inductor's caches know these passes by."""
+    root = Path(__file__).parents[1]
+    files = sorted(path for folder in ("compiler", "eager", "ops/chain") for path in (root / folder).glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+
+
+def _lowering_of(node: Node) -> Callable[..., Any] | None:
+    """None leaves the node to Inductor."""
+    target: Any = node.target
+    if getattr(target, "namespace", None) not in _OURS or not any(
+        isinstance(t, Tensor) for t in tree_leaves(value(node))
+    ):
+        return None
+    if is_move(node) and target in lowering.lowerings:
+        return None
+    if is_tensor(node):
+        on_gpu = value(node).is_cuda
+        if use := elementwise(node) if on_gpu else elementwise_on_cpu(node):
+            sources = list(node.all_input_nodes)
+            places = [sources.index(x) if isinstance(x, Node) else x for x in use.operands]
+            node.args, node.kwargs = tuple(sources), {}
+            return functools.partial(_pointwise, use._replace(operands=tuple(places)), value(node), _is_table(node))
+        if on_gpu and (use := looked_up(node)):
+            node.args, node.kwargs = use.operands, {}
+            return functools.partial(_lookup, use)
+    if target._schema.is_mutable:
+        return None
+    return functools.partial(_in_aten, target, eager_arguments(node))
+
+
+def _is_table(node: Node) -> bool:
+    """A small tensor that is cut into parts, such as AdaLN's. It takes one launch whole, and otherwise one for each."""
+    size = symbolic(value(node).numel())
+    parts = [user for user in node.users if user.target in (aten.slice.Tensor, aten.select.int)]
+    return len(parts) > 1 and isinstance(size, int) and size <= _SMALL
+
+
+def _retarget(node: Node, lower: Callable[..., Any], name: str) -> None:
+    def target(*args: Any, **kwargs: Any) -> Any:
+        return lower(*args, **kwargs)
+
+    target.__name__ = target.__qualname__ = name
+    target._inductor_lowering_function = True  # type: ignore[attr-defined]
+    node.target = target
+
+
+def _restore_output_strides(graph: Graph) -> None:
+    """A backward graph is compiled for the strides of what the forward one saved, so those must be eager's too."""
+    output = graph.output_node()
+    for node, fake in zip(tree_leaves(output.args), tree_leaves(eager_arguments(output)[0]), strict=True):
+        if is_tensor(node) and output in node.users and strides(node) != strides(fake):
+            with graph.inserting_before(output):
+                restored = graph.call_function(torch.clone, (node,))
+            restored.meta["val"] = fake
+            _retarget(restored, functools.partial(lowering.constrain_to_fake_tensor, fake_arg=fake), "restride")
+            output.replace_input_with(node, restored)
+
+
+def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = lowering.constrain_to_fake_tensors(args, kwargs, *fakes)
+    return lowering.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
+
+
+def _pointwise(use: Use, fake: Tensor, stored: bool, /, *tensors: Any) -> Any:
+    """Each of the use's operands is a number, or the position of a tensor."""
+    tensors, dtype = tuple(lowering.broadcast_tensors(*tensors)), fake.dtype
+    loaders, device = [t.make_loader() for t in tensors], tensors[0].get_device()
+    m = _Cuda(dtype) if device.type == "cuda" else _Cpu(dtype)
+
+    def element(index: Any) -> Any:
+        wide = [
+            ops.to_dtype(load(index), torch.float32, t.get_dtype()) for load, t in zip(loaders, tensors, strict=True)
+        ]
+        result = ENTRIES[use.op].formula(m, *[m.number(x) if isinstance(x, float) else wide[x] for x in use.operands])
+        if dtype == torch.int8:
+            return ops.to_dtype(ops.to_dtype(result, torch.int32, torch.float32), dtype, torch.int32)
+        return result if dtype == torch.float32 else ops.to_dtype(m.rounded(result), dtype, torch.float32)
+
+    loop = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=tensors[0].get_size())
+    return lowering.constrain_to_fake_tensor(loop, fake) if stored else loop
+
+
+def _lookup(use: Use, x: Any) -> Any:
+    dtype, load = x.get_dtype(), x.make_loader()
+    with unset_fake_temporarily():
+        patterns = torch.arange(2**16, device=x.get_device()).to(torch.int16).view(dtype)
+        table = V.graph.add_tensor_constant(ENTRIES[use.op].eager(patterns)).make_loader()
+
+    def element(index: Any) -> Any:
+        bits = ops.to_dtype_bitcast(ops.to_dtype(load(index), dtype, use_compute_types=False), torch.int16, dtype)
+        place = ops.bitwise_and(ops.to_dtype(bits, torch.int32), ops.constant(0xFFFF, torch.int32))
+        return table([ops.indirect_indexing(place, 2**16, check=False, wrap_neg=False)])
+
+    return ir.Pointwise.create(device=x.get_device(), dtype=dtype, inner_fn=element, ranges=x.get_size())
+
+
+class _Cpu:
+    """An `Arithmetic` of Inductor's values, for the entries that are fused on a CPU."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def number(self, value: float) -> Any:
+        return ops.constant(value, torch.float32)
+
+    def add(self, a: Any, b: Any) -> Any:
+        return ops.add(a, b)
+
+    def sub(self, a: Any, b: Any) -> Any:
+        return ops.sub(a, b)
+
+    def mul(self, a: Any, b: Any) -> Any:
+        return ops.mul(a, b)
+
+    def div(self, a: Any, b: Any) -> Any:
+        return ops.truediv(a, b)
+
+    def call(self, function: str, a: Any) -> Any:
+        return getattr(ops, "round" if function == "rint" else function)(a)
+
+    def rounded(self, a: Any) -> Any:
+        return a  # it gets only fp32 results
+
+
+class _Cuda(_Cpu):
+    """Inductor lets the compiler fuse a multiply into an add, and flush subnormals. It cannot do so to assembly.
+
+    Its own switch for that also changes the libdevice of the whole process.
+    """
+
+    def mul(self, a: Any, b: Any) -> Any:
+        return _assembly("mul.rn.f32 $0, $1, $2;", a, b)
+
+    def div(self, a: Any, b: Any) -> Any:
+        return _assembly("div.rn.f32 $0, $1, $2;", a, b)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return _assembly("fma.rn.f32 $0, $1, $2, $3;", a, b, c)
+
+    def call(self, function: str, a: Any) -> Any:
+        instruction = {"rsqrt": "rsqrt.approx", "sqrt": "sqrt.rn"}.get(function)
+        return _assembly(f"{instruction}.f32 $0, $1;", a) if instruction else super().call(function, a)
+
+    def if_less(self, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return ops.where(ops.lt(a, b), then, otherwise)
+
+    def rounded(self, a: Any) -> Any:
+        if self.dtype == torch.float16:  # after a plain cast, LLVM would narrow an add of bf16 values to fp16
+            return _assembly("{ .reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.f32.f16 $0, h; }", a)
+        if self.dtype != torch.bfloat16:
+            return a
+        return ops.to_dtype(ops.to_dtype(a, self.dtype, use_compute_types=False), torch.float32)
+
+
+def _assembly(text: str, *operands: Any) -> Any:
+    return ops.inline_asm_elementwise(*operands, asm=text, constraints="=f" + ",f" * len(operands), dtype=torch.float32)

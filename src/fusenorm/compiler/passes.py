@@ -1,0 +1,25 @@
+"""The passes over a graph of ATen operators, in order. What they leave can run without Inductor."""
+
+from __future__ import annotations
+
+from torch.fx import Graph
+
+from .chains import fuse_chains
+from .concatenations import rotate_before_concatenating, write_into_concatenations
+from .convolutions import run_channels_last
+from .feature_norms import fuse_feature_norms
+from .nodes import aten, calls, note_eager_arguments
+from .spellings import respell
+
+
+def rewrite(graph: Graph) -> None:
+    """Put fusenorm's operators in. Values keep their bits, but not always their strides: see `eager_arguments`."""
+    note_eager_arguments(graph)
+    if calls(graph, aten.as_strided.default, aten.as_strided_scatter.default):  # these see how memory is laid out
+        return
+    respell(graph)
+    rotate_before_concatenating(graph)
+    fuse_chains(graph)
+    write_into_concatenations(graph)
+    fuse_feature_norms(graph)
+    run_channels_last(graph)

@@ -1,0 +1,201 @@
+"""The check of each graph, and what the back end does when a graph fails it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import back_end
+from support import DEVICE, FP32, GPU, assert_same_bits, rand
+from torch._inductor import config, lowering
+
+import fusenorm
+from fusenorm.compiler import inductor
+from fusenorm.compiler.backend import Backend, backend
+from fusenorm.eager.elementwise import ENTRIES
+
+
+@pytest.fixture(autouse=True)
+def as_for_users(request):
+    if not GPU:
+        request.getfixturevalue("plain_cpu")
+
+
+def compiled(function, **settings):
+    own = Backend(**settings)
+    return torch.compile(function, backend=own, dynamic=False), own.outcomes
+
+
+def product(x, y):
+    return (x + y).cos() * y
+
+
+@pytest.fixture
+def wrong_entry(monkeypatch):
+    monkeypatch.setitem(
+        ENTRIES, "mul", ENTRIES["mul"]._replace(formula=lambda m, a, b: m.div(a, m.div(m.number(1.0), b)))
+    )
+
+
+def test_a_wrong_entry_is_caught_and_named(wrong_entry):
+    x, y = rand(2, 64, dtype=FP32), rand(2, 64, dtype=FP32)
+    with back_end(real=True, emulated=False), fusenorm.trace() as calls:
+        function, outcomes = compiled(product)
+        with pytest.warns(UserWarning, match=r"differs from eager, first in mul at .*test_backend.py:\d+") as warned:
+            results = function(x, y), function(x, y)
+    assert len([w for w in warned if "fusenorm" in str(w.message)]) == 1
+    assert [outcome.state for outcome in outcomes] == ["eager"] and [call.path for call in calls] == ["torch"] * 2
+    for got in results:
+        assert_same_bits(got, product(x, y))
+
+
+def off_by_one(graph, inputs):
+    return lambda *inputs: [y + 1 for y in graph(*inputs)]
+
+
+def wrong_backward(graph, inputs):
+    return lambda *inputs: [y + (y - y.detach()) for y in graph(*inputs)]
+
+
+def refuses(graph, inputs):
+    raise ValueError("no lowering")
+
+
+def fails_later(graph, inputs):
+    return lambda *inputs: 1 / 0
+
+
+FAULTS = {
+    off_by_one: "differs from eager",
+    wrong_backward: "first in the gradient of x",
+    refuses: "could not be compiled: ValueError: no lowering",
+    fails_later: "compiled code failed: ZeroDivisionError",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_graph_that_fails_runs_eagerly_or_raises(fault, monkeypatch):
+    x, y = rand(3, 8).requires_grad_(), rand(3, 8)
+    monkeypatch.setattr(inductor, "compiled", fault)
+    with back_end(real=True, emulated=False):
+        with pytest.warns(UserWarning, match=FAULTS[fault]):
+            got = compiled(product)[0](x, y)
+        with pytest.raises(RuntimeError, match=f"strict: .*{FAULTS[fault]}"):
+            compiled(product, strict=True)[0](x, y)
+    assert_same_bits(got, want := product(x, y))
+    assert_same_bits(*(torch.autograd.grad(t.sum(), x)[0] for t in (got, want)))
+
+
+@pytest.mark.parametrize("name", ["constrain_to_fake_tensors", "fallback_handler", "broadcast_tensors"])
+def test_a_private_name_that_is_gone_ends_in_eagers_result(name, monkeypatch):
+    x, y = rand(3, 8, dtype=FP32), rand(3, 8, dtype=FP32)
+    kept = {key: value for key, value in vars(lowering).items() if key != name}
+    monkeypatch.setattr(inductor, "lowering", type("lowering", (), kept))
+    with back_end(real=True, emulated=False), pytest.warns(UserWarning, match=f"could not be compiled.*{name}"):
+        assert_same_bits(compiled(product)[0](x, y), product(x, y))
+
+
+def test_the_check_draws_and_writes_nothing_twice():
+    def function(x, alias, total, norm):
+        total += x.sum()
+        x.mul_(2)
+        return F.dropout(norm(alias), 0.5) + torch.randn_like(x)
+
+    def outcome(function):
+        torch.manual_seed(1)
+        x, total, norm = (
+            rand(4, 8, dtype=FP32),
+            torch.zeros((), device=DEVICE),
+            torch.nn.InstanceNorm1d(4, device=DEVICE),
+        )
+        return function(x, x.view(4, 8), total, norm), function(x, x.view(4, 8), total, norm), x, total, rand(3)
+
+    with back_end(emulated=False):
+        ours, outcomes = compiled(function, strict=True)
+        for got, want in zip(outcome(ours), outcome(function), strict=True):
+            assert_same_bits(got, want)
+    assert {outcome.state for outcome in outcomes} == {"equal"}
+
+
+@torch.library.custom_op("fusenorm_tests::unsteady", mutates_args=())
+def unsteady(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.tensor(list(os.urandom(x.numel())), device=x.device).view_as(x) * 1e-6
+
+
+unsteady.register_fake(torch.empty_like)
+
+
+def test_it_is_not_blamed_where_eager_does_not_repeat_itself():
+    with back_end(emulated=False):
+        function, outcomes = compiled(lambda x: (unsteady(x), x.cos()), strict=True)
+        function(rand(64, dtype=FP32))
+    assert [(outcome.state, outcome.reason[:21]) for outcome in outcomes] == [("equal", "eager does not repeat")]
+
+
+def test_bad_input_raises_eagers_error_and_spoils_nothing():
+    with back_end(emulated=False):
+        function, outcomes = compiled(lambda x: torch.linalg.cholesky(x) * 2, strict=True)
+        with pytest.raises(torch.linalg.LinAlgError):
+            function(-torch.eye(3, device=DEVICE))
+        function(torch.eye(3, device=DEVICE))
+    assert [outcome.state for outcome in outcomes] == ["equal"]
+
+
+def test_an_input_that_is_no_longer_aligned_runs_eagerly():
+    x = rand(65, dtype=FP32)
+    with back_end(emulated=False), fusenorm.trace() as calls:
+        function, _ = compiled(lambda x: x.cos().sum() + x.sum())
+        function(x[:64]), function(x[1:])
+    assert [call.path for call in calls] == ["kernel", "torch"]
+
+
+def two_faced(x):
+    return x.float().mul(3).to(x.dtype).add(x) if torch.compiler.is_compiling() else x * 4.01
+
+
+def test_the_branch_for_eager_mode_is_the_one_compiled():
+    x = rand(64)
+    with back_end(emulated=False):
+        function, outcomes = compiled(lambda x: two_faced(x.cos()), strict=True)
+        assert_same_bits(function(x), two_faced(x.cos()))
+        assert [outcome.state for outcome in outcomes] == ["equal"]
+        assert not torch.equal(torch.compile(two_faced, backend="eager")(x), two_faced(x))
+        with pytest.warns(UserWarning, match="with fullgraph=True, two_faced in"):
+            torch.compile(two_faced, backend=backend, fullgraph=True)(x)
+
+
+def test_no_setting_or_table_of_inductors_changes():
+    def state():
+        return config.get_config_copy(), dict(lowering.lowerings), set(lowering.fallbacks), dict(os.environ)
+
+    with back_end(real=True, emulated=False):
+        compiled(torch.cos, strict=True)[0](rand(3))  # Inductor's first compile finishes its own set-up
+        before = state()
+        compiled(lambda x: F.layer_norm(x, (8,)).softmax(-1) @ x.T, strict=True)[0](rand(3, 8))
+        assert state() == before
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(Exception, match="options are strict and cuda_graphs, not max_autotune"):
+        torch.compile(torch.cos, backend=backend, options={"max_autotune": True})(rand(3))
+
+
+PROGRAM = """
+import torch, fusenorm
+from torch._dynamo.utils import counters
+device = "cuda" if torch.cuda.is_available() else "cpu"
+block = lambda: torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 8), torch.nn.GELU())
+model, x = torch.nn.Sequential(block(), block()).to(device).requires_grad_(False), torch.ones(3, 8, device=device)
+want, report = model(x), fusenorm.compile(model, strict=True)
+print(torch.equal(model(x), want), [graph.state for graph in report.graphs], counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.whole_matrix
+def test_a_second_process_reuses_the_cache(tmp_path, pytestconfig):
+    paths = os.pathsep.join([str(pytestconfig.rootpath / "src"), os.environ.get("PYTHONPATH", "")])
+    variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths, "TRITON_INTERPRET": "0"}
+    printed = [subprocess.check_output([sys.executable, "-c", PROGRAM], env=variables, text=True) for _ in range(2)]
+    assert printed == ["True ['equal'] 0\n", "True ['equal'] 1\n"]

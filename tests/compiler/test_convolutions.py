@@ -1,0 +1,59 @@
+"""Convolutional graphs run channels-last, with fusenorm's GroupNorm."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+import written_orders
+from compiling import check_compiled
+from diffusers.models.resnet import ResnetBlock2D
+from support import BF16, DEVICE, GPU, rand
+
+from fusenorm.patching.deferred import convolution
+
+CONVOLVE, NORMALISE = "fusenorm.convolve.default", "fusenorm.normalise_groups.default"
+C, SIDE = (64, 32) if GPU else (4, 4)
+
+
+@pytest.fixture(autouse=True)
+def like_cudnn(monkeypatch):
+    """Inside an operator, the mode that gives CUDA's arithmetic is off."""
+    if not GPU:
+        monkeypatch.setattr(convolution, "_run", functools.partial(written_orders.convolution, convolution._run))
+
+
+def resnet():
+    block = ResnetBlock2D(in_channels=C, out_channels=C, temb_channels=8, groups=2)
+    return block.to(DEVICE, BF16).eval().requires_grad_(False), rand(2, C, SIDE, SIDE), rand(2, 8)
+
+
+def test_a_resnet():
+    operators = check_compiled(*resnet(), paths=("kernel", "torch") if GPU else ("kernel",))
+    assert [name for name in operators if name.startswith("fusenorm")] == [NORMALISE, CONVOLVE] * 2
+
+
+def test_where_no_spelling_has_eagers_bits_its_own_call_runs(monkeypatch):
+    monkeypatch.setattr(convolution, "_choices", {})
+    monkeypatch.setattr(convolution, "same_bits", lambda got, want: False)
+    assert CONVOLVE in check_compiled(*resnet(), paths=("kernel", "torch"))
+
+
+@pytest.mark.parametrize("options", [{"groups": 2}, {"kernel_size": 1, "groups": C}], ids=str)
+def test_grouped_convolutions_stay_atens(options):
+    conv = torch.nn.Conv2d(C, C, **{"kernel_size": 3} | options, device=DEVICE, dtype=BF16).requires_grad_(False)
+    assert check_compiled(lambda x: conv(x), rand(2, C, SIDE, SIDE)) == ["aten.convolution.default"]
+
+
+def l2(x, gamma):
+    return F.silu(F.normalize(x.float(), dim=1).to(x.dtype) * 2.5 * gamma + 0.0)
+
+
+def rms(x, gamma):
+    return (x * torch.rsqrt(x.float().pow(2).mean(1, keepdim=True) + 1e-6)).to(x.dtype) * gamma + gamma
+
+
+@pytest.mark.parametrize("norm", [l2, rms])
+def test_a_norm_over_channels(norm):
+    operators = check_compiled(norm, rand(2, 24, 3, SIDE, SIDE), rand(24, 1, 1, 1))
+    assert operators == ["fusenorm.normalise_channels.default"]

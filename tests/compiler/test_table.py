@@ -1,0 +1,234 @@
+"""Each entry of the table against eager, in Inductor's kernels and in the chain kernel."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import arithmetic, back_end, check_compiled
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, rand
+
+from fusenorm.compiler import inductor, table
+from fusenorm.eager.elementwise import ENTRIES, FP8
+from fusenorm.eager.equality import differing
+from fusenorm.ops.chain.trial import proven_entries
+from fusenorm.runtime.device import has_fp8
+
+aten = torch.ops.aten
+# Each way of reaching an entry: its name there, and a function of up to three tensors.
+SPELLINGS = [
+    *[("cast", lambda x, *_, dtype=dtype: x.to(dtype, copy=True)) for dtype in DTYPES],
+    ("to_int8", lambda x, *_: x.to(torch.int8)),
+    ("to_fp8", lambda x, *_: x.to(FP8)),
+    ("add", lambda x, y, _: x + y),
+    ("add", lambda x, *_: x + 0.1),
+    ("add", lambda x, *_: 1 + x),
+    ("sub", lambda x, y, _: x - y),
+    ("sub", lambda x, *_: x - 1e-6),
+    ("sub", lambda x, *_: 0.3 - x),
+    ("mul", lambda x, y, _: x * y),
+    ("mul", lambda x, *_: x * 0.7),
+    ("mul", lambda x, *_: x / 127),
+    ("div", lambda x, y, _: x / y),
+    ("addcmul", torch.addcmul),
+    ("neg", lambda x, *_: -x),
+    ("abs", lambda x, *_: x.abs()),
+    ("square", lambda x, *_: x**2),
+    ("cube", lambda x, *_: x.pow(3.0)),
+    ("reciprocal", lambda x, *_: x.reciprocal()),
+    ("sqrt", lambda x, *_: x.sqrt()),
+    ("sqrt", lambda x, *_: x**0.5),
+    ("rsqrt", lambda x, *_: x.rsqrt()),
+    ("rsqrt", lambda x, *_: x**-0.5),
+    ("round", lambda x, *_: x.round()),
+    ("clamp", lambda x, *_: x.clamp(-448, 0.1)),
+    ("clamp", lambda x, *_: x.clamp(max=0)),
+    ("clamp", lambda x, *_: x.clamp_min(1e-12)),
+    ("clamp", lambda x, *_: x.relu()),
+    ("sigmoid", lambda x, *_: x.sigmoid()),
+    ("tanh", lambda x, *_: x.tanh()),
+    ("silu", lambda x, *_: F.silu(x)),
+    ("silu_backward", lambda x, y, _: aten.silu_backward(y, x)),
+    ("gelu", lambda x, *_: F.gelu(x)),
+    ("gelu_tanh", lambda x, *_: F.gelu(x, approximate="tanh")),
+]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    math.inf,
+    -math.inf,
+    math.nan,
+    1e-40,
+    -1e-45,
+    6e-8,
+    65504.0,
+    3.3e38,
+    -464.0,
+    465.0,
+    2.5,
+]
+ON_INTERPRETER = {"cast", "add", "sub", "mul", "div", "addcmul", "neg", "abs", "square", "rsqrt", "round", "silu"}
+
+
+def spellings(names=ENTRIES):
+    return [(name, f) for name, f in SPELLINGS if name in names and (name != "to_fp8" or has_fp8(torch.device(DEVICE)))]
+
+
+def operands(dtypes, rows):
+    """x has every 16-bit pattern, in fp32 with random low bits too. All triples of special values follow."""
+    patterns = (
+        torch.arange(2**16, device=DEVICE).to(torch.int16).view(FP16 if dtypes[0] == FP16 else BF16).to(dtypes[0])
+    )
+    noisy = (patterns.float().view(torch.int32) | torch.randint(2**16, (2**16,), device=DEVICE).int()).view(FP32)
+    x = torch.cat([patterns, noisy.to(dtypes[0]), rand(2**16, dtype=dtypes[0])]).view(-1, 256)
+    x = x[torch.randperm(len(x))[:rows]]
+    special = torch.tensor(list(itertools.product(SPECIAL, repeat=3)), device=DEVICE).T.reshape(3, -1, 256)[:, :rows]
+    others = [
+        torch.where(rand(*x.shape) > 0, x.flatten()[torch.randperm(x.numel())].view_as(x), rand(*x.shape)) for _ in "yz"
+    ]
+    return [torch.cat([t.to(dtype), s.to(dtype)]) for t, s, dtype in zip((x, *others), special, dtypes, strict=True)]
+
+
+def faults(cases, got, want):
+    counts = [differing(*(t.float() if t.dtype == FP8 else t for t in pair)) for pair in zip(got, want, strict=True)]
+    return [(i, name, count) for i, ((name, _), count) in enumerate(zip(cases, counts, strict=True)) if count]
+
+
+def unchecked(function, monkeypatch):
+    """The function compiled with no check, and the entries that Inductor's kernels computed."""
+    used = []
+    for name in ("_pointwise", "_lookup"):
+        lower = getattr(inductor, name)
+        monkeypatch.setattr(inductor, name, lambda use, *rest, lower=lower: used.append(use.op) or lower(use, *rest))
+    return torch.compile(
+        function, backend=lambda *graph: inductor.compiled(*graph), fullgraph=True, dynamic=False
+    ), used
+
+
+MIXES = [(dtype,) * 3 for dtype in DTYPES] + [(BF16, FP16, FP32), (FP32, BF16, BF16)]
+
+
+def proven():
+    return proven_entries(torch.empty(0, device=DEVICE).device)
+
+
+@pytest.mark.gpu
+def test_the_self_check_passes_all_but_erf_and_fails_a_wrong_formula(fresh, monkeypatch):
+    """Triton 3.6 has another erf than PyTorch 2.11."""
+    monkeypatch.setitem(ENTRIES, "sigmoid", ENTRIES["sigmoid"]._replace(formula=ENTRIES["silu"].formula))
+    assert set(ENTRIES) - proven() - {"gelu"} == {"sigmoid"}
+
+
+def test_every_entry_has_a_case():
+    assert {name for name, _ in SPELLINGS} == set(ENTRIES)
+
+
+@pytest.mark.parametrize("dtypes", MIXES if GPU else MIXES[2:3], ids=str)
+def test_entries_in_inductor(dtypes, monkeypatch):
+    cases, inputs = spellings(), operands(dtypes, None)
+    with back_end(real=True):
+        compiled, used = unchecked(lambda *inputs: [f(*inputs) for _, f in cases], monkeypatch)
+        assert faults(cases, compiled(*inputs), [f(*inputs) for _, f in cases]) == []
+    fused = (ENTRIES if dtypes[0] != FP32 else proven()) if GPU else [name for name in ENTRIES if ENTRIES[name].on_cpu]
+    assert set(used) == {name for name, _ in cases if name in fused}
+
+
+@pytest.mark.parametrize("dtypes", MIXES if GPU else MIXES[::2], ids=str)
+def test_entries_in_a_chain(dtypes, monkeypatch):
+    """x * 1 leads to a reduction, so everything that reads it joins the chain."""
+    cases, inputs = spellings(proven() if GPU else ON_INTERPRETER), operands(dtypes, None if GPU else 4)
+
+    def function(x, y, z):
+        x = x * 1
+        return [x.abs().amax(-1), *(f(x, y, z) for _, f in cases)]
+
+    with back_end() as graphs:
+        compiled, _ = unchecked(function, monkeypatch)
+        got = compiled(*inputs)
+    with arithmetic():
+        assert faults([("amax", None), *cases], got, function(*inputs)) == []
+    assert graphs == [["fusenorm.chain.default"]]
+
+
+@pytest.mark.gpu
+def test_functions_of_every_fp32_value(monkeypatch):
+    cases = spellings({"sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "rsqrt"} & proven())
+    with back_end():
+        compiled, used = unchecked(lambda x: [f(x, x, x) for _, f in cases], monkeypatch)
+        for start in range(-(2**31), 2**31, 2**26):
+            x = (torch.arange(2**26, device=DEVICE, dtype=torch.int32) + start).view(FP32)
+            assert faults(cases, compiled(x), [f(x, x, x) for _, f in cases]) == []
+    assert set(used) == {name for name, _ in cases}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.exp(),
+        lambda x: torch.add(x, x, alpha=3),
+        lambda x: x * -0.0,
+        lambda x: x * torch.tensor(0.3, device=x.device),
+        lambda x: x.softmax(-1),
+        lambda x: x.mean(0),
+        lambda x: x.double() * 2,
+    ],
+)
+def test_what_the_table_lacks_stays_atens(function, monkeypatch):
+    with back_end(real=True) as graphs:
+        compiled, used = unchecked(function, monkeypatch)
+        assert_same_bits(compiled(x := rand(5, 64)), function(x))
+    assert not used and not any(name.startswith("fusenorm") for name in graphs[0])
+
+
+def test_a_mask_is_inductors(monkeypatch):
+    def function(keep, at):
+        square = F.pad(keep, (3, 0), value=True)[None].repeat(8, 1)
+        return torch.where(square & square.T & ~(at + 1 >= at[:, None]), rand_table, -math.inf)
+
+    rand_table, inputs = rand(8, 8), (rand(5) > 0, torch.arange(8, device=DEVICE))
+    monkeypatch.setattr(inductor, "_in_aten", pytest.fail)
+    with back_end(real=True):
+        assert_same_bits(unchecked(function, monkeypatch)[0](*inputs), function(*inputs))
+
+
+def test_no_move_is_an_entry_that_rounds():
+    assert set(table._MOVES) & set(table._ELEMENTWISE) == {aten.clone.default}
+
+
+REDUCTIONS = [
+    lambda x, *_: F.layer_norm(x, x.shape[-1:]),
+    lambda x, *_: x * x.float().pow(2).mean(-1, keepdim=True),
+    lambda x, y, _: x - (x.float() * y).sum(-1, keepdim=True),
+    lambda x, *_: x / x.abs().amax(-1, keepdim=True),
+    lambda x, *_: torch.stack([x[..., 1::2], -x[..., ::2]], -1).flatten(-2),
+]
+STEPS = [f for name, f in spellings(ENTRIES if GPU else ON_INTERPRETER) if not name.startswith("to_")] + REDUCTIONS * 2
+
+
+@settings(max_examples=12 if GPU else 6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.data())
+@pytest.mark.parametrize("seed", range(4 if GPU else 1))
+def test_random_graphs(seed, data):
+    torch.manual_seed(seed)
+    width, dtype = data.draw(st.sampled_from([8, 72, 256])) * (seed + 1), data.draw(st.sampled_from(DTYPES))
+    inputs = [
+        rand(2, 3, width, dtype=dtype),
+        rand(3, 2, width, dtype=dtype).transpose(0, 1),
+        rand(2, 1, width, dtype=dtype),
+    ]
+    places = st.tuples(*[st.integers(0, 99)] * 3)
+    program = data.draw(st.lists(st.tuples(st.sampled_from(STEPS), places), min_size=3, max_size=10))
+
+    def function(*values):
+        values = [*values, F.layer_norm(values[0], (width,))]
+        for step, picks in program:
+            values.append(step(*[values[-1 - pick % len(values)] for pick in picks]))
+        return values[3], values[-1], values[-2]
+
+    assert "fusenorm.chain.default" in check_compiled(function, *inputs)

@@ -1,0 +1,175 @@
+"""Running the back end in tests.
+
+With a GPU it is the real one. Without, a graph goes through the passes and is then interpreted, with the kernels on
+Triton's interpreter, and both it and the eager graph have CUDA's arithmetic.
+"""
+
+import contextlib
+import functools
+from unittest import mock
+
+import numpy as np
+import torch
+import written_orders as written
+from support import GPU, assert_same_bits
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import fusenorm
+from fusenorm.compiler import inductor, passes
+from fusenorm.compiler.backend import Backend, _Checked
+from fusenorm.compiler.nodes import eager_arguments, is_view
+from fusenorm.recognition.blocks import repeated_blocks
+from fusenorm.runtime.trace import Call
+
+aten = torch.ops.aten
+
+
+class AtenOnCuda(TorchDispatchMode):
+    """`written_orders.CudaArithmetic` one level down, where a graph's operators are."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        x, array, tensor = args[0] if args else None, written.array, written.tensor
+        if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
+            return result
+        if func is aten.mul.Tensor and result.dtype == torch.complex64:
+            a, b, c, d = (array(part) for z in args for part in (z.resolve_conj().real, z.resolve_conj().imag))
+            return result.copy_(
+                torch.complex(*map(torch.from_numpy, (written.fma(a, c, -(b * d)), written.fma(a, d, b * c))))
+            )
+        if x.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not x.numel():
+            return result
+        if func is aten.native_layer_norm.default and len(args[1]) == 1 and x.shape[-1] % 4 == 0:
+            mean, total = written.layer_sums(array(x).reshape(-1, x.shape[-1]))
+            rstd = 1 / np.sqrt(total / np.float32(x.shape[-1]) + np.float32(args[4]))
+            return result[0].copy_(written.layer_norm(*args)), tensor(mean, result[1]), tensor(rstd, result[2])
+        sums = {aten.mean.dim: written.mean, aten.sum.dim_IntList: written.row_sums}
+        if func in sums and x.dtype == torch.float32 and x.stride(-1) == 1 and args[1] in ([-1], [x.ndim - 1]):
+            return result.copy_(tensor(sums[func](array(x).reshape(-1, x.shape[-1])), result))
+        if func is aten.linalg_vector_norm.default and args[1:3] == (2, [1]) and x.ndim > 3:
+            return result.copy_(tensor(np.sqrt(written.channel_sums(x, True)), result))
+        if func is aten.mean.dim and args[1] == [1] and x.ndim > 3:
+            return result.copy_(
+                tensor(written.channel_sums(x) * (np.float32(result.numel()) / np.float32(x.numel())), result)
+            )
+        if func is aten.native_group_norm.default and x[0, 0].numel() > 1:
+            result[0].copy_(written.group_norm(x, args[6], args[1], args[2], args[7]))
+        if func is aten.convolution.default and not args[6]:
+            return result.copy_(written.convolution(func, *args))
+        if func is aten.rsqrt.default or (func is aten.pow.Tensor_Scalar and args[1] == -0.5):
+            return result.copy_(tensor(1 / np.sqrt(array(x)), result))
+        if func is aten.silu.default:
+            return result.copy_(tensor(array(x) / (1 + np.exp(-array(x))), result))
+        if func is aten.addcmul.default and not kwargs:
+            return result.copy_(tensor(written.fma(array(args[1]), array(args[2]), array(x)), result))
+        if func in (aten.add.Tensor, aten.add.Scalar) and isinstance(args[1], float) and not kwargs:
+            return result.copy_(x.float() + args[1])
+        if func in (aten.sub.Tensor, aten.rsub.Scalar) and isinstance(args[1], float) and not kwargs:
+            return result.copy_(func(x.float(), args[1]))
+        if func in (aten.div.Tensor, aten.div.Scalar) and not isinstance(args[1], torch.Tensor):
+            return result.copy_(x.float() * (1 / args[1]))
+        return result
+
+
+def arithmetic(emulated=True):
+    return contextlib.nullcontext() if GPU or not emulated else AtenOnCuda()
+
+
+@contextlib.contextmanager
+def in_blocks(model):
+    """Give the model's blocks CUDA's arithmetic, as `back_end` does to graphs."""
+
+    def emulating(block, *args, **kwargs):
+        with arithmetic():
+            return type(block).forward(block, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for block in repeated_blocks(model).values():
+            stack.enter_context(mock.patch.object(block, "forward", functools.partial(emulating, block)))
+        yield
+
+
+class _Interpreter(torch.fx.Interpreter):
+    """Gives each operator the strides that Inductor would."""
+
+    def run_node(self, node):
+        if node.op not in ("call_function", "output") or is_view(node) or node.target is aten.copy_.default:
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if getattr(node.target, "namespace", None) == "aten" or node.op == "output":
+            given, structure = torch.utils._pytree.tree_flatten(args)
+            fakes = tree_leaves(eager_arguments(node)[0])
+            args = torch.utils._pytree.tree_unflatten(list(map(_laid_out, given, fakes)), structure)
+        return getattr(self, node.op)(node.target, args, kwargs)
+
+
+def _laid_out(t, fake):
+    if not isinstance(t, torch.Tensor) or not all(isinstance(n, int) for n in fake.stride()) or 0 in fake.stride():
+        return t
+    return t if t.stride() == fake.stride() else t.new_empty_strided(t.shape, fake.stride()).copy_(t)
+
+
+def _without_inductor(graph, inputs):
+    def rewritten(module, examples):
+        view_to_reshape(module)
+        with detect_fake_mode(examples) or contextlib.nullcontext():
+            passes.rewrite(module.graph)
+        module.graph.lint()
+
+        def run(inputs):
+            return _Interpreter(module).run(*inputs)
+
+        run._boxed_call = True
+        return run
+
+    return aot_autograd(
+        fw_compiler=rewritten,
+        decompositions=inductor.decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, inputs)
+
+
+@contextlib.contextmanager
+def back_end(real=GPU, emulated=True):
+    """Yields a list that receives each graph as the passes leave it: its operators' names, in order."""
+    seen, rewrite, call = [], passes.rewrite, _Checked.__call__
+
+    def noting(graph):
+        rewrite(graph)
+        seen.append(
+            [str(node.target) for node in graph.nodes if hasattr(node.target, "namespace") and not is_view(node)]
+        )
+
+    def emulating(self, *inputs):
+        with arithmetic(emulated):
+            return call(self, *inputs)
+
+    torch.compiler.reset()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False))
+        stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
+        stack.enter_context(mock.patch.object(passes, "rewrite", noting))
+        stack.enter_context(mock.patch.object(_Checked, "__call__", emulating))
+        if not real:
+            stack.enter_context(mock.patch.object(inductor, "compiled", _without_inductor))
+        yield seen
+    torch.compiler.reset()
+
+
+def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",)):
+    """Assert that it compiles to eager's bits, and that every operation took the kernel path. Returns the operators."""
+    backend = Backend(strict=True)
+    with arithmetic("kernel" in paths):
+        want = function(*args)
+    with back_end(real, "kernel" in paths) as seen, fusenorm.trace() as calls:
+        got = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
+    assert [outcome.state for outcome in backend.outcomes] == ["equal"]
+    assert calls[0] == Call("graph", "kernel") and {call.path for call in calls[1:]} <= set(paths), calls
+    tree_map(assert_same_bits, got, want)
+    return seen[0]
