@@ -1,4 +1,4 @@
-"""Under torch.compile and torch.export, rewritten blocks keep their operations. Dynamo gets most leaves as stock."""
+"""Under torch.compile and torch.export, rewritten blocks keep their operations. Dynamo gets leaves as they were."""
 
 import copy
 import io
@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.normalization import RMSNorm
+from diffusers.models.normalization import AdaLayerNormContinuous, RMSNorm
 from offline import launches_of
 from support import BF16, DEVICE, GPU, assert_same_bits, rand
 from tiny import DIFFUSION, TINY, assert_same_results, changed
@@ -16,7 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
-from fusenorm.patching.installed import Site, chosen_for
+from fusenorm.patching.installed import Site
 from fusenorm.patching.leaves import norm as leaf
 from fusenorm.runtime import launch
 
@@ -56,15 +56,9 @@ def run(model, *args, **inputs):
     return results, [(call.op, call.path) for call in calls if call.op != "activation"]
 
 
-def is_norm(module):
-    return chosen_for(module) is leaf.REWRITE
-
-
 def without_leaves(model):
-    """The model, with its blocks and norms alone patched."""
-    report = fusenorm.patch(model)
-    norms = [name for name, module in model.named_modules() if name in report.leaves and is_norm(module)]
-    blocks = report.blocks + norms
+    """The model, with its blocks alone patched."""
+    blocks = fusenorm.patch(model).blocks
     fusenorm.unpatch(model)
     for module in map(model.get_submodule, blocks):
         module.forward = Site(module).forward
@@ -107,7 +101,7 @@ def test_a_whole_model_is_one_graph(family):
     got = run(torch.compile(model, fullgraph=True, backend=Graphs()), **inputs)
     assert_same_results(got[0], want[0])
     assert sorted(got[1]) == sorted(want[1])
-    assert {path for op, path in got[1] if hasattr(fusenorm, op)} == (set() if family == "oobleck" else {PATH})
+    assert {path for op, path in got[1] if hasattr(fusenorm, op)} == ({PATH} if family in DIFFUSION else set())
 
 
 @pytest.mark.parametrize("family", ["flux", *slow("wan", "ltx", "llama")])
@@ -208,7 +202,27 @@ def test_a_norm_that_cannot_be_fused_runs_its_own_code_and_says_so():
     assert "inner.norm1" in fusenorm.patch(model).patched
     (got,), ran = run(torch.compile(model, fullgraph=True, backend=Graphs()), *inputs)
     assert_same_bits(got, run(model, *inputs)[0][0])
-    assert set(ran) == {("Indirect", "torch"), ("add_norm_modulate", PATH)}
+    assert ran == [("Indirect", "torch"), ("add_norm_modulate", PATH)]
+
+
+class AddsAndModulates(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.adaln, self.rms = nn.LayerNorm(D), AdaLayerNormContinuous(D, 8), LlamaRMSNorm(D)
+
+    def forward(self, x, branch, condition):
+        return self.rms(self.adaln(self.norm(x + branch) * (1 + branch), condition))
+
+
+def test_the_compiler_gets_the_same_graph_from_patched_leaves():
+    """So it fuses them with their neighbours, as it does in the stock model."""
+    model, graphs = Holder(AddsAndModulates()), Graphs()
+    for prepare in (lambda model: None, fusenorm.patch):
+        prepare(model)
+        torch.compiler.reset()
+        run(torch.compile(model, fullgraph=True, backend=graphs), rand(1, 3, D), rand(1, 3, D), rand(1, 8))
+    stock, ours = ([node.target for node in g.graph.nodes if node.op.startswith("call")] for g in graphs)
+    assert ours == stock != []
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

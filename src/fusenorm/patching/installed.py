@@ -22,7 +22,7 @@ from ..runtime.trace import Call, Tally, listeners, record_fallback
 from . import slots
 from .attachment import Attachment, attached
 from .deferred.scope import OPEN
-from .leaves import gated_mlp, norm, weight_norm
+from .leaves import gated_mlp, weight_norm
 from .registry import rewrite_of
 from .rewrite import SMALL, Rewrite, run_stock, traced_forward
 
@@ -75,7 +75,7 @@ class Site(slots.Patch):
         if module is None:
             raise ReferenceError("the module of this patched forward no longer exists")
         if is_dynamo_compiling():
-            if (rewrite := rewrite_of(module)) is None or (rewrite.leaf and rewrite is not norm.REWRITE):
+            if (rewrite := rewrite_of(module)) is None or rewrite.leaf:  # which the compiler fuses with its neighbours
                 return traced_forward(type(module))(module, *args, **kwargs)
             return _run(module, rewrite, FORMAT if rebound else self.version, args, kwargs)
         if OPEN and (thread := get_ident()) in OPEN:
