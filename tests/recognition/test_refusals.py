@@ -17,6 +17,7 @@ from torch import is_grad_enabled, nn
 
 import fusenorm
 from fusenorm import Norm
+from fusenorm.patching.streams import normed
 
 D = 32
 DOUBLE, CALLS, OPTIONS = False, 0, SimpleNamespace(double=False)
@@ -192,7 +193,8 @@ def test_a_later_change_is_followed(name, monkeypatch):
 def test_so_is_a_change_to_a_closure_or_in_compiled_code(compiled, monkeypatch):
     double = False
     fusenorm.patch(module := module_with(lambda self, x: either(double or DOUBLE, self, x)))
-    call = torch.compile(lambda x: module(x), backend="eager", fullgraph=True) if compiled else module
+    in_a_block = torch.compile(lambda x: normed(x, module).modulated(), backend="eager", fullgraph=True)
+    call = in_a_block if compiled else module
     x = rand(3, D)
     for double, flag in ((False, False), (True, False), (False, True)):
         monkeypatch.setitem(globals(), "DOUBLE", flag)
