@@ -119,6 +119,10 @@ ANY_MODEL = [
     replace(next(case for case in DECODES if case.name.startswith("Flux decode")), compiled=False, exact="backend"),
 ]
 HOST_BOUND = [
+    # `patch` has next to nothing to gain here, and must cost next to nothing.
+    Example("BERT, 8 x 128", "transformers.BertModel", {}, Sizes(8, text=128)),
+    Example("GPT-2, 1 x 64", "transformers.GPT2Model", {}, Sizes(text=64)),
+    Example("ViT, batch 8", "transformers.ViTModel", {}, Sizes(8)),
     replace(UNETS[0], exact="graphs"),
     WithStaticCache(
         "Llama 8B, 8 blocks, 32 steps with a static cache",

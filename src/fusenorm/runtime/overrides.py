@@ -26,7 +26,7 @@ ROW_NORMS = {
 GROUP_NORMS = frozenset({"group_norm", "native_group_norm"})
 CHANNEL_NORMS = _WRITTEN_OUT | {"sqrt", "linalg_vector_norm", "clamp_min"}
 WEIGHT_NORMS = frozenset({"_weight_norm", "_weight_norm_interface", "_weight_norm_interface_backward"})
-ACTIVATIONS = frozenset({"silu", "gelu"})
+ACTIVATIONS = frozenset({"silu", "gelu", "sigmoid"})
 # What the rewrites skip, reorder or spell in another way, around the operations.
 REARRANGED = ARITHMETIC | {
     "cat", "constant_pad_nd", "replication_pad3d", "convolution", "cudnn_convolution",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from ...dispatch.operands import Roles
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: F.silu(x),  # looked up on each call, since a library may assign to it
+    "sigmoid": torch.sigmoid,
     "gelu none": lambda x: F.gelu(x),
     "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
