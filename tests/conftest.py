@@ -22,6 +22,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import offline
 
 from fusenorm.dispatch import core, selfcheck
+from fusenorm.ops.activation import plan as activation_plan
 from fusenorm.runtime import device
 from fusenorm.runtime.launch import variant_of
 
@@ -65,7 +66,8 @@ def seeded():
 
 @pytest.fixture
 def fresh(monkeypatch):
-    """No plan, verdict or device fact is carried into the test or out of it."""
+    """No plan, verdict, lookup table or device fact is carried into the test or out of it."""
+    monkeypatch.setattr(activation_plan, "_tables", {})
     monkeypatch.setattr(core, "_plans", {})
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     device.facts.cache_clear()

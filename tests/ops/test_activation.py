@@ -10,6 +10,9 @@ import fusenorm
 from fusenorm.ops.activation.functions import activation
 from fusenorm.ops.activation.operands import FUNCTIONS
 
+# On a CPU, other tests fill the tables with CUDA's arithmetic.
+pytestmark = pytest.mark.usefixtures("fresh")
+
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("function", FUNCTIONS)

@@ -179,3 +179,20 @@ def test_a_rotation_that_needs_a_gradient_keeps_eagers_layout(order, length):
     assert [call.path for call in calls] == ["kernel"] * 2
     assert_same_bits(got, want)
     assert got.stride() == want.stride()
+
+
+@pytest.mark.parametrize(("weight", "transposed"), [(FP32, False), (BF16, True)])
+def test_the_input_of_a_norm_that_saves_a_copy_may_be_changed_in_place(weight, transposed, monkeypatch):
+    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+    module, x = torch.nn.RMSNorm(64, device=DEVICE, dtype=weight), rand(64, 64).requires_grad_()
+
+    def gradient():
+        h = (x.T if transposed else x) * 1
+        h += module(h)
+        return torch.autograd.grad(h.float().square().sum(), x)
+
+    want = gradient()
+    fusenorm.patch(module)
+    with fusenorm.trace() as calls:
+        torch.testing.assert_close(gradient(), want, rtol=0.03, atol=0.03)
+    assert calls[0].op == "norm_modulate"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..recognition.blocks import repeated_blocks
 from .example import Example
-from .inputs import INPUTS, Inputs, Sizes, Source
+from .inputs import Inputs, Sizes
 from .plain_dit import Fp8Linear
 from .vae_zoo import DECODES, UNETS
 from .zoo import LANGUAGE
@@ -47,50 +47,6 @@ class WithStaticCache(Example):
                 tokens = logits[-1].argmax(-1)
         return tuple(logits)
 
-
-def _sd3(new: Source, c: Any, s: Sizes) -> Inputs:
-    return {
-        "hidden_states": new(s.batch, c.in_channels, *(n * c.patch_size for n in s.grid[1:])),
-        "encoder_hidden_states": new(s.batch, s.text, c.joint_attention_dim),
-        "pooled_projections": new(s.batch, c.pooled_projection_dim),
-        "timestep": new.steps(s.batch),
-    }
-
-
-def _chroma(new: Source, c: Any, s: Sizes) -> Inputs:
-    return {
-        "hidden_states": new(s.batch, s.tokens, c.in_channels),
-        "encoder_hidden_states": new(s.batch, s.text, c.joint_attention_dim),
-        "timestep": new.steps(s.batch, 1),
-        "img_ids": new.positions(*s.grid),
-        "txt_ids": 0 * new.positions(s.text, 1, 1),
-    }
-
-
-def _cogvideox(new: Source, c: Any, s: Sizes) -> Inputs:
-    angles = new(s.tokens, c.attention_head_dim // 2).float().repeat_interleave(2, 1)
-    return {
-        "hidden_states": new(s.batch, s.grid[0], c.in_channels, *(n * c.patch_size for n in s.grid[1:])),
-        "encoder_hidden_states": new(s.batch, s.text, c.text_embed_dim),
-        "timestep": new.steps(s.batch),
-        "image_rotary_emb": (angles.cos(), angles.sin()),
-    }
-
-
-def _plain(new: Source, c: Any, s: Sizes) -> Inputs:
-    return {
-        "tokens": new(s.batch, s.tokens, c.channels),
-        "condition": new(s.batch, c.channels),
-        "angles": new(s.tokens, c.head_size // 2),
-    }
-
-
-INPUTS |= {
-    "SD3Transformer2DModel": _sd3,
-    "ChromaTransformer2DModel": _chroma,
-    "CogVideoXTransformer3DModel": _cogvideox,
-    "PlainDiT": _plain,
-}
 
 _1024 = Sizes(grid=(1, 64, 64))
 _CHROMA = "diffusers.ChromaTransformer2DModel", {"num_layers": 2, "num_single_layers": 4}, _1024

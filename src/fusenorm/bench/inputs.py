@@ -212,6 +212,43 @@ def _conditioned_unet(new: Source, c: Any, s: Sizes) -> Inputs:
     return inputs
 
 
+def _sd3(new: Source, c: Any, s: Sizes) -> Inputs:
+    return {
+        "hidden_states": new(s.batch, c.in_channels, *(n * c.patch_size for n in s.grid[1:])),
+        "encoder_hidden_states": new(s.batch, s.text, c.joint_attention_dim),
+        "pooled_projections": new(s.batch, c.pooled_projection_dim),
+        "timestep": new.steps(s.batch),
+    }
+
+
+def _chroma(new: Source, c: Any, s: Sizes) -> Inputs:
+    return {
+        "hidden_states": new(s.batch, s.tokens, c.in_channels),
+        "encoder_hidden_states": new(s.batch, s.text, c.joint_attention_dim),
+        "timestep": new.steps(s.batch, 1),
+        "img_ids": new.positions(*s.grid),
+        "txt_ids": 0 * new.positions(s.text, 1, 1),
+    }
+
+
+def _cogvideox(new: Source, c: Any, s: Sizes) -> Inputs:
+    angles = new(s.tokens, c.attention_head_dim // 2).float().repeat_interleave(2, 1)
+    return {
+        "hidden_states": new(s.batch, s.grid[0], c.in_channels, *(n * c.patch_size for n in s.grid[1:])),
+        "encoder_hidden_states": new(s.batch, s.text, c.text_embed_dim),
+        "timestep": new.steps(s.batch),
+        "image_rotary_emb": (angles.cos(), angles.sin()),
+    }
+
+
+def _plain(new: Source, c: Any, s: Sizes) -> Inputs:
+    return {
+        "tokens": new(s.batch, s.tokens, c.channels),
+        "condition": new(s.batch, c.channels),
+        "angles": new(s.tokens, c.head_size // 2),
+    }
+
+
 def _tokens(new: Source, c: Any, s: Sizes) -> Inputs:
     ids = torch.randint(3, c.get_text_config().vocab_size, (s.batch, s.text), generator=new.generator)
     return {"input_ids": ids.to(new.device), "attention_mask": torch.ones_like(ids, device=new.device)}
@@ -239,6 +276,10 @@ INPUTS: dict[str, Callable[[Source, Any, Sizes], Inputs]] = {
     "LTXVideoTransformer3DModel": _ltx,
     "LTX2VideoTransformer3DModel": _ltx2,
     "MiniMaxH3Transformer3DModel": _minimax_h3,
+    "SD3Transformer2DModel": _sd3,
+    "ChromaTransformer2DModel": _chroma,
+    "CogVideoXTransformer3DModel": _cogvideox,
+    "PlainDiT": _plain,
     "UNet2DModel": _unet,
     "UNet2DConditionModel": _conditioned_unet,
     "AutoencoderOobleck": lambda new, c, s: {"sample": new(s.batch, c.audio_channels, 16 * s.tokens)},

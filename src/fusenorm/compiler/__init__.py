@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from ..patching import Report, _models, patch, slots, unpatch
+from ..patching import Report, models_of, patch, slots, unpatch
 from ..patching.attachment import attached
 from ..patching.families import autoencoders
 from ..patching.installed import chosen_for
@@ -47,7 +47,7 @@ def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool =
     for name, setting in (("cuda_graphs", cuda_graphs), ("strict", strict)):
         if not isinstance(setting, bool):
             raise TypeError(f"compile: {name} must be True or False, not {setting!r}")
-    models = _models(model_or_pipeline)
+    models = models_of(model_or_pipeline)
     blocks = {
         block: f"{at}.{name}".strip(".") for at, model in models.items() for name, block in _blocks(model).items()
     }

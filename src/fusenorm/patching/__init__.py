@@ -70,7 +70,7 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
         report._tallies[name] = attached(module).tally
     for name, hook in hooks.items():
         report._tallies[name] = vars(hook).setdefault("compute_weight", HookSite(hook).compute_weight).__self__.tally
-    missed = [unrecognised_in(model, rewrites) for model in _models(model_or_pipeline).values()]
+    missed = [unrecognised_in(model, rewrites) for model in models_of(model_or_pipeline).values()]
     report.unrecognised = {name: type(module).__name__ for name, module in named if any(module in m for m in missed)}
     return report
 
@@ -86,7 +86,7 @@ def unpatch(model_or_pipeline: Any) -> None:
                 del vars(hook)["compute_weight"]
 
 
-def _models(target: Any) -> dict[str, nn.Module]:
+def models_of(target: Any) -> dict[str, nn.Module]:
     """The module itself, or a pipeline's. Those of transformers are plain attributes."""
     if isinstance(target, nn.Module):
         return {"": target}
@@ -101,5 +101,5 @@ def _models(target: Any) -> dict[str, nn.Module]:
 
 def _named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
     seen: set[nn.Module] = set()
-    for name, model in _models(target).items():
+    for name, model in models_of(target).items():
         yield from model.named_modules(seen, name)

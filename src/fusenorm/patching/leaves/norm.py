@@ -86,9 +86,16 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
     if not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS and _is_one_kernel(norm, x.dtype):
         remember(_one_kernel, (type(module).forward, x.dtype), None)
         return run_stock(module, SMALL, x)
-    if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused") and needs_gradient(x, norm.weight, norm.bias):
-        x = x.clone()  # the stock module saves an fp32 copy, so a model is free to change x in place afterwards
+    if needs_gradient(x, norm.weight, norm.bias) and _saves_a_copy(norm, x):
+        x = x.clone()  # so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
+
+
+def _saves_a_copy(norm: Norm, x: Tensor) -> bool:
+    """Whether the stock module keeps a cast or contiguous copy of x for its backward, and not x itself."""
+    if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused"):
+        return True
+    return (norm.weight is not None and norm.weight.dtype != x.dtype) or (norm.kind == "rms" and not x.is_contiguous())
 
 
 def _is_small(module: nn.Module, x: Tensor) -> bool:
