@@ -186,13 +186,12 @@ def test_the_input_of_a_norm_that_saves_a_copy_may_be_changed_in_place(weight, t
     monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
     module, x = torch.nn.RMSNorm(64, device=DEVICE, dtype=weight), rand(64, 64).requires_grad_()
 
-    def gradient():
+    def gradient(add):
         h = (x.T if transposed else x) * 1
-        h += module(h)
-        return torch.autograd.grad(h.float().square().sum(), x)
+        return torch.autograd.grad(add(h, module(h)).float().square().sum(), x)
 
-    want = gradient()
+    want = gradient(torch.Tensor.add)
     fusenorm.patch(module)
     with fusenorm.trace() as calls:
-        torch.testing.assert_close(gradient(), want, rtol=0.03, atol=0.03)
+        torch.testing.assert_close(gradient(torch.Tensor.add_), want, rtol=0.03, atol=0.03)
     assert calls[0].op == "norm_modulate"

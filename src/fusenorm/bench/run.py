@@ -1,4 +1,4 @@
-"""Running suites: warm the compilers' caches in many processes, then time one case at a time in a single one."""
+"""Running suites: warm the compilers' caches in many processes, then time one case at a time."""
 
 from __future__ import annotations
 
@@ -48,15 +48,17 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
     }
     count, memory = _capacity(2 * sum(map(len, chosen.values())), device)
     with contextlib.ExitStack() as stack:
-        timer, pool = Worker(variables), [Worker(variables | {"OMP_NUM_THREADS": "1"}) for _ in range(count)]
-        stack.callback(close_all, [timer, *pool])
+        # Each suite is timed in a process of its own, since the profiler slows every later launch in a process.
+        timers = {suite: Worker(variables) for suite in chosen}
+        pool = [Worker(variables | {"OMP_NUM_THREADS": "1"}) for _ in range(count)]
+        stack.callback(close_all, workers := [*timers.values(), *pool])
         first = stack.enter_context(contextlib.closing(FirstCalls(first_calls, device, memory)))
         say(f"Compiling in {count} processes")
         classes = {case.cls for cases in chosen.values() for case in cases if isinstance(case, Example)}
-        for worker in (timer, *pool):
+        for worker in workers:
             worker.submit(partial(_import, [*packages_for(chosen), *classes]))
         jobs = [*_jobs(chosen, device), *first.jobs()]  # which needs the same imports here
-        for worker in (timer, *pool):
+        for worker in workers:
             with contextlib.suppress(Failed):  # the cases that need the import will say so
                 worker.result()
         side_by_side(jobs, pool, memory)
@@ -65,8 +67,8 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         for choice in inductor.rglob("*.best_config"):
             choice.unlink()
 
-        found = timer(_environment)
         for suite, cases in chosen.items():
+            found = (timer := timers[suite])(_environment)
             results: Results = {"format": FORMAT, "suite": suite, "environment": found, "cases": [], "failures": {}}
             if suite == "ops":
                 with _noting_failure(results, "Host time"):
@@ -84,6 +86,7 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
                         if case.name not in results["failures"]:
                             results["cases"][-1]["first_call_s"] = seconds
                 yield results
+            timer.close()
         say("Done")
 
 

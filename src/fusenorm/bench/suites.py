@@ -20,7 +20,7 @@ class Suite(NamedTuple):
         return next(case for case in self.cases if case.name == name)
 
 
-# In the order in which they run. Whole models come last, since the profiler can slow later launches in its process.
+# In the order in which they run.
 SUITES = {
     "ops": Suite(CASES, ops.warm_ups, ops.warm, ops.measure),
     "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),

@@ -21,12 +21,15 @@ _MOST_ELEMENTS = 2**25  # a larger weight is tried with fewer norms
 
 
 def require_weight_norm(o: WeightOperands, last: bool, launches: Sequence[Launch]) -> str:
-    """`require` it in fp32, where a wrong order shows, and then with the call's own dtype, sizes and so kernels."""
+    """`require` it in fp32, where a wrong order shows, and then with the call's own dtype and sizes.
+
+    PyTorch's order does not depend on the number of norms, so a new number waits for no new trial.
+    """
     backward, length = o.w_grad is not None, o.v.numel() // o.g.numel()
     name = f"weight norm{' backward' * backward} of the {'last' if last else 'first'} dimension"
     count = min(o.g.numel(), max(_MOST_ELEMENTS // length, 1))
     for sizes in ((*_SIZES, torch.float32), (count, length, o.v.dtype)):
-        check = Check((name, sizes), name, partial(_try_weight_norm, last, backward, *sizes))
+        check = Check((name, *sizes[1:]), name, partial(_try_weight_norm, last, backward, *sizes))
         note = require(check, o.v.device, launches).note
     return note
 
