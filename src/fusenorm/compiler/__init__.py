@@ -11,9 +11,13 @@ The table is the guarantee, and the check is the net. Importing this package imp
 
 from __future__ import annotations
 
+import importlib
+import warnings
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ..patching import Report, models_of, patch, slots, unpatch
 from ..patching.attachment import attached
@@ -42,8 +46,6 @@ def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool =
     Returns:
         What is compiled or patched. Once the model has run, its `graphs` say what became of each graph.
     """
-    from .blocks import CompiledBlocks  # it imports Dynamo, which takes seconds
-
     for name, setting in (("cuda_graphs", cuda_graphs), ("strict", strict)):
         if not isinstance(setting, bool):
             raise TypeError(f"compile: {name} must be True or False, not {setting!r}")
@@ -51,23 +53,21 @@ def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool =
     blocks = {
         block: f"{at}.{name}".strip(".") for at, model in models.items() for name, block in _blocks(model).items()
     }
-    skipped = {name: "something has replaced its forward" for b, name in blocks.items() if not slots.is_reachable(b)}
+    skipped = {name: obstacle for block, name in blocks.items() if (obstacle := _obstacle(block))}
     if strict and skipped:
         raise RuntimeError(f"strict: some blocks cannot be compiled, so nothing was\n{Report([], skipped)}")
+    if blocks and (failure := _dynamo_failure()):
+        warnings.warn(f"fusenorm: no block is compiled, since {failure}", stacklevel=2)
 
-    patched, report, shared = patch(model_or_pipeline), CompileReport(skipped=skipped), dict[Any, CompiledBlocks]()
+    patched, report, shared = patch(model_or_pipeline), CompileReport(skipped=skipped), dict[Any, Any]()
     for at, model in models.items():
         for name, module in model.named_modules(prefix=at):
             if module in blocks and name not in skipped:
-                kind = type(module), *[(weight.shape, weight.dtype) for weight in module.parameters()]
-                if kind not in shared:
-                    shared[kind] = CompiledBlocks(Backend(type(module).__name__, strict, cuda_graphs))
-                shared[kind].add(module)
                 if not (rewritten := name in patched.patched and not cuda_graphs and _is_fast(module)):
                     report.compiled.append(name)
                     for child in module.children():
                         unpatch(child)  # the graph takes their stock code, and Dynamo would guard on each site
-                sites.install(module, shared[kind], rewritten)
+                sites.install(module, _shared_compile(module, shared, strict, cuda_graphs), rewritten)
             elif name in patched.patched and slots.runs_a_patch(module):
                 sites.install(module)
                 report.leaves |= {name: patched.leaves[name]} if name in patched.leaves else {}
@@ -77,6 +77,32 @@ def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool =
             report._tallies[name] = attached(module).tally
     report._backends += [each.backend for each in shared.values()]
     return report
+
+
+def _obstacle(block: nn.Module) -> str | None:
+    if isinstance(block, torch.jit.ScriptModule):
+        return "it is scripted"
+    return _dynamo_failure() if slots.is_reachable(block) else "something has replaced its forward"
+
+
+def _dynamo_failure() -> str | None:
+    try:
+        importlib.import_module(f"{__name__}.dynamo")  # which takes seconds
+    except (AttributeError, ImportError) as error:
+        return f"this release of PyTorch lacks what fusenorm needs of Dynamo: {error}"
+    return None
+
+
+def _shared_compile(block: nn.Module, shared: dict[Any, Any], strict: bool, cuda_graphs: bool) -> sites.Compiled:
+    """One for all blocks of a class whose weights have the same shapes."""
+    from .blocks import CompiledBlocks
+
+    kind = type(block), *[(weight.shape, weight.dtype) for weight in block.parameters() if not is_lazy(weight)]
+    if kind not in shared:
+        shared[kind] = CompiledBlocks(Backend(type(block).__name__, strict, cuda_graphs))
+    compiled: CompiledBlocks = shared[kind]
+    compiled.add(block)
+    return compiled
 
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:

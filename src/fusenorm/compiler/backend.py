@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,10 +15,11 @@ from torch.fx import GraphModule
 
 from ..runtime.device import capturing
 from ..runtime.overrides import overridden
-from ..runtime.private import switched_off
+from ..runtime.private import switched_off, transformed
 from ..runtime.trace import Call, record
 from .check import Graph, Trial
 from .cuda_graphs import Replayed
+from .unused import Reach, drop_unreached
 
 _COMPILED = Call("graph", "kernel")
 _UNCHECKED = "it could not be checked"
@@ -38,9 +40,12 @@ class Backend:
     strict: bool = False
     cuda_graphs: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
+    calls: int = 0  # of its graphs, compiled or not
+    _graphs: weakref.WeakSet[_Checked] = field(default_factory=weakref.WeakSet)
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Graph:
         outcome, retracing = Outcome(self.name), tuple[type[Exception], ...]()
+        respelled, run = None, None
         try:
             from . import dynamo, inductor  # they import Inductor, which takes seconds
 
@@ -50,15 +55,30 @@ class Backend:
                     f"with fullgraph=True, {where} takes its branch for compilers, which may not be eager's"
                 )
                 warnings.warn(f"fusenorm: {outcome.reason}", stacklevel=2)
-            compiled = inductor.compiled(dynamo.copy_of(graph), inputs)
-            run: Graph = _Checked(self, outcome, graph, compiled, written)
+            if not (respelled := dynamo.respelled(graph)):
+                dynamo.guard_on_surroundings(graph)
+                with inductor.autograd_settings():
+                    run = _Checked(self, outcome, graph, inductor.compiled(dynamo.copy_of(graph), inputs), written)
+                self._graphs.add(run)
         except retracing:
             raise
         except Exception as error:
             self.give_up(outcome, f"it could not be compiled: {_first_line(error)}", error)
-            run = functools.partial(_eagerly, graph, outcome.reason)
         self.outcomes.append(outcome)
-        return run
+        if respelled:
+            self.give_up(outcome, respelled)
+            raise dynamo.SkipFrame(respelled)
+        return run or functools.partial(self.eagerly, graph, outcome.reason)
+
+    def eagerly(self, graph: GraphModule, reason: str, /, *inputs: Any) -> Sequence[Any]:
+        self.calls += 1
+        record(Call("graph", "torch", reason))
+        return graph(*inputs)  # type: ignore[no-any-return]
+
+    def release(self) -> None:
+        """Free the compiled code and its CUDA graphs, once nothing can call it. Dynamo's caches would keep them."""
+        for graph in self._graphs:
+            vars(graph).clear()
 
     def give_up(self, outcome: Outcome, reason: str, cause: Exception | None = None) -> None:
         if self.strict:
@@ -81,40 +101,43 @@ class _Checked:
     def __init__(
         self, owner: Backend, outcome: Outcome, graph: GraphModule, compiled: Graph, written: list[int]
     ) -> None:
-        self._owner, self._outcome, self._graph, self._compiled, self._written = (
-            owner,
-            outcome,
-            graph,
-            compiled,
-            written,
-        )
-        self._run, self._aligned, self._overridden = compiled, list[int](), overridden()
+        self._owner, self._outcome, self._graph, self._written = owner, outcome, graph, written
+        self._run = self._compiled = compiled
+        self._aligned, self._overridden = list[int](), overridden()
+        self._reach: Reach = {}
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
+        eagerly = self._owner.eagerly
         if self._outcome.state == "equal" and overridden() != self._overridden:
             self._outcome.state = "unchecked"
-        if reason := switched_off() or (self._outcome.state != "equal" and self._check(inputs)):
-            results = _eagerly(self._graph, reason, *inputs)  # bad input raises eager's own error here
+        if reason := switched_off() or transformed() or (self._outcome.state != "equal" and self._check(inputs)):
+            results = eagerly(self._graph, reason, *inputs)  # bad input raises eager's own error here
             if self._outcome.state == "unchecked" and reason.startswith(_UNCHECKED):
                 self._owner.give_up(self._outcome, reason)
             return results
         for i in self._aligned:
             if inputs[i].data_ptr() & 15:  # Inductor would copy it, and PyTorch may sum a copy in another order
-                return _eagerly(self._graph, "an input is not aligned as it was when the graph was compiled", *inputs)
+                return eagerly(self._graph, "an input is not aligned as it was when the graph was compiled", *inputs)
         record(_COMPILED)
-        return self._run(*inputs)
+        self._owner.calls += 1
+        results = self._run(*inputs)
+        if self._reach:
+            drop_unreached(self._reach, inputs, results)
+        return results
 
     def _check(self, inputs: Sequence[Any]) -> str:
         """Why this call must run eagerly, or "" once the graph has passed."""
         from . import blame, dynamo, inductor
 
-        outcome, graph, trial = self._outcome, self._graph, Trial(inputs, self._written)
+        outcome, graph = self._outcome, self._graph
         if outcome.state == "eager":
             return outcome.reason
         if any(capturing(t.device) for t in inputs if isinstance(t, Tensor)):
             return "a graph cannot be checked inside a CUDA graph capture"
+        trial = Trial(inputs, self._written, dynamo.devices_of(graph))
         try:
             want = trial.outcome(graph)
+            self._reach = trial.reach if len(set(trial.reach.values())) > 1 else {}
         except Exception as error:
             return f"{_UNCHECKED}: {_first_line(error)}"
         try:
@@ -152,11 +175,6 @@ def _can_replay(graph: GraphModule, inputs: Sequence[Any], example: Callable[[An
         and not any(t.requires_grad for t in outputs)
         and len(set(storages) - {id(t.untyped_storage()) for t in given}) == len(outputs)
     )
-
-
-def _eagerly(graph: GraphModule, reason: str, /, *inputs: Any) -> Sequence[Any]:
-    record(Call("graph", "torch", reason))
-    return graph(*inputs)  # type: ignore[no-any-return]
 
 
 def _first_line(error: Exception) -> str:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from types import FunctionType
+import weakref
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, nn
 
 from ..patching.rewrite import run_stock
-from ..patching.slots import is_plain
-from ..runtime.private import switched_off
+from ..patching.slots import is_plain, watches_results
+from ..runtime.private import switched_off, transformed
 from ..runtime.trace import Call, record
 from . import dynamo
 from .backend import Backend, Outcome
@@ -25,8 +25,10 @@ _numbers = itertools.count()
 
 class CompiledBlocks:
     def __init__(self, backend: Backend) -> None:
-        self.backend, self._limit, self._at_limit = backend, dynamo.recompile_limit(), False
+        self.backend, self._limit, self._reported = backend, dynamo.recompile_limit(), set[str]()
         self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._codes: list[CodeType] = []
+        weakref.finalize(self, _release, backend, self._codes).atexit = False
 
     def add(self, block: nn.Module) -> None:
         """A layer that finds its cache by its own number needs graphs of its own. Inductor's work is still shared."""
@@ -34,32 +36,55 @@ class CompiledBlocks:
             self._limit += _GRAPHS_PER_LAYER
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason := switched_off() or (not is_plain(_UNWATCHED) and "a hook watches every module"):
+        if reason := switched_off() or transformed() or _obstacle(block, (*args, *kwargs.values())):
             return run_stock(block, reason, *args, **kwargs)
-        forward = type(block).forward
+        forward, calls = type(block).forward, self.backend.calls
         if (compiled := self._compiled.get(forward)) is None:
-            compiled = self._compiled[forward] = torch.compile(self._entry(forward), backend=self.backend)
+            self._codes.append((entry := _entry(forward, self.backend.name)).__code__)
+            compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
         with dynamo.tracing_a_block(self._limit, self.backend.strict):
-            return compiled(block, *args, **kwargs)
+            result = compiled(block, *args, **kwargs)
+        if self.backend.calls == calls:
+            self._ran_no_graph()
+        return result
 
-    def _entry(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Dynamo keeps graphs, their limit and what it has learnt of sizes for each code object, so this makes one."""
-        not_traced = torch.compiler.disable(self._not_traced)
-
-        def entry(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling():
-                not_traced()
-            return forward(block, *args, **kwargs)
-
-        code = entry.__code__.replace(co_name=f"{self.backend.name}_{next(_numbers)}")
-        return FunctionType(code, globals(), code.co_name, None, entry.__closure__)
-
-    def _not_traced(self) -> None:
-        reason = "Dynamo has not traced it"
-        if len(self.backend.outcomes) >= self._limit:
+    def _ran_no_graph(self) -> None:
+        """Warn once, unless the back end has said why already."""
+        outcomes, name, reason = self.backend.outcomes, self.backend.name, "Dynamo could not trace it"
+        if len(outcomes) >= self._limit:
             reason = f"Dynamo has reached its limit of {self._limit} graphs, which is its recompile_limit setting"
-            if not self._at_limit:
-                self.backend.give_up(outcome := Outcome(f"each new kind of call of {self.backend.name}"), reason)
-                self.backend.outcomes.append(outcome)
-                self._at_limit = True
-        record(Call(self.backend.name, "torch", reason))
+        elif outcomes and outcomes[-1].state == "eager":
+            self._reported.add(reason := outcomes[-1].reason)
+        if reason not in self._reported:
+            self.backend.give_up(outcome := Outcome(f"a kind of call of {name}"), reason)
+            outcomes.append(outcome)
+            self._reported.add(reason)
+        record(Call(name, "torch", reason))
+
+
+def _obstacle(block: nn.Module, arguments: Iterable[Any]) -> str | None:
+    if torch.compiler.is_exporting():
+        return "it is being exported"
+    if not is_plain(_UNWATCHED):
+        return "a hook watches every module"
+    if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
+        return "it was given a nested tensor"
+    if torch.is_grad_enabled() and any(watches_results(inner) for inner in block.modules() if inner is not block):
+        return "a hook inside it may want the gradient of a tensor, which a compiled backward does not pass through"
+    return None
+
+
+def _entry(forward: Callable[..., Any], name: str) -> FunctionType:
+    """Dynamo keeps graphs, their limit and what it has learnt of sizes for each code object, so this makes one."""
+
+    def entry(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(block, *args, **kwargs)
+
+    code = entry.__code__.replace(co_name=f"{name}_{next(_numbers)}")
+    return FunctionType(code, globals(), code.co_name, None, entry.__closure__)
+
+
+def _release(backend: Backend, codes: list[CodeType]) -> None:
+    backend.release()
+    for code in codes:
+        dynamo.forget(code)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..eager.equality import same_bits
 from ..runtime.trace import listeners
+from .unused import Reach, reach_of
 
 Graph = Callable[..., Sequence[Any]]
 _SMALL = 2**20  # bytes. Some operators, such as batch norm, write to small buffers without saying so
@@ -33,11 +34,16 @@ class Verdict(NamedTuple):
 
 
 class Trial:
-    """Runs graphs on one set of inputs. `written` are the positions of those that the graph writes to."""
+    """Runs graphs on one set of inputs.
 
-    def __init__(self, inputs: Sequence[Any], written: Collection[int]) -> None:
+    `written` are the positions of those that the graph writes to, and `devices` are where it works. Only their
+    generators are rewound, since another thread may be drawing from the others.
+    """
+
+    def __init__(self, inputs: Sequence[Any], written: Collection[int], devices: Collection[torch.device]) -> None:
         self._inputs, self._written = inputs, written
-        self._devices = {t.device for t in inputs if isinstance(t, Tensor) and t.device.type not in ("cpu", "meta")}
+        self._devices = [device for device in devices if device.type != "meta"]
+        self.reach: Reach = {}  # of the graph that ran last
 
     def compare(self, graph: Graph, eager: Graph, want: dict[Place, Any]) -> Verdict:
         """`want` is `outcome(eager)`."""
@@ -50,35 +56,37 @@ class Trial:
         near = [p for p in differing if noise[p] and _distance(got.get(p), want.get(p)) <= _NOISE * noise[p]]
         return Verdict([place for place in differing if place not in near], near)
 
-    def outcome(self, graph: Graph, backward: bool = True) -> dict[Place, Any]:
+    def outcome(self, graph: Graph) -> dict[Place, Any]:
         with self._unobserved():
             inputs, leaves, copied = self._stand_ins()
             outputs = list(graph(*inputs))
             found = {Place("output", i): _detached(y) for i, y in enumerate(outputs)}
             found |= {Place("input", i): inputs[i].detach() for i in copied}
-            states = [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self._devices)]
-            found |= {Place("generator", i): state for i, state in enumerate(states)}
-            roots = [y for y in outputs if isinstance(y, Tensor) and y.requires_grad]
-            if backward and roots and leaves:
+            found |= {Place("generator", i): _random_state(device) for i, device in enumerate(self._devices)}
+            self.reach = reach_of(outputs, leaves)
+            if roots := [outputs[i] for i in self.reach]:
                 seeds = [torch.randn_like(y) for y in roots]
-                gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
+                with contextlib.ExitStack() as stack:
+                    for device in self._devices:  # the caller's backward comes after its autocast
+                        stack.enter_context(torch.autocast(device.type, enabled=False))
+                    gradients = torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)
                 found |= {Place("gradient", i): _dense(g) for i, g in zip(leaves, gradients, strict=True)}
         return found
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
         """Checkpointing counts the tensors that a pass saves, so its hooks must not see these."""
-        kind = next((device.type for device in self._devices), "cuda")
-        token = listeners.set(())
+        states, token = [_random_state(device) for device in self._devices], listeners.set(())
         try:
             with (
-                torch.random.fork_rng([device.index for device in self._devices], device_type=kind),
                 torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t),
                 torch.set_grad_enabled(torch.is_grad_enabled()),
             ):
                 yield
         finally:
             listeners.reset(token)
+            for device, state in zip(self._devices, states, strict=True):
+                _set_random_state(device, state)
 
     def _stand_ins(self) -> tuple[list[Any], dict[int, Tensor], list[int]]:
         """The inputs, the autograd leaves behind them, and which of them are copies. Aliases stay aliases."""
@@ -102,6 +110,17 @@ class Trial:
                     new = new.clone() if i in self._written else new.view_as(new)
             inputs[i] = new
         return inputs, leaves, copied
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _on_storage(t: Tensor, storage: torch.UntypedStorage, bases: dict[int, Tensor]) -> Tensor:

@@ -22,6 +22,8 @@ from ..runtime.private import current_stream
 from .check import Graph
 
 _MOST_RECORDINGS = 1024  # of one graph. Offloaded weights may land on a new address each time
+_MOST_SIZES = 8  # a cache that grows has a new length on every call
+_MEMORY_SHARE = 1 / 16  # of the GPU's, that the results of one graph's recordings may hold
 
 _lock = threading.RLock()  # recordings share their buffers and their pool
 
@@ -54,7 +56,10 @@ class Replayed:
         self._sizes = [i for i in range(len(inputs)) if i not in tensors]
         self._recordings: dict[Any, _Recording | None] = {}
         self._buffers: dict[Any, list[Tensor]] = {}
-        self._failed = False
+        self._failed, self._spare_bytes = (
+            False,
+            _MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory,
+        )
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         shared = current_stream(self._device.index), *[inputs[i] for i in self._sizes]
@@ -63,13 +68,12 @@ class Replayed:
             return self._run(*inputs)
         with _lock:
             if (recording := self._recordings.get(key)) is None:
-                if key in self._recordings and not self._failed:
+                # The first call with these addresses may be the last, and it warms the kernels up.
+                if key in self._recordings and self._has_room(shared):
                     recording = self._recordings[key] = self._record(shared, inputs)
-                if (
-                    recording is None
-                ):  # the first call with these addresses may be the last, and it warms the kernels up
-                    if len(self._recordings) < _MOST_RECORDINGS:
-                        self._recordings[key] = None
+                elif len(self._recordings) < _MOST_RECORDINGS:
+                    self._recordings[key] = None
+                if recording is None:
                     return self._run(*inputs)
             for buffer, i in zip(recording.inputs, self._copied, strict=True):
                 _copy(buffer, inputs[i])
@@ -78,17 +82,20 @@ class Replayed:
                 increment_version([inputs[i] for i in self._written])
             return [_copy(_like(y), y) if isinstance(y, Tensor) else y for y in recording.outputs]
 
+    def _has_room(self, shared: tuple[Any, ...]) -> bool:
+        return (
+            not self._failed and self._spare_bytes > 0 and (shared in self._buffers or len(self._buffers) < _MOST_SIZES)
+        )
+
     def _record(self, shared: tuple[Any, ...], inputs: Sequence[Any]) -> _Recording | None:
-        given = [inputs[i] for i in self._copied]
-        if shared not in self._buffers:
-            with torch.inference_mode(False):
-                self._buffers[shared] = [_like(t) for t in given]
-        arguments = list(inputs)
-        for i, buffer in zip(self._copied, self._buffers[shared], strict=True):
-            arguments[i] = buffer
         stream = _streams.get((self._device, shared[0])) or _Stream(self._device)
         _streams[self._device, shared[0]], graph = stream, torch.cuda.CUDAGraph()
         try:
+            if shared not in self._buffers:
+                with torch.inference_mode(False):
+                    self._buffers[shared] = [_like(inputs[i]) for i in self._copied]
+            buffers = dict(zip(self._copied, self._buffers[shared], strict=True))
+            arguments = [buffers.get(i, given) for i, given in enumerate(inputs)]
             with torch.cuda.stream(stream.side):
                 graph.capture_begin(stream.pool, capture_error_mode="thread_local")
                 try:
@@ -101,6 +108,7 @@ class Replayed:
                 f"fusenorm: a graph runs without a CUDA graph, since recording it failed: {error}", stacklevel=2
             )
             return None
+        self._spare_bytes -= sum(y.untyped_storage().nbytes() for y in outputs if isinstance(y, Tensor))
         return _Recording(graph, self._buffers[shared], outputs, stream)
 
 

@@ -10,20 +10,31 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._dynamo import config, exc
+from torch._dynamo.eval_frame import remove_from_cache
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import torch as torch_variables
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
 
+from .settings import kernel_settings
+
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
 RETRACING = (exc.RestartAnalysis,)
+SkipFrame = exc.SkipFrame  # from a back end, it has the frame's own Python run
 
-_QUESTIONS = {"is_compiling", "is_dynamo_compiling"}
-_TOLD_THE_TRUTH = ("torch", "fusenorm")  # packages whose code for a compiler computes what their eager code does
+_QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_exporting"}
+_FAST_PATH_QUESTION = "_is_make_fx_tracing"  # `nn.MultiheadAttention` asks it, and then leaves its fused kernel
+_TOLD_THE_TRUTH = ("torch", "fusenorm", "kernels")  # their code for a compiler computes what their eager code does
+_RESPELLED = {"addcdiv", "addcdiv_", "addcmul_"}  # with `value=`, Dynamo writes these as several operations
+_FOR_BLOCKS = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "trace_numpy": False}
 _retraced = weakref.WeakSet[Any]()  # the compiles that take eager's branches
 _thread = threading.local()
 _dynamos_answers: Any = torch_variables.tracing_state_functions
@@ -35,9 +46,11 @@ def _answers() -> dict[Any, Any]:
     Libraries take another branch under a compiler, which may round differently. No check of a graph could see that.
     """
     answers: dict[Any, Any] = _dynamos_answers()
-    if _takes_eagers_branches() and not _is_trusted(InstructionTranslator.current_tx().output.current_tx.f_globals):
-        return answers | {function: False for function in answers if function.__name__ in _QUESTIONS}
-    return answers
+    if not _takes_eagers_branches():
+        return answers
+    trusted = _is_trusted(InstructionTranslator.current_tx().output.current_tx.f_globals)
+    denied = {_FAST_PATH_QUESTION} | (set() if trusted else _QUESTIONS)
+    return answers | {function: False for function in answers if function.__name__ in denied}
 
 
 torch_variables.tracing_state_functions = _answers  # type: ignore[assignment]
@@ -59,9 +72,14 @@ def follow_eager() -> str | None:
     """
     if _takes_eagers_branches() or (context := CompileContext.try_get()) is None:
         return None
-    roots = tuple(str(Path(sys.modules[name].__file__ or "").parent) + os.sep for name in _TOLD_THE_TRUTH)
-    traced = TracingContext.get_traced_code() or ()
-    asking = [code for code in traced if _QUESTIONS & set(code.co_names) and not code.co_filename.startswith(roots)]
+    packages = [sys.modules[name] for name in _TOLD_THE_TRUTH if name in sys.modules]
+    roots = tuple(str(Path(package.__file__ or "").parent) + os.sep for package in packages)
+    asking = [
+        code
+        for code in TracingContext.get_traced_code() or ()
+        if _FAST_PATH_QUESTION in code.co_names
+        or (_QUESTIONS & set(code.co_names) and not code.co_filename.startswith(roots))
+    ]
     if not asking:
         return None
     if InstructionTranslator.current_tx().one_graph:
@@ -69,6 +87,42 @@ def follow_eager() -> str | None:
     _retraced.add(context)
     InstructionTranslator.current_tx().speculation_log.clear()  # the next trace takes another way
     raise exc.TensorifyScalarRestartAnalysis  # the one kind of restart that a back end may ask for
+
+
+def respelled(graph: GraphModule) -> str | None:
+    """What Dynamo has written in operations that round in another way. No check of a graph could see that either."""
+    for code in TracingContext.get_traced_code() or ():
+        keywords = [names for names in code.co_consts if isinstance(names, tuple)]
+        if (names := _RESPELLED & set(code.co_names)) and any("value" in own for own in keywords):
+            return f"Dynamo does not keep the rounding of {min(names)}(value=), in {code.co_name}"
+    if any(
+        getattr(getattr(node.target, "f", None), "__module__", "").startswith("torch._numpy")
+        for node in graph.graph.nodes
+    ):
+        return "Dynamo computes NumPy's functions with PyTorch's"
+    return None
+
+
+def guard_on_surroundings(graph: GraphModule) -> None:
+    """Have Dynamo trace again after a change to `kernel_settings`, or to the `forward` of a traced class."""
+    stacks = [node.meta.get("nn_module_stack", {}) for node in graph.graph.nodes]
+    classes = {cls for stack in stacks for _, cls in stack.values() if isinstance(cls, type)}
+    forwards, settings = [(cls, getattr(cls, "forward", None)) for cls in classes], kernel_settings()
+    add_guard = GuardBuilder.add_python_lambda_leaf_guard_to_root
+
+    def unchanged() -> bool:
+        return kernel_settings() == settings and all(getattr(cls, "forward", None) is own for cls, own in forwards)
+
+    def guard(builder: GuardBuilder, _: Any) -> None:
+        text = "fusenorm: the attention's and cuDNN's settings, and the forward of each class"
+        add_guard(builder, ["___unchanged()"], [text], closure_vars={"___unchanged": unchanged})
+
+    install_guard(GlobalStateSource().make_guard(guard))
+
+
+def forget(code: CodeType) -> None:
+    """Drop Dynamo's graphs for this code."""
+    remove_from_cache(code)
 
 
 def recompile_limit() -> int:
@@ -80,9 +134,7 @@ def tracing_a_block(limit: int, strict: bool) -> Iterator[None]:
     """Dynamo's settings for one call of a block. By default it would miss a hook that is added after the compile."""
     outer, _thread.in_block = getattr(_thread, "in_block", False), True
     try:
-        with config.patch(
-            skip_nnmodule_hook_guards=False, specialize_float=True, suppress_errors=not strict, recompile_limit=limit
-        ):
+        with config.patch(_FOR_BLOCKS | {"suppress_errors": not strict, "recompile_limit": limit}):
             yield
     finally:
         _thread.in_block = outer
@@ -106,9 +158,22 @@ def copy_of(graph: GraphModule) -> GraphModule:
 
 
 def written_inputs(graph: GraphModule) -> list[int]:
-    """The positions of the inputs that the graph may write to. Tracing has written to their fake tensors."""
+    """The positions of the inputs that the graph may write to, through any alias. Tracing has written to the fakes.
+
+    `t.data` has a version counter of its own, so every value of the graph is looked at.
+    """
+    values = [t for node in graph.graph.nodes if isinstance(t := example(node), Tensor)]
+    written = {_storage_of(t) for t in values if not t.is_inference() and t._version}
     fakes = enumerate(map(example, inputs_of(graph)))
-    return [i for i, t in fakes if isinstance(t, Tensor) and (t.is_inference() or t._version)]
+    return [i for i, t in fakes if isinstance(t, Tensor) and (t.is_inference() or _storage_of(t) in written)]
+
+
+def _storage_of(t: Tensor) -> Any:
+    return t.untyped_storage() if t.layout == torch.strided else id(t)
+
+
+def devices_of(graph: GraphModule) -> set[torch.device]:
+    return {t.device for node in graph.graph.nodes if isinstance(t := example(node), Tensor)}
 
 
 def resident_inputs(graph: GraphModule) -> list[int]:

@@ -6,6 +6,7 @@ of the table becomes a pointwise loop, a move is left to Inductor, and any other
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -14,8 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as autograd_config
+from torch._guards import TracingContext
 from torch._inductor import config, ir, lowering
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V, ops
@@ -30,6 +33,7 @@ from ..ops.chain.trial import proven_entries
 from ..runtime.threads import alongside
 from . import passes
 from .nodes import aten, calls, eager_arguments, is_tensor, strides, symbolic, value
+from .settings import kernel_settings
 from .table import DECOMPOSED, Use, elementwise, elementwise_on_cpu, has_cuda_arithmetic, is_move, looked_up
 
 _SETTINGS = {
@@ -70,9 +74,21 @@ def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         proven_entries(device)  # now, while tensors are real
     settings = {name: setting for name, setting in _SETTINGS.items() if name in known}
     patches = settings | {"post_grad_custom_post_pass": _Pass()}
-    run: Any = compile_fx(graph, inputs, config_patches=patches, decompositions=decompositions())
+    run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
     _build_kernels()
     return run  # type: ignore[no-any-return]
+
+
+def autograd_settings() -> contextlib.AbstractContextManager[Any]:
+    """A backward runs outside autocast, as PyTorch advises. By default it would be compiled for the forward's."""
+    return autograd_config.patch(backward_pass_autocast="off", donated_buffer=False)  # type: ignore[no-any-return]
+
+
+def _without_donation(*args: Any, **kwargs: Any) -> Any:
+    """A backward that may overwrite what the forward saved refuses `retain_graph=True`."""
+    if (metadata := TracingContext.get().fw_metadata) is not None:
+        metadata.bw_donated_idxs = []
+    return compile_fx_inner(*args, **kwargs)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -97,7 +113,7 @@ class _Pass(CustomGraphPass):
         _restore_output_strides(graph)
 
     def uuid(self) -> bytes:
-        return _source_hash()
+        return _source_hash() + repr(kernel_settings()).encode()
 
 
 @functools.cache
@@ -169,11 +185,12 @@ def _pointwise(use: Use, fake: Tensor, stored: bool, /, *tensors: Any) -> Any:
     """Each of the use's operands is a number, or the position of a tensor."""
     tensors, dtype = tuple(lowering.broadcast_tensors(*tensors)), fake.dtype
     loaders, device = [t.make_loader() for t in tensors], tensors[0].get_device()
-    m = _Cuda(dtype) if device.type == "cuda" else _Cpu(dtype)
+    m = _Cuda(dtype) if device.type == "cuda" else _Plain(dtype)
 
     def element(index: Any) -> Any:
         wide = [
-            ops.to_dtype(load(index), torch.float32, t.get_dtype()) for load, t in zip(loaders, tensors, strict=True)
+            ops.to_dtype(load(index), torch.float32, src_dtype=t.get_dtype())
+            for load, t in zip(loaders, tensors, strict=True)
         ]
         result = ENTRIES[use.op].formula(m, *[m.number(x) if isinstance(x, float) else wide[x] for x in use.operands])
         if dtype == torch.int8:
@@ -198,8 +215,8 @@ def _lookup(use: Use, x: Any) -> Any:
     return ir.Pointwise.create(device=x.get_device(), dtype=dtype, inner_fn=element, ranges=x.get_size())
 
 
-class _Cpu:
-    """An `Arithmetic` of Inductor's values, for the entries that are fused on a CPU."""
+class _Plain:
+    """An `Arithmetic` of Inductor's own operations. It suffices for the entries that are fused on a CPU."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -226,7 +243,7 @@ class _Cpu:
         return a  # it gets only fp32 results
 
 
-class _Cuda(_Cpu):
+class _Cuda(_Plain):
     """Inductor lets the compiler fuse a multiply into an add, and flush subnormals. It cannot do so to assembly.
 
     Its own switch for that also changes the libdevice of the whole process.

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 from ..patching import slots
+from ..patching.attachment import attached
 from ..patching.installed import FORMAT, Site, chosen_for
 from ..patching.rewrite import run_stock, traced_forward
 from ..runtime.trace import listeners
@@ -22,13 +22,11 @@ from ..runtime.trace import listeners
 Compiled = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 _GRADIENT = "it needs a gradient, and a rewrite's backward does not have eager's bits"
 
-_compiled = WeakKeyDictionary[nn.Module, tuple[Compiled, bool]]()
-
 
 def install(module: nn.Module, compiled: Compiled | None = None, rewritten: bool = True) -> None:
     """The module runs its rewrite if `rewritten` and no gradient is needed, else `compiled`, or else its own code."""
     if compiled is not None:
-        _compiled[module] = compiled, rewritten
+        attached(module).compiled = compiled, rewritten
     for slot in slots.holding(module, slots.is_original, slots.is_patched):
         slot.put(ExactSite(module).forward)
 
@@ -42,7 +40,7 @@ class ExactSite(Site):
         module: Any = self.module() if isinstance(self, Site) else self
         if is_dynamo_compiling():  # inside a block, whose graph takes the stock code
             return traced_forward(type(module))(module, *args, **kwargs)
-        compiled, rewritten = _compiled.get(module) or (None, True)
+        compiled, rewritten = (self.attachment if self is not module else attached(module)).compiled or (None, True)
         if rewritten and compiled is not None:
             rewritten = (rewrite := chosen_for(module)) is not None and not rewrite.obstacle(module)
         if rewritten and not (torch.is_grad_enabled() and _needs_gradient(module, args, kwargs)):

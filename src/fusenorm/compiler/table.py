@@ -119,7 +119,7 @@ def elementwise(node: Node) -> Use | None:
 def elementwise_on_cpu(node: Node) -> Use | None:
     use = _entry(node)
     if use and value(node).is_cpu and value(node).dtype == torch.float32 and ENTRIES[use.op].on_cpu:
-        return use if all(map(is_tensor, use.operands)) else None
+        return use if all(is_tensor(x) and value(x).dtype == torch.float32 for x in use.operands) else None
     return None
 
 

@@ -26,6 +26,7 @@ class Attachment:
     def __init__(self, module: nn.Module) -> None:
         self._module, self.tally = weakref.ref(module), Tally()
         self.rewrite: Rewrite | None = None  # as of patching. It is asked only about small calls
+        self.compiled: Any = None  # what `fusenorm.compile` keeps for the module, which a copy does not get
         vars(module).update({slots.REPLICATE: self.replicate, _REDUCE: self.reduce})
 
     @staticmethod

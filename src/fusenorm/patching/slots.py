@@ -93,6 +93,11 @@ def is_plain(module: nn.Module) -> bool:
     return not watched and (is_patched(module, forward) or is_original(module, forward))
 
 
+def watches_results(module: nn.Module) -> bool:
+    """Whether it has a forward hook, which may keep the result."""
+    return bool(getattr(module, "_forward_hooks", None))
+
+
 def _has_own_call(cls: type[nn.Module]) -> bool:
     """An export replaces `nn.Module.__call__` for a while, only to follow the calls."""
     if cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:

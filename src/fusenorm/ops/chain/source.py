@@ -225,6 +225,8 @@ def _offset(column: str, axes: Sequence[tuple[int, int]]) -> str:
         if merged and merged[-1][1] == size * stride:
             size *= merged.pop()[0]
         merged.append((size, stride))
+    if sum((size - 1) * stride for size, stride in merged) >= 2**31:
+        column = f"{column}.to(tl.int64)"
     terms, below = [], 1
     for n, (size, stride) in reversed(list(enumerate(merged))):
         if stride:
