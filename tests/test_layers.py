@@ -104,4 +104,5 @@ def test_the_public_names():
         "patch",
         "unpatch",
         "trace",
+        "verify",
     }

@@ -7,6 +7,7 @@ from .norm import Norm
 from .ops import add_norm_modulate, channel_norm, gated_add, group_norm, norm_modulate, norm_rope, weight_norm
 from .patching import Report, patch, unpatch
 from .runtime.trace import trace
+from .verification import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "patch",
     "trace",
     "unpatch",
+    "verify",
     "weight_norm",
 ]

@@ -1,0 +1,137 @@
+"""`verify`: run a model stock and fused on the user's own inputs, and compare every bit.
+
+    objects, state   what a call can change, and how it is put back
+    runs             one run of one side, always from the same start
+    measuring        its time and memory
+    blame            the first module that differs
+    result           the verdict
+
+The model is never copied. Its attributes are saved three times: as found, without a patch, and fused. Restoring one set
+switches sides, so their timed runs take turns.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ..eager.equality import differing
+from ..patching import Report, _named_modules, patch, unpatch
+from ..runtime.trace import trace
+from .blame import first_difference
+from .result import Verification, any_fused
+from .runs import Side, is_under_torch_compile, left_as_found
+from .state import Attributes, Contents
+
+__all__ = ["verify"]
+
+_MOST_ROUNDS, _ROUNDS_S = 5, 3.0  # timed runs of each side, and the time after which no more are begun
+_REPEATS = 3  # further stock runs before a difference is laid to fusenorm
+
+
+class FusedRunFailed(RuntimeError):
+    """The model ran stock, and raised once it was fused."""
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """`verify(model, *args, **kwargs)` runs `model(*args, **kwargs)` stock and patched, and compares every bit.
+
+    `model` is an `nn.Module`, a pipeline, or a method of one such as `vae.decode`. Every run starts from the same
+    inputs, caches and random state, and needs no gradient. The model and the arguments are left as they were found.
+
+    The result is true only if something was fused and nothing differs. Print it for the speed-up, the peak memory, the
+    paths, and the first module that differs. `verify.using(fusenorm.compile)` verifies `compile` in place of `patch`.
+    """
+
+    _fuse: Callable[[Any], Report] = patch
+
+    def using(self, fuse: Callable[..., Report], /, **options: Any) -> Verifier:
+        """A `verify` that fuses by `fuse(model, **options)`, which is `fusenorm.patch` or `fusenorm.compile`."""
+        if isinstance(fuse, nn.Module) or not callable(fuse):
+            raise TypeError(f"verify.using takes fusenorm.patch or fusenorm.compile, not a {type(fuse).__name__}")
+        inspect.signature(fuse).bind(None, **options)
+        return Verifier(partial(fuse, **options))
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Verification:
+        if not callable(model) or inspect.isfunction(model) or inspect.isclass(model):
+            kind = type(model).__name__
+            raise TypeError(f"verify: model must be an nn.Module, a pipeline or a method of one, not a {kind}")
+        owner = model.__self__ if inspect.ismethod(model) else model
+        # A method is looked up on each run, since patching replaces `forward`.
+        name = "__call__" if owner is model else _name_of(model)
+        call = (lambda: getattr(owner, name)(*args, **kwargs)) if name else partial(model, *args, **kwargs)
+        return compare(owner, call, self._fuse, args, kwargs)
+
+
+verify = Verifier()
+
+
+def _name_of(method: Any) -> str | None:
+    name: str = method.__name__
+    return name if getattr(method.__self__, name, None) == method else None
+
+
+def compare(
+    model: Any,
+    call: Callable[[], Any],
+    fuse: Callable[[Any], Report],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Verification:
+    """`verify` for any call that runs the model. `args` and `kwargs` are what it may write to, besides the model."""
+    modules, arguments = dict(_named_modules(model)), (args, kwargs or {})
+    for name, module in modules.items():
+        if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False)))):
+            raise ValueError(f"verify: {name or 'the model'} has no weights until its first call. Call the model once")
+    root, contents = (model, arguments), Contents(model, arguments)
+    with left_as_found(root, modules.values(), contents):
+        unpatch(model)
+        stock = Side(call, arguments, Attributes(root), contents)
+        want = stock.run().results
+        if not any(t.numel() for t in want):
+            raise ValueError("verify: the call returns nothing to compare, and writes to none of its arguments")
+
+        stock.reset()
+        report = fuse(model)
+        compiled = getattr(report, "compiled", ())
+        by_torch = [name or "the model" for name, module in modules.items() if is_under_torch_compile(module)]
+        if compiled and by_torch:
+            raise ValueError(f"verify: {by_torch[0]} is under torch.compile, which would replace fusenorm.compile")
+        fused = Side(call, arguments, Attributes(root), contents, compiles=bool(compiled))
+        try:
+            with trace() as calls:
+                differ = differing(fused.run().results, want)
+        except Exception as error:
+            raise FusedRunFailed(f"verify: the model runs stock, but not fused: {error!r}") from error
+
+        repeatable, times, peaks = True, list[tuple[float, float]](), None
+        fewest = 2 if compiled else 1  # a compiled block may record its CUDA graph in the second run
+        most = _MOST_ROUNDS if any_fused(calls) else 1
+        while len(times) < most and (len(times) < fewest or sum(map(sum, times)) < _ROUNDS_S):
+            again, got = stock.run(), fused.run()
+            repeatable &= not differing(again.results, want)
+            differ = max(differ, differing(got.results, want))
+            times.append((again.seconds, got.seconds))
+            if again.peak_bytes is not None and got.peak_bytes is not None:
+                peaks = again.peak_bytes, got.peak_bytes
+        if differ and repeatable:
+            repeatable = not any(differing(stock.run().results, want) for _ in range(_REPEATS))
+        culprit = None
+        if differ and repeatable:
+            culprit = first_difference(modules, report.patched, compiled, stock.run, fused.run)
+
+    notes = []
+    if any(t.isnan().any() for t in want):
+        notes.append("The stock results hold NaN, which can hide a difference. Try another dtype.")
+    if by_torch:
+        notes.append("torch.compile was switched off for these runs.")
+    if lost := contents.lost():
+        notes.append(f"The model wrote to {lost} of its tensors that were too large to save. They were not put back.")
+    seconds = min(s for s, _ in times), min(s for _, s in times)
+    return Verification(sum(t.numel() for t in want), differ, repeatable, culprit, seconds, peaks, calls, report, notes)

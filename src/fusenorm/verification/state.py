@@ -1,0 +1,142 @@
+"""Saving what a call may change, and putting it back in place, so that aliases, strides and addresses stay."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..runtime.private import version_of
+from .objects import reachable
+
+MOST_BYTES = 2**28  # of the model's own tensors that are copied. All of its weights may not fit twice
+
+
+class Attributes:
+    """Which object each attribute and container holds. A patch is made of attributes, so this also sets or lifts it."""
+
+    def __init__(self, root: Any) -> None:
+        found = list(reachable(root, modules=True))
+        self._mappings = [(each, _items(each)) for each in found if isinstance(each, dict)]
+        self._sequences = [(each, list(each)) for each in found if isinstance(each, (list, deque))]
+        self._sets = [(each, set(each)) for each in found if isinstance(each, set)]
+
+    def restore(self) -> None:
+        for mapping, saved in self._mappings:
+            now = _items(mapping)
+            if not (_identical(now, saved) and _identical(now.values(), saved.values())):
+                mapping.clear()
+                for key, value in saved.items():
+                    mapping[key] = _as_placed(value, now.get(key))
+        for sequence, items in self._sequences:
+            if not _identical(sequence, items):
+                sequence.clear()
+                sequence.extend(items)
+        for members, kept in self._sets:
+            members.intersection_update(kept)
+            members.update(kept)
+
+
+def _items(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    return dict(mapping.items())
+
+
+def _identical(ours: Any, theirs: Any) -> bool:
+    return len(ours) == len(theirs) and all(a is b for a, b in zip(ours, theirs, strict=True))
+
+
+def _as_placed(saved: Any, now: Any) -> Any:
+    """Offloading and sharding swap parameters and move buffers. Where those are is left to them."""
+    if not (isinstance(saved, Tensor) and isinstance(now, Tensor)):
+        return saved
+    if isinstance(saved, nn.Parameter) or (saved.is_meta and not now.is_meta):
+        return now
+    return saved.to(now.device)
+
+
+class Contents:
+    """The values of tensors, copied to the CPU, and the states of the random generators.
+
+    Every tensor of the arguments is copied. Of the model's, buffers and caches go before parameters, and small ones
+    before large, until `MOST_BYTES` is reached.
+    """
+
+    def __init__(self, model: Any, arguments: Any) -> None:
+        given, own = list(reachable(arguments, modules=False)), list(reachable((model, arguments), modules=True))
+        self._generators = [*_generator_states(own)]
+        self._copies: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}  # a storage's bytes, and their copy
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and an alias that keeps its layout
+        self._watched: list[tuple[Tensor, int]] = []
+        for t in filter(_has_storage, given):
+            self._save(t)
+        room = MOST_BYTES
+        for t in sorted(filter(_has_storage, own), key=lambda t: (isinstance(t, nn.Parameter), t.nbytes)):
+            if (size := 0 if _place(t) in self._copies else t.untyped_storage().nbytes()) <= room:
+                room -= size
+                self._save(t)
+            elif not t.is_inference():
+                self._watched.append((t, version_of(t)))
+
+    def _save(self, t: Tensor) -> None:
+        self._tensors[id(t)] = t, t.detach()
+        if _place(t) not in self._copies:
+            with torch.inference_mode(False):
+                live = torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
+                self._copies[_place(t)] = live, live.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        for restore in self._generators:
+            restore()
+        for t, alias in self._tensors.values():
+            if t.device == alias.device and _layout(t) != _layout(alias):
+                t.data = alias
+        for live, copy in self._copies.values():
+            if live.untyped_storage().nbytes() >= len(copy) and not torch.equal(live.cpu(), copy):
+                live.copy_(copy)
+
+    def is_as_saved(self, t: Tensor) -> bool:
+        """False for a tensor that has been made or written to since."""
+        if id(t) not in self._tensors or _place(t) not in self._copies:
+            return not _has_storage(t)
+        live, copy = self._copies[_place(t)]
+        return torch.equal(live.cpu(), copy)
+
+    def lost(self) -> int:
+        """How many tensors that were too large to copy have been written to."""
+        return sum(version_of(t) != version for t, version in self._watched)
+
+
+def _has_storage(t: Any) -> bool:
+    if type(t) not in (Tensor, nn.Parameter) or t.layout != torch.strided or t.is_nested or t.is_meta:
+        return False
+    return bool(t.untyped_storage().nbytes())
+
+
+def _place(t: Tensor) -> tuple[torch.device, int]:
+    return t.device, t.untyped_storage().data_ptr()
+
+
+def _layout(t: Tensor) -> tuple[Any, ...]:
+    return t.data_ptr(), t.shape, t.stride(), t.dtype
+
+
+def _generator_states(objects: list[Any]) -> Iterator[Callable[[], object]]:
+    """For each generator, a function that sets it back: the global ones, and those among the objects."""
+    for each in [torch.default_generator, *objects]:
+        if isinstance(each, torch.Generator):
+            yield partial(each.set_state, each.get_state())
+    if torch.accelerator.is_available():
+        devices: Any = torch.get_device_module()
+        for index in range(devices.device_count()):
+            yield partial(devices.set_rng_state, devices.get_rng_state(index), index)
+    yield partial(random.setstate, random.getstate())
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        yield partial(numpy.random.set_state, numpy.random.get_state())
