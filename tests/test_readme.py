@@ -80,7 +80,7 @@ def test_a_fusenorm_command(words, checkout, tmp_path, monkeypatch, capsys):
     if measures and not GPU:
         assert status == 1 and "it needs a CUDA GPU" in shown.err
     else:
-        assert status == 0 and shown.out
+        assert status == (3 if words[1] == "verify" and not GPU else 0) and shown.out  # with no GPU, nothing is fused
 
 
 @commands_of("pip")

@@ -65,7 +65,7 @@ def test_verify_gives_ddpms_images(capsys):
         if not GPU:
             raise
         pytest.skip("this GPU machine cannot reach the Hub")
-    assert main(["verify", name, "--steps", "1"]) == 0
+    assert main(["verify", name, "--steps", "1"]) == (0 if GPU else 3)
     shown = capsys.readouterr().out
     assert f"equal: True (0 of {3072 * (256 if GPU else 1)} output values differ)" in shown
     assert "The stock" not in shown  # which begins the warnings that the comparison may mean nothing
