@@ -14,6 +14,7 @@ from ..bench.case import FP32, Maker
 from ..bench.environment import environment
 from ..eager.equality import same_bits
 from ..norm import KINDS, Norm
+from ..runtime.installation import why_gpu_unused
 from ..runtime.trace import trace
 
 HELP = "show versions, the device and the self-check's verdicts"
@@ -27,6 +28,8 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     """Print the report. Returns 1 if any result differs from PyTorch's."""
     for name, value in environment().items():
         print(f"{name:10} {value}")
+    if advice := why_gpu_unused():
+        print(f"\n{advice}")
     if not torch.cuda.is_available():
         print('\nWith no GPU there is no self-check: every operation takes the "torch" path.')
         return 0

@@ -55,4 +55,4 @@ def write(content: Any, destination: str) -> None:
     if destination == "-":
         print(json.dumps(content, indent=1))
     else:
-        Path(destination).write_text(json.dumps(content, indent=1) + "\n")
+        Path(destination).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")

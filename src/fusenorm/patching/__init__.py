@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from ..runtime.installation import warn_if_gpu_unused
 from . import slots
 from .attachment import Attachment, attached
 from .installed import HookSite, Site, chosen_for
@@ -41,6 +42,7 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
     """
     report, modules, hooks = Report(), {}, {}
     named = list(_named_modules(model_or_pipeline))
+    warn_if_gpu_unused()
     rewrites: dict[nn.Module, Rewrite] = {}
 
     def accepts(name: str, obstacle: str | None, replaced: str | None) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+NO_TRITON = "Triton is not installed"
 _TRIED_TRITON = "3.6."  # the release whose code has run on a GPU
 
 
@@ -28,11 +29,9 @@ def facts(device: torch.device) -> Facts:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (device.type == "cpu" if interpreted else _may_have_triton(device.type)):
         return Facts(no_kernels=f"the tensors are on {device.type}" + (" under TRITON_INTERPRET" * interpreted))
-    try:
-        tried = importlib.import_module("triton").__version__.startswith(_TRIED_TRITON)
-    except Exception as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "triton"
-        return Facts(no_kernels="Triton is not installed" if absent else f"Triton cannot be imported: {error}")
+    if failure := triton_failure():
+        return Facts(no_kernels=failure)
+    tried = importlib.import_module("triton").__version__.startswith(_TRIED_TRITON)
     if interpreted:
         return Facts(interpreted=True)
     if device.type != "cuda" or torch.version.hip is not None:
@@ -40,6 +39,15 @@ def facts(device: torch.device) -> Facts:
         return Facts(unknown_order=f"PyTorch's summation order on {where} is not known", doubted_rounding=True)
     native = torch.cuda.get_device_capability(device) >= (8, 0)
     return Facts(packed_bf16=native, doubted_rounding=not (native and tried))
+
+
+def triton_failure() -> str | None:
+    """Why Triton cannot be imported, if it cannot."""
+    try:
+        return None if importlib.import_module("triton").__version__ else NO_TRITON
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+        return NO_TRITON if absent else f"Triton cannot be imported: {error}"
 
 
 def _may_have_triton(kind: str) -> bool:
