@@ -12,8 +12,9 @@ switches sides, so their timed runs take turns.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,6 +78,14 @@ def _name_of(method: Any) -> str | None:
     return name if getattr(method.__self__, name, None) == method else None
 
 
+@contextlib.contextmanager
+def _fusenorms_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise FusedRunFailed(f"verify: the model runs stock, but not fused: {type(error).__name__}: {error}") from error
+
+
 def compare(
     model: Any,
     call: Callable[[], Any],
@@ -98,23 +107,23 @@ def compare(
             raise ValueError("verify: the call returns nothing to compare, and writes to none of its arguments")
 
         stock.reset()
-        report = fuse(model)
+        with _fusenorms_errors():
+            report = fuse(model)
         compiled = getattr(report, "compiled", ())
         by_torch = [name or "the model" for name, module in modules.items() if is_under_torch_compile(module)]
         if compiled and by_torch:
             raise ValueError(f"verify: {by_torch[0]} is under torch.compile, which would replace fusenorm.compile")
         fused = Side(call, arguments, Attributes(root), contents, compiles=bool(compiled))
-        try:
-            with trace() as calls:
-                differ = differing(fused.run().results, want)
-        except Exception as error:
-            raise FusedRunFailed(f"verify: the model runs stock, but not fused: {error!r}") from error
+        with _fusenorms_errors(), trace() as calls:
+            differ = differing(fused.run().results, want)
 
         repeatable, times, peaks = True, list[tuple[float, float]](), None
         fewest = 2 if compiled else 1  # a compiled block may record its CUDA graph in the second run
         most = _MOST_ROUNDS if any_fused(calls) else 1
         while len(times) < most and (len(times) < fewest or sum(map(sum, times)) < _ROUNDS_S):
-            again, got = stock.run(), fused.run()
+            again = stock.run()
+            with _fusenorms_errors():
+                got = fused.run()
             repeatable &= not differing(again.results, want)
             differ = max(differ, differing(got.results, want))
             times.append((again.seconds, got.seconds))
