@@ -1,10 +1,12 @@
 """Compile what a call would launch, for any GPU, with no GPU."""
 
+import contextlib
 import os
 import re
 import subprocess
 import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,24 +21,34 @@ from fusenorm.runtime.launch import compile_variant
 
 # In bytes. The launch shapes are chosen for Triton 3.6; with 3.9, a transposed tile spills up to four registers.
 TOLERATED_SPILL = 0 if triton.__version__.startswith("3.6.") else 32
+# The shared memory that one program may have, by compute capability.
+SHARED_BYTES = {arch: 1024 * n for arch, n in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()}
+SELDOM = (86, 89, 100)  # their code is close to a neighbour's, so few of their cases run without --whole-matrix
+
+
+@contextlib.contextmanager
+def kernels_on_cpu():
+    """CPU tensors take the kernel path, also on a machine with a GPU."""
+    device.facts.cache_clear()
+    try:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            yield
+    finally:
+        device.facts.cache_clear()
 
 
 def launches_of(function, arch=90, /, only_kernels=True, **arguments):
     """Each `Launch` behind a call on CPU tensors. Nothing is launched."""
     found, interpreted = [], device.Facts(interpreted=True, packed_bf16=arch != 75)
-    device.facts.cache_clear()
     with (
-        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+        kernels_on_cpu(),
         mock.patch.object(core, "_plans", {}),
         mock.patch.object(launch, "_interpreter", lambda each, slots: lambda addresses: found.append(each)),
         mock.patch.object(row_launch, "facts", lambda _: interpreted),
         mock.patch("torch.cuda.is_available", lambda: False),
         fusenorm.trace() as calls,
     ):
-        try:
-            function(**arguments)
-        finally:
-            device.facts.cache_clear()
+        function(**arguments)
     assert not only_kernels or {call.path for call in calls} == {"kernel"}
     return found
 
@@ -64,10 +76,9 @@ def examine(arch, variant):
 
 
 def _dump(compiled, what):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", file.name]
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, f"--dump-{what}", file]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

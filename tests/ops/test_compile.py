@@ -49,15 +49,20 @@ def test_each_covering_case_exists():
     assert [sum(text in case.name for case in CASES) for text in COVERING] == [1] * len(COVERING)
 
 
-@pytest.mark.parametrize(("case", "arch"), matrix((75, 80, 90, 120), lambda case, arch: arch == 90 or covers(case)))
+def is_usual(case, arch):
+    return COVERING[0] in case.name if arch in offline.SELDOM else arch == 90 or covers(case)
+
+
+@pytest.mark.parametrize(("case", "arch"), matrix(offline.SHARED_BYTES, is_usual))
 def test_the_benchmarks_kernels(compiler, case, arch):
     arguments = case.make(new)
     for launch in offline.launches_of(case.fused, arch, **arguments):
         code = compiler(arch, launch)
-        assert code.spilled_bytes <= offline.TOLERATED_SPILL
+        known_spill = 48 * (arch == 100 and case.name.startswith("Transposed norm + modulate"))  # see docs/numerics.md
+        assert code.spilled_bytes <= offline.TOLERATED_SPILL + known_spill
         assert not code.uses_fp64
         assert not code.flushes_subnormals
-        assert code.shared_bytes <= 64 * 1024  # all that Turing has
+        assert code.shared_bytes <= min(offline.SHARED_BYTES.values())
         if launch.kernel.name == "weight_norm":
             continue  # PyTorch's order gives each thread every 256th or 64th element
         assert set(code.stores) == ({8, 16} if "rope" in arguments else {16})  # there, 32 channels are not rotated
@@ -83,14 +88,12 @@ FEATURE_COVERING = ["GroupNorm + SiLU, 512", "Bias + residual", "Wan VAE add + n
 @pytest.mark.parametrize(
     ("case", "arch"),
     [
-        pytest.param(
-            case, arch, id=f"{case.name}-{arch}",
-            marks=() if arch == 90 or case.name.startswith(tuple(FEATURE_COVERING)) else pytest.mark.whole_matrix,
-        )
+        pytest.param(case, arch, id=f"{case.name}-{arch}", marks=() if usual else pytest.mark.whole_matrix)
         for case in FEATURE_CASES
-        for arch in (75, 80, 90, 120, "gfx942", "gfx950")
+        for arch in (*offline.SHARED_BYTES, "gfx942", "gfx950")
+        for usual in [arch == 90 or (arch not in offline.SELDOM and case.name.startswith(tuple(FEATURE_COVERING)))]
     ],
-)  # fmt: skip
+)
 def test_the_kernels_for_feature_maps(compiler, case, arch):
     for launch in offline.launches_of(case.fused, 90 if isinstance(arch, str) else arch, **case.make(new)):
         if isinstance(arch, str):
@@ -100,7 +103,7 @@ def test_the_kernels_for_feature_maps(compiler, case, arch):
         code = compiler(arch, launch)
         assert code.spilled_bytes <= offline.TOLERATED_SPILL
         assert not code.uses_fp64
-        assert code.shared_bytes <= 64 * 1024
+        assert code.shared_bytes <= min(offline.SHARED_BYTES.values())
         assert launch.kernel.name == "coefficients" or code.loads[16]
         assert launch.kernel.name in ("moments", "coefficients") or set(code.stores) == {16}
 

@@ -13,7 +13,7 @@ from fusenorm.ops.backward import tiling as backward_tiling
 from fusenorm.runtime.launch import variant_of
 
 new = Maker("cpu", fill=False)
-SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024, "gfx942": 64 * 1024, "gfx950": 64 * 1024}
+SHARED_BYTES = offline.SHARED_BYTES | {"gfx942": 64 * 1024, "gfx950": 64 * 1024}
 COVERING = ("Flux add + norm + modulate", "per head")
 
 
@@ -32,7 +32,7 @@ def backward_launches(function, arguments, leaves):
         pytest.param(case, arch, id=f"{case.name}-{arch}", marks=() if usual else pytest.mark.whole_matrix)
         for case in backward.CASES
         for arch in SHARED_BYTES
-        for usual in [arch == 90 or any(text in case.name for text in COVERING)]
+        for usual in [arch == 90 or (arch not in offline.SELDOM and any(text in case.name for text in COVERING))]
     ],
 )
 def test_the_benchmarks_backward_kernels(compiler, case, arch, fresh, monkeypatch):
