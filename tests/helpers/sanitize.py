@@ -16,6 +16,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import chains
 import torch
 from support import BF16, DEVICE, FP32, as_tuple, assert_same_bits, cuda_arithmetic
 
@@ -25,11 +26,15 @@ from fusenorm.bench import contracts
 from fusenorm.compat import sglang, wangp
 from fusenorm.ops.activation.functions import activation
 from fusenorm.ops.activation.operands import FUNCTIONS
+from fusenorm.ops.chain.functions import chain
+from fusenorm.ops.chain.operands import ChainOptions
+from fusenorm.ops.chain.plan import CHAIN
 from fusenorm.ops.channel.functions import channel_norm_into
 from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.rope.functions import general_rope
 from fusenorm.ops.rope.operands import RopeOperands, RopeOptions
 from fusenorm.ops.rope.plan import ROPE
+from fusenorm.runtime.device import has_fp8
 
 
 class Case(NamedTuple):
@@ -176,6 +181,24 @@ def cases(device):
     yield turn("backward, per head", 5, 72, 20, True, Norm("rms", leaf(72)), make=leaf)
     yield turn("backward, across heads", 3, 24, 10, False, Norm("rms", leaf(72)), make=leaf, across_heads=True)
     yield per_channel(True, leaf)
+
+    def chained(name, function, *inputs):
+        def fused(text, operands):
+            return tuple(map(chains.comparable, chain(text, operands)))
+
+        def eager(text, operands):
+            return tuple(map(chains.comparable, CHAIN.reference(ChainOptions("chain", text), operands)))
+
+        (call,) = chains.calls_in(function, *inputs)
+        return Case(f"chain: {name}", fused, eager, call)
+
+    yield chained("many rows to a program", chains.modulated, *chains.rows(new, 9, 72))
+    yield chained("held in pieces", chains.modulated, *chains.rows(new, 3, 1156))
+    yield chained("RoPE, interleaved", chains.rotated, *chains.heads(new, 3, 5, 72))
+    yield chained("RoPE, halves, two streams", chains.rotated_halves, *chains.heads(new, 3, 5, 64))
+    yield chained("int8", chains.to_int8, *chains.rows(new, 9, 1156))
+    if device == "cpu" or has_fp8(torch.device(device)):
+        yield chained("fp8", chains.to_fp8, *chains.rows(new, 9, 72))
 
 
 def evaluate(function, arguments):

@@ -21,7 +21,14 @@ def launches():
 def test_every_kernel_is_launched(launches):
     sources = "".join(file.read_text() for file in Path(ops.__file__).parent.glob("*/kernel*.py"))
     launched = {launch.kernel.name for launch in launches} | {"channel_sum"}  # on a GPU, the self-check launches it
-    assert launched == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
+    assert launched == {"chain", *re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE)}  # a chain's is generated
+
+
+def test_the_chains_call_each_of_their_helpers(launches):
+    helpers = (Path(ops.__file__).parent / "chain" / "kernel.py").read_text()
+    written = "".join(launch.kernel.source for launch in launches if launch.kernel.name == "chain")
+    names = re.findall(r"^@triton.jit\ndef (\w+)", helpers, re.MULTILINE)
+    assert names and {name for name in names if f"{name}(" not in written} <= {"filled"}  # which only broadcasts
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,79 @@
+"""Typical code around a norm, and the calls of `fusenorm::chain` that the compiler's passes make of it."""
+
+import contextlib
+from unittest import mock
+
+import compiling
+import offline
+import torch
+import torch.nn.functional as F
+
+from fusenorm.compiler import table
+from fusenorm.ops.chain import functions
+from fusenorm.runtime import device
+
+
+def rows(new, length, width):
+    return new(2, length, width), new(2, length, width), new(2, 1, 3 * width)
+
+
+def heads(new, length, count, size):
+    angles = [new(length, 1, size, dtype=torch.float32) for _ in range(2)]
+    return new(2, length, count, size), new(size), *angles
+
+
+def modulated(x, branch, table):
+    gate, scale, shift = table.chunk(3, -1)
+    h = x + gate * branch
+    return F.layer_norm(h, h.shape[-1:]) * (1 + scale) + shift, h
+
+
+def to_int8(*inputs):
+    y, h = modulated(*inputs)
+    scale = y.abs().amax(-1, keepdim=True).float().clamp(min=1e-5) / 128
+    return (y / scale).round().clamp(-128, 127).to(torch.int8), scale, h
+
+
+def to_fp8(*inputs):
+    y, h = modulated(*inputs)
+    scale = y.abs().amax(-1, keepdim=True).float().clamp(min=1e-5) / 448
+    return (y.float() / scale).to(torch.float8_e4m3fn), scale, h
+
+
+def rotated(x, weight, cos, sin):
+    y = F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+    a, b = y.unflatten(-1, (-1, 2)).unbind(-1)
+    return (y.float() * cos + torch.stack([-b, a], -1).flatten(3).float() * sin).to(x.dtype)
+
+
+def rotated_halves(x, weight, cos, sin):
+    """With a norm that is written out, and into a concatenation of tokens."""
+    y = weight * (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+    a, b = y.chunk(2, -1)
+    return torch.cat([x, (y * cos + torch.cat([-b, a], -1) * sin).to(x.dtype)], 1)
+
+
+def comparable(t):
+    return t.view(torch.int8) if t.dtype == torch.float8_e4m3fn else t
+
+
+def calls_in(function, *inputs, arch=90):
+    """The arguments of each chain. On CPU tensors, they are those that a GPU of this capability would get."""
+    found = []
+
+    def noting(operation, options, operands, inside):
+        found.append({"text": options[1], "operands": list(operands)})
+        return functions._allocate(options[1], operands)
+
+    def has_fp8(_):
+        with mock.patch("torch.cuda.get_device_capability", lambda _: divmod(arch, 10)):
+            return device.has_fp8(torch.device("cuda"))
+
+    with contextlib.ExitStack() as stack:
+        if inputs[0].is_cpu:
+            stack.enter_context(offline.kernels_on_cpu())
+            stack.enter_context(mock.patch.object(table, "has_fp8", has_fp8))
+        stack.enter_context(mock.patch.object(functions, "dispatch", noting))
+        stack.enter_context(compiling.back_end())
+        torch.compile(function, backend=compiling._without_inductor, fullgraph=True, dynamic=False)(*inputs)
+    return found
