@@ -12,12 +12,15 @@ from .. import __version__
 
 def environment() -> dict[str, str]:
     found = {"fusenorm": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("triton", "diffusers"):
-        try:
-            found[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            found[package] = "not installed"
+    found |= {"triton": _version("triton", "triton-windows"), "diffusers": _version("diffusers")}
     if not torch.cuda.is_available():
         return found | {"device": "no CUDA GPU"}
     major, minor = torch.cuda.get_device_capability()
     return found | {"device": f"{torch.cuda.get_device_name()}, compute capability {major}.{minor}"}
+
+
+def _version(*names: str) -> str:
+    """That of the first of these distributions that is installed."""
+    return next(
+        (found.version for name in names for found in importlib.metadata.distributions(name=name)), "not installed"
+    )

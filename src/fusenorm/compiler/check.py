@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..eager.equality import same_bits
+from ..eager.equality import as_numbers, same_bits
 from ..runtime.trace import listeners
 from .unused import Reach, reach_of
 
@@ -140,25 +140,16 @@ def _dense(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.to_dense().contiguous()
 
 
-def _comparable(t: Tensor) -> Tensor:
-    t = t.to_local() if hasattr(t, "to_local") else t
-    if t.is_complex():
-        return torch.view_as_real(t.resolve_conj())
-    if t.dtype == torch.bool or (t.is_floating_point() and t.itemsize == 1):
-        return t.float()
-    return t
-
-
 def _same(got: Any, want: Any) -> bool:
     if not (isinstance(got, Tensor) and isinstance(want, Tensor)):
         if isinstance(got, Tensor) and want is None:  # a gradient that eager leaves out
             return not got.any()
         return type(got) is type(want) and got == want
     laid_out = all(n <= 1 or a == b for n, a, b in zip(want.shape, got.stride(), want.stride(), strict=False))
-    return got.dtype == want.dtype and (laid_out or not want.numel()) and same_bits(_comparable(got), _comparable(want))
+    return got.dtype == want.dtype and (laid_out or not want.numel()) and same_bits(as_numbers(got), as_numbers(want))
 
 
 def _distance(a: Any, b: Any) -> float:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.shape != b.shape:
         return 0.0 if _same(a, b) else float("inf")
-    return float((_comparable(a).float() - _comparable(b).float()).nan_to_num().norm())
+    return float((as_numbers(a).float() - as_numbers(b).float()).nan_to_num().norm())

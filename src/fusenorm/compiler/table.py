@@ -190,6 +190,8 @@ def is_move(node: Node) -> bool:
         return False
     named, result = arguments(node), value(node)
     floats = [value(t) for t in node.all_input_nodes if is_tensor(t) and value(t).is_floating_point()]
+    if any(t.itemsize == 1 and t.is_cuda and not has_fp8(t.device) for t in floats):  # Triton cannot even load it
+        return False
     if named.get("accumulate") or not all(map(_is_exact, (named.get(name) for name in ("value", "fill_value", "s")))):
         return False
     if any(0 in sizes(t) for t in node.all_input_nodes if is_tensor(t)):  # `cat` lets these have any rank

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -21,3 +22,13 @@ def differing(got: Tensor | Sequence[Tensor], want: Tensor | Sequence[Tensor]) -
 
 def same_bits(got: Tensor | Sequence[Tensor], want: Tensor | Sequence[Tensor]) -> bool:
     return differing(got, want) == 0
+
+
+def as_numbers(t: Tensor) -> Tensor:
+    """A DTensor, or one of a complex, boolean or 8-bit float dtype, in a form that `differing` can compare."""
+    t = t.to_local() if hasattr(t, "to_local") else t
+    if t.is_complex():
+        return torch.view_as_real(t.resolve_conj())
+    if t.dtype == torch.bool or (t.is_floating_point() and t.itemsize == 1):
+        return t.float()
+    return t

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from ..runtime.installation import warn_if_gpu_unused
 from . import slots
 from .attachment import Attachment, attached
 from .installed import HookSite, Site, chosen_for
@@ -40,7 +41,8 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
         What was patched, skipped or not recognised. Once the model has run, it also counts the calls that were fused.
     """
     report, modules, hooks = Report(), {}, {}
-    named = list(_named_modules(model_or_pipeline))
+    named = list(modules_of(model_or_pipeline))
+    warn_if_gpu_unused()
     rewrites: dict[nn.Module, Rewrite] = {}
 
     def accepts(name: str, obstacle: str | None, replaced: str | None) -> bool:
@@ -77,7 +79,7 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
 
 def unpatch(model_or_pipeline: Any) -> None:
     """Undo `patch`. Hooks that were added in between stay."""
-    for _, module in _named_modules(model_or_pipeline):
+    for _, module in modules_of(model_or_pipeline):
         Attachment.remove(module)
         for slot in slots.holding(module, slots.is_patched):
             slot.restore()
@@ -99,7 +101,7 @@ def models_of(target: Any) -> dict[str, nn.Module]:
     return models
 
 
-def _named_modules(target: Any) -> Iterator[tuple[str, nn.Module]]:
+def modules_of(target: Any) -> Iterator[tuple[str, nn.Module]]:
     seen: set[nn.Module] = set()
     for name, model in models_of(target).items():
         yield from model.named_modules(seen, name)
