@@ -1,11 +1,8 @@
 """Convolutional graphs run channels-last, with fusenorm's GroupNorm."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
-import written_orders
 from compiling import check_compiled
 from diffusers.models.resnet import ResnetBlock2D
 from support import BF16, DEVICE, GPU, rand
@@ -14,13 +11,6 @@ from fusenorm.patching.deferred import convolution
 
 CONVOLVE, NORMALISE = "fusenorm.convolve.default", "fusenorm.normalise_groups.default"
 C, SIDE = (64, 32) if GPU else (4, 4)
-
-
-@pytest.fixture(autouse=True)
-def like_cudnn(monkeypatch):
-    """Inside an operator, the mode that gives CUDA's arithmetic is off."""
-    if not GPU:
-        monkeypatch.setattr(convolution, "_run", functools.partial(written_orders.convolution, convolution._run))
 
 
 def resnet():

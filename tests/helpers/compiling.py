@@ -23,6 +23,7 @@ import fusenorm
 from fusenorm.compiler import inductor, passes
 from fusenorm.compiler.backend import Backend, _Checked
 from fusenorm.compiler.nodes import eager_arguments, is_view
+from fusenorm.patching.deferred import convolution
 from fusenorm.recognition.blocks import repeated_blocks
 from fusenorm.runtime.trace import Call
 
@@ -89,7 +90,7 @@ def in_blocks(model):
             return type(block).forward(block, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
-        for block in repeated_blocks(model).values():
+        for block in repeated_blocks(model).values() or [model]:
             stack.enter_context(mock.patch.object(block, "forward", functools.partial(emulating, block)))
         yield
 
@@ -156,6 +157,9 @@ def back_end(real=GPU, emulated=True):
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         stack.enter_context(mock.patch.object(passes, "rewrite", noting))
         stack.enter_context(mock.patch.object(_Checked, "__call__", emulating))
+        if emulated and not GPU:  # inside an operator, the mode that gives CUDA's arithmetic is off
+            like_cudnn = functools.partial(written.convolution, convolution._run)
+            stack.enter_context(mock.patch.object(convolution, "_run", like_cudnn))
         if not real:
             stack.enter_context(mock.patch.object(inductor, "compiled", _without_inductor))
         yield seen
