@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from . import bench, check, export_solution, tune, verify
+from . import bench, check, export_solution, install_comfyui, tune, verify
 
 _COMMANDS: dict[str, Any] = {
     "check": check,
@@ -15,6 +15,7 @@ _COMMANDS: dict[str, Any] = {
     "bench": bench,
     "tune": tune,
     "export-solution": export_solution,
+    "install-comfyui": install_comfyui,
 }
 
 
