@@ -46,6 +46,20 @@ found = {"file": fusenorm.__file__, "patched": report.patched, "equal": equal, "
 print(json.dumps(found | {c: outcome(cli.main, c) for c in commands} | {"demo": outcome(demo.main, "")}))
 """
 
+OFFERED = """
+import importlib.metadata, json, runpy, sys, torch
+from fusenorm import cli
+cli.main(["install-comfyui", "."])
+nodes = runpy.run_path("custom_nodes/fusenorm_nodes.py")["NODE_CLASS_MAPPINGS"]
+found = {"nodes": {name: sys.modules[node.__module__].__file__ for name, node in nodes.items()}}
+found["light"] = "torch._dynamo" not in sys.modules
+(own,) = importlib.metadata.distributions(name="fusenorm", path=[sys.argv[1]])
+(entry,) = own.entry_points.select(group="torch_dynamo_backends", name="fusenorm")
+found["backend"] = entry.load().__code__.co_filename
+found["by name"] = torch._dynamo.lookup_backend("fusenorm") is entry.load()
+print(json.dumps(found))
+"""
+
 
 def python(code, *arguments, folder, path=""):
     """The last line that it prints, with no GPU in sight."""
@@ -134,9 +148,16 @@ def test_each_command_works_with_torch_alone_or_says_what_it_needs(alone):
         assert any(status == code and text in shown for code, text in outcomes), (command, status, shown)
 
 
+def test_the_wheel_offers_the_back_end_by_name_and_the_nodes(wheel, tmp_path):
+    (tmp_path / "custom_nodes").mkdir()
+    nodes = dict.fromkeys(["FusenormCompileModel", "FusenormCompileVAE"], str(wheel / "fusenorm/comfyui/nodes.py"))
+    expected = {"nodes": nodes, "light": True, "backend": str(wheel / "fusenorm/compiler/backend.py"), "by name": True}
+    assert json.loads(python(OFFERED, wheel, folder=tmp_path, path=wheel)) == expected
+
+
 def test_the_import_loads_nothing_that_takes_long(wheel):
     """That is what keeps it under 0.2 s. Dynamo alone, or Triton, would take several times as long."""
     code = "import sys, torch; before = set(sys.modules); import fusenorm; print(*set(sys.modules) - before)"
     loaded = python(code, folder=wheel.parent, path=wheel).split()
     assert [name for name in loaded if name.partition(".")[0] not in {"fusenorm", *sys.stdlib_module_names}] == []
-    assert [name for name in loaded if name.startswith(("fusenorm.bench", "fusenorm.compat"))] == []
+    assert [name for name in loaded if name.startswith(("fusenorm.bench", "fusenorm.comfyui", "fusenorm.compat"))] == []
