@@ -123,6 +123,16 @@ def test_a_layers_error_reaches_comfyui_and_the_graph_is_kept(stock):
     assert check(stock, tokens()) == ["kernel"] * 2 and states() == ["equal"]
 
 
+def test_a_vae_can_be_cancelled(ops):
+    def cancelled():
+        raise InterruptedError
+
+    ops.run_every_op = cancelled
+    with pytest.raises(InterruptedError):
+        CompileVAE().compile(stand_in.VAE(ops))[0].decode(torch.randn(1, 2, 4, 4))
+    assert states() == []
+
+
 def test_a_linear_layer_that_changes_the_dtype_is_named(stock):
     stock.model.diffusion_model.blocks[0].linear.forward = lambda x: x.double()
     with pytest.raises(RuntimeError, match=r"linear made torch.float64 \[1, 3, 8\] of torch.float32"):

@@ -56,7 +56,8 @@ class Layers:
     def traceable(self, like: Tensor) -> Iterator[None]:
         """Weights are cast to the dtype and the device of `like`."""
         if (poll := getattr(sys.modules.get(_OPS), "run_every_op", None)) is not None:
-            torch.compiler.assume_constant_result(poll)  # it takes a lock to look for a cancel, which breaks a graph
+            poll()  # raises if the user has cancelled
+            torch.compiler.assume_constant_result(poll)  # it takes a lock, which would break the graph at each layer
         token = _linears.set({name: layer.forward for name, layer in self._linears.items()})
         try:
             with Overlay() as overlay:
