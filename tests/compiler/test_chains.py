@@ -193,6 +193,21 @@ def test_rope_after_a_concatenation(spelling, dynamic):
     assert without_tables(operators) == [CHAIN]
 
 
+def test_rope_after_a_concatenation_of_any_length():
+    text, image, weight = rand(B, TEXT + 2, H, D), rand(B, L, H, D), rand(D)
+    table = rand(TEXT + 2 + L, 1, D // 2, 2, 2, dtype=FP32)
+    for t, dim in ((text, 1), (image, 1), (table, 0)):
+        torch._dynamo.mark_dynamic(t, dim)
+
+    def function(table, *both):
+        x = torch.cat([rms(x, weight) for x in both], 1)
+        pairs = x.float().reshape(*x.shape[:-1], -1, 1, 2)
+        return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).reshape(*x.shape).to(BF16)
+
+    operators = check_compiled(function, table, text, image, dynamic=None)
+    assert operators.count(CHAIN) == 1 and "aten.mul.Tensor" not in operators
+
+
 def test_rope_on_some_tokens():
     x, weight = rand(B, TEXT + L, H, D), rand(D)
     rotate = stacked(rand(L, D // 2, 2, dtype=FP32))

@@ -47,3 +47,11 @@ def rms(x, gamma):
 def test_a_norm_over_channels(norm):
     operators = check_compiled(norm, rand(2, 24, 3, SIDE, SIDE), rand(24, 1, 1, 1))
     assert operators == ["fusenorm.normalise_channels.default"]
+
+
+def test_tokens_viewed_as_a_batch_of_one_map_are_not_channels_last():
+    def function(tokens, weight, gamma):
+        return l2(F.conv2d(tokens.transpose(2, 3).reshape(1, 24, SIDE, SIDE), weight), gamma)
+
+    operands = rand(1, 1, SIDE * SIDE, 24), rand(24, 24, 1, 1), rand(24, 1, 1)
+    assert "fusenorm.normalise_channels.default" in check_compiled(function, *operands)

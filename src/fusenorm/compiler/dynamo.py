@@ -24,6 +24,7 @@ from torch._dynamo.variables import torch as torch_variables
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
 
+from .nodes import symbolic
 from .settings import kernel_settings
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
@@ -33,6 +34,7 @@ SkipFrame = exc.SkipFrame  # from a back end, it has the frame's own Python run
 _QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_exporting"}
 _FAST_PATH_QUESTION = "_is_make_fx_tracing"  # `nn.MultiheadAttention` asks it, and then leaves its fused kernel
 _TOLD_THE_TRUTH = ("torch", "fusenorm", "kernels")  # their code for a compiler computes what their eager code does
+_RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten", torch.reshape)
 _RESPELLED = {"addcdiv", "addcdiv_", "addcmul_"}  # with `value=`, Dynamo writes these as several operations
 _FOR_BLOCKS = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "trace_numpy": False}
 _retraced = weakref.WeakSet[Any]()  # the compiles that take eager's branches
@@ -154,7 +156,19 @@ def name_of_input(node: Node) -> str:
 
 
 def copy_of(graph: GraphModule) -> GraphModule:
-    return GraphModule(graph, copy.deepcopy(graph.graph))
+    """For the compiler. A fake view to a batch of one may look channels-last, where the real one does not.
+
+    That is told by the batch's stride, and `unsqueeze` gives the real view's.
+    """
+    nodes = copy.deepcopy(graph.graph)
+    for node in list(nodes.nodes):
+        y = example(node) if node.op != "placeholder" and node.target in _RESHAPES else None
+        if isinstance(y, Tensor) and y.ndim in (4, 5) and symbolic(y.shape[0]) == symbolic(y.stride(1)) == 1:
+            with nodes.inserting_before(node.next):
+                one = nodes.call_method("squeeze", (node, 0))
+                batch = nodes.call_method("unsqueeze", (one, 0))
+            node.replace_all_uses_with(batch, lambda user, one=one: user is not one)
+    return GraphModule(graph, nodes)
 
 
 def written_inputs(graph: GraphModule) -> list[int]:

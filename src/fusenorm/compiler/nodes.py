@@ -104,8 +104,14 @@ def call(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
 
 
 def size_at(before: Node, x: Node, dim: int) -> Any:
-    """As an argument for a new node: an int, or a node that gives it."""
-    return size if isinstance(size := sizes(x)[dim], int) else call(before, aten.sym_size.int, x, dim)
+    """As an argument for a new node: an int, or a node that gives it.
+
+    It asks the first tensor that has this size. Whatever asked x would have to wait for the chain that computes x.
+    """
+    if isinstance(size := sizes(x)[dim], int):
+        return size
+    first = next(node for node in before.graph.nodes if is_tensor(node) and size in sizes(node))
+    return call(before, aten.sym_size.int, first, sizes(first).index(size))
 
 
 def results(node: Node) -> dict[int, Node]:
