@@ -23,7 +23,7 @@ __all__ = [
 
 Rounding = Literal["eager", "once"]
 Arithmetic = Literal["separate", "complex", "addcmul"]
-ChannelKind = Literal["l2", "rms", "rms_divided"]
+ChannelKind = Literal["l2", "l2_rounded", "rms", "rms_divided"]
 Modulation = Tensor | tuple[Tensor, Tensor]  # a pair stands for its sum: (learned table, timestep embedding)
 
 
@@ -126,7 +126,7 @@ def channel_statistic(x: Tensor, kind: ChannelKind, eps: float) -> Tensor:
     """For each pixel, what "rms" multiplies by and the other kinds divide by."""
     if kind == "rms_divided":
         return ((x * x).mean(1, keepdim=True) + eps).sqrt()
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = x if kind == "l2_rounded" else x.to(torch.promote_types(x.dtype, torch.float32))
     if kind == "rms":
         return (wide.pow(2).mean(1, keepdim=True) + eps).rsqrt()
     norms: Tensor = torch.linalg.vector_norm(wide, 2, 1, keepdim=True)

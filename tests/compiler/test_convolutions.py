@@ -43,7 +43,11 @@ def rms(x, gamma):
     return (x * torch.rsqrt(x.float().pow(2).mean(1, keepdim=True) + 1e-6)).to(x.dtype) * gamma + gamma
 
 
-@pytest.mark.parametrize("norm", [l2, rms])
+def l2_rounded(x, gamma):
+    return F.silu(F.normalize(x, dim=1) * 2.5 * gamma + 0)
+
+
+@pytest.mark.parametrize("norm", [l2, l2_rounded, rms])
 def test_a_norm_over_channels(norm):
     operators = check_compiled(norm, rand(2, 24, 3, SIDE, SIDE), rand(24, 1, 1, 1))
     assert operators == ["fusenorm.normalise_channels.default"]

@@ -163,6 +163,7 @@ def cases(device):
     yield in_place(op("group_norm", "in place", input=last(2, 6, 9, 8), num_groups=3, **affine), out="input")
     yield op("channel_norm", "contiguous", x=new(2, 70, 7, 5), kind="l2", weight=new(70), factor=2.0, activation="silu")
     yield in_place(op("channel_norm", "vectors, in place", x=last(1, 136, 3, 5), kind="rms_divided"), out="x")
+    yield op("channel_norm", "rounded", x=new(1, 96, 4, 6), kind="l2_rounded")
     yield summed("a sum", last(2, 72, 5, 12), "rms", bias=new(72, 1, 1), residual=last(2, 72, 5, 12))
     yield summed("two layouts", last(2, 70, 9, 8), bias=new(70, 1, 1), residual=new(2, 70, 9, 8))
     yield summed("odd", last(1, 3, 9, 7, dtype=FP32), bias=wide(3, 1, 1))

@@ -250,7 +250,7 @@ class CudaArithmetic(TorchFunctionMode):
         if func is F.silu and not kwargs.get("inplace"):
             return tensor(array(x) / (1 + np.exp(-array(x))), x)
         if func is F.normalize and dims[:2] == (2, 1):
-            return x / torch.from_numpy(np.sqrt(channel_sums(x, True))).clamp_min(dims[2])
+            return x / torch.from_numpy(np.sqrt(channel_sums(x, True))).to(x.dtype).clamp_min(dims[2])
         if func is torch.linalg.vector_norm and dims[:2] == (2, 1):
             return tensor(np.sqrt(channel_sums(x, True)), result)
         if func.__name__ == "mean" and dims == (1, True) and all(x.stride()):

@@ -31,7 +31,9 @@ if GPU:
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, LAST], ids=["contiguous", "channels-last"])
-@pytest.mark.parametrize(("kind", "dtype"), [("l2", FP32), ("rms", FP32), ("rms_divided", BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("l2", FP32), ("l2_rounded", BF16), ("rms", FP32), ("rms_divided", BF16)], ids=str
+)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_orders(shape, kind, dtype, layout):
     x = rand(*shape, dtype=dtype).contiguous(memory_format=layout)
@@ -51,6 +53,7 @@ def test_the_kinds_are_the_models_spellings():
     with cuda_arithmetic():
         spellings = {
             "l2": F.normalize(x.float(), dim=1, eps=1e-6).to(BF16),
+            "l2_rounded": F.normalize(x, dim=1, eps=1e-6),
             "rms": (x * torch.rsqrt(x.float().pow(2).mean(1, keepdim=True) + 1e-6)).to(BF16),
             "rms_divided": x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 1e-6),
         }

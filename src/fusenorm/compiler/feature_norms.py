@@ -50,15 +50,17 @@ def _group_norm(node: Node) -> None:
 
 
 def _channel_norm(node: Node) -> None:
-    """x / max(|x|, eps), or x * rsqrt(mean(x * x) + eps), in fp32 over dimension 1."""
+    """x / max(|x|, eps), or x * rsqrt(mean(x * x) + eps), over dimension 1. The second must be in fp32."""
     a = arguments(node)
-    if a["dim"] != [1] or not a["keepdim"] or a["dtype"] or value(node).dtype != torch.float32:
+    if a["dim"] != [1] or not a["keepdim"] or a["dtype"]:
+        return
+    if (rounded := value(node).dtype != torch.float32) and node.target is aten.mean.dim:
         return
     after: tuple[str, ...]
     if node.target is aten.mean.dim:
         kind, source, after = "rms", _operand_of(a["self"], "square"), ("add", "rsqrt", "mul")
     else:
-        kind, source, after = "l2", a["self"] if a["ord"] == 2 else None, ("clamp", "div")
+        kind, source, after = "l2_rounded" if rounded else "l2", a["self"] if a["ord"] == 2 else None, ("clamp", "div")
     if source is None or (was_last := was_channels_last(node)) is None:
         return
     uses = []
@@ -72,7 +74,7 @@ def _channel_norm(node: Node) -> None:
     x, (eps, *bounds) = _narrow(source), uses[0].operands[1:]
     if _narrow(uses[-1].operands[0]) is not x or not isinstance(eps, float) or bounds not in ([], [float("inf")]):
         return
-    if value(x).dtype != torch.float32:
+    if value(x).dtype != value(node).dtype:
         end = _only_user(end)
         if end is None or not _operand_of(end, "cast") or value(end).dtype != value(x).dtype:
             return

@@ -23,8 +23,8 @@ def channel_norm(
 
     Args:
         x: [N, C, ...], at any strides.
-        kind: Whose bits to give. "l2" is `F.normalize` in fp32. "rms" multiplies by rsqrt(mean(x * x) + eps), in fp32.
-            "rms_divided" divides by sqrt(mean(x * x) + eps), in x's dtype throughout.
+        kind: Whose bits to give. "l2" is `F.normalize` in fp32, and "l2_rounded" in x's dtype. "rms" multiplies by
+            rsqrt(mean(x * x) + eps), in fp32. "rms_divided" divides by sqrt(mean(x * x) + eps), in x's dtype.
         weight: [C].
         bias: Likewise.
         eps: For "l2" the least norm, and otherwise what is added to the mean.

@@ -35,10 +35,13 @@ def channel_norm_kernel(
             store(sum_out, blocks[i], held[i])
 
     dtype: tl.constexpr = held[0].dtype
-    total = _total(held, "fused square" if kind == "l2" else "square" if kind == "rms" else "rounded square", tiling)
-    if kind == "l2":
+    l2: tl.constexpr = kind == "l2" or kind == "l2_rounded"
+    total = _total(held, "fused square" if l2 else "square" if kind == "rms" else "rounded square", tiling)
+    if l2:
         root = tl.sqrt_rn(total)
         statistic = tl.where(root < eps, eps, root)
+        if kind == "l2_rounded":  # rounding keeps the order of two values, so it may follow the clamp
+            statistic = statistic.to(dtype).to(tl.float32)
     elif kind == "rms":
         statistic = rsqrt(total * factor + eps)
     else:

@@ -26,7 +26,7 @@ _MOST_STEPS = 64  # of one chain, since each is unrolled
 
 def summed_dtype(kind: ChannelKind, dtype: torch.dtype) -> torch.dtype:
     """Of the tensor that PyTorch reduces."""
-    return dtype if kind == "rms_divided" else torch.float32
+    return dtype if kind in ("rms_divided", "l2_rounded") else torch.float32
 
 
 def vector_of(kind: ChannelKind, dtype: torch.dtype) -> int:
@@ -35,12 +35,12 @@ def vector_of(kind: ChannelKind, dtype: torch.dtype) -> int:
 
 
 def order_for(options: ChannelOptions, x: Memory) -> tuple[Order, int]:
-    """`channel_order` of the tensor that eager reduces: x itself for "l2" in fp32, and otherwise a new one like it."""
+    """`channel_order` of the tensor that eager reduces: x itself for an L2 norm with no cast, or else a new one."""
     if x.shape[1] > _MOST_CHANNELS:
         raise NoKernelOrder(f"there are more than {_MOST_CHANNELS} channels")
     if options.strides is not None:
         x = Memory(x.shape, options.strides, x.dtype)
-    if options.kind != "l2" or x.dtype != torch.float32:
+    if not options.kind.startswith("l2") or x.dtype != summed_dtype(options.kind, x.dtype):
         if 0 in (stride for n, stride in zip(x.shape, x.strides, strict=True) if n > 1):
             raise NoKernelOrder("the order of PyTorch's sum over a broadcast tensor is not known")
         x = elementwise(x)._replace(dtype=summed_dtype(options.kind, x.dtype))
@@ -73,7 +73,7 @@ def channel_launch(options: ChannelOptions, memory: Mapping[str, Memory], order:
 
 def _divides_quickly(options: ChannelOptions, dtype: torch.dtype) -> bool:
     """Whether eps keeps the divisor in the range of the kernel's quick division. In fp16 it may round to zero."""
-    dtypes = {"l2": (torch.bfloat16, torch.float16), "rms_divided": (torch.bfloat16,), "rms": ()}[options.kind]
+    dtypes = {"l2": (torch.bfloat16, torch.float16), "rms": ()}.get(options.kind, (torch.bfloat16,))
     return dtype in dtypes and 2**-40 <= options.eps <= 1
 
 

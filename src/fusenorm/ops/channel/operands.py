@@ -13,7 +13,7 @@ from ...reference import ChannelKind
 from ...runtime.layout import Shape
 from ..pointwise.operands import Steps, check_feature_map
 
-KINDS: tuple[ChannelKind, ...] = ("l2", "rms", "rms_divided")
+KINDS: tuple[ChannelKind, ...] = ("l2", "l2_rounded", "rms", "rms_divided")
 ROLES = Roles(outputs=("out", "sum_out"), read_first=("x", "residual"), never_plain=("x",))
 
 

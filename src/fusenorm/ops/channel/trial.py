@@ -29,7 +29,7 @@ def require_order(
     order: Order, kind: ChannelKind, dtype: torch.dtype, device: torch.device, launches: Sequence[Launch]
 ) -> str:
     """`require` it. Returns the note for `trace`."""
-    summed, norm = summed_dtype(kind, dtype), kind == "l2"
+    summed, norm = summed_dtype(kind, dtype), kind.startswith("l2")
     name = f"{'vector_norm' if norm else 'mean'} over {order.width} channels of {summed}"
     trial = partial(_try_order, order, norm, _example(order, summed, vector_of(kind, dtype)))
     return require(Check((name, order), name, trial), device, launches).note
@@ -62,5 +62,6 @@ def _try_order(order: Order, norm: bool, m: Memory, random: Random) -> bool:
 
     seen = [x.new_empty_strided(m.shape, m.strides).copy_(part) for part in x.split(1)]
     if norm:
-        return same_bits(totals.sqrt(), torch.cat([torch.linalg.vector_norm(t, 2, 1, True) for t in seen]))
+        norms = [torch.linalg.vector_norm(t, 2, 1, True) for t in seen]
+        return same_bits(totals.sqrt().to(m.dtype), torch.cat(norms))
     return same_bits((totals * mean_factor(pixels, channels)).to(m.dtype), torch.cat([t.mean(1, True) for t in seen]))
