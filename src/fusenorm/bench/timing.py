@@ -18,7 +18,7 @@ from ..eager.equality import differing
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
 _IDLE_BYTES = 4e9
-FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 9, 2000
+FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 49, 3000
 _SETTLED_MS = 1000  # a pass this long sets the GPU's clock by itself
 
 
