@@ -50,7 +50,7 @@ def test_each_covering_case_exists():
 
 
 def is_usual(case, arch):
-    return COVERING[0] in case.name if arch in offline.SELDOM else arch == 90 or covers(case)
+    return COVERING[0] in case.name if arch in offline.SELDOM else covers(case) or (arch == 90 and case in LONG_ROWS)
 
 
 @pytest.mark.parametrize(("case", "arch"), matrix(offline.SHARED_BYTES, is_usual))

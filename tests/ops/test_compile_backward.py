@@ -32,7 +32,7 @@ def backward_launches(function, arguments, leaves):
         pytest.param(case, arch, id=f"{case.name}-{arch}", marks=() if usual else pytest.mark.whole_matrix)
         for case in backward.CASES
         for arch in SHARED_BYTES
-        for usual in [arch == 90 or (arch not in offline.SELDOM and any(text in case.name for text in COVERING))]
+        for usual in [arch not in offline.SELDOM and any(text in case.name for text in COVERING)]
     ],
 )
 def test_the_benchmarks_backward_kernels(compiler, case, arch, fresh, monkeypatch):

@@ -12,7 +12,7 @@ import transformers
 from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, is_operation, rand
-from tiny import DIFFUSION, OTHERS, TINY, assert_same_results, run
+from tiny import DIFFUSION, OTHERS, TINY, assert_same_results, repeats, run
 
 import fusenorm
 
@@ -124,7 +124,7 @@ HARMLESS = {
 
 @either_order
 @pytest.mark.parametrize("name", HARMLESS)
-@pytest.mark.parametrize("family", ["wan", "flux", "qwen_image_edit", "hunyuan_video", "ltx2"])
+@pytest.mark.parametrize("family", ["wan", "flux", "qwen_image_edit", *repeats("hunyuan_video", "ltx2")])
 def test_what_leaves_everything_fused(family, name, patch_first):
     calls = check_attached(family, HARMLESS[name], patch_first)
     assert all(is_operation(call) for call in calls)
