@@ -160,7 +160,8 @@ def _retarget(node: Node, lower: Callable[..., Any], name: str) -> None:
         return lower(*args, **kwargs)
 
     target.__name__ = target.__qualname__ = name
-    target._inductor_lowering_function = True  # type: ignore[attr-defined]
+    fake = value(node)  # from torch 2.14, Inductor asks for it again after the passes
+    vars(target).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=lambda *_, **__: fake)
     node.target = target
 
 

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from .attributes import MISSING, OPAQUE, Outside, Reads
 from .bytecode import Use, uses_in
@@ -123,7 +124,9 @@ class _Watcher:
 
     def _allows(self, place: Outside | None, value: Any) -> bool:
         """A local variable has no place. Its value came from the arguments or from other places."""
-        home = _home(value)
+        home, owner = _home(value), getattr(value, "__self__", None) if inspect.isroutine(value) else None
+        if inspect.isclass(owner) and issubclass(owner, Function):
+            return False  # it has a backward of its own. Its `apply` may be a builtin of no package
         if isinstance(value, ModuleType) and _is_library(home):
             return True  # its attribute is judged next
         if place is not None and isinstance(place.holder, (ModuleType, type)) and _is_library(_home(place.holder)):
