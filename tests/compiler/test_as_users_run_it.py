@@ -171,9 +171,10 @@ def tangent(model, x):
 TRANSFORMS = {
     "forward mode": tangent,
     "vmap": lambda model, x: torch.vmap(model)(x),
-    "jit.trace": lambda model, x: torch.jit.trace(model, x)(x),
     "export": lambda model, x: torch.export.export(model, (x,)).module()(x),
 }
+if HAS_TORCHSCRIPT := hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    TRANSFORMS["jit.trace"] = lambda model, x: torch.jit.trace(model, x)(x)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -191,6 +192,7 @@ def test_inference_mode():
         assert paths_of(stock, model, x) == {"kernel"} and states(report) == {"equal"}
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
 @pytest.mark.parametrize("way_in", [fusenorm.patch, fusenorm.compile])
 @pytest.mark.filterwarnings("ignore:fusenorm. .*could not trace it")
 def test_scripted_parts_are_left_alone(way_in):

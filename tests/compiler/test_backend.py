@@ -88,7 +88,7 @@ def test_a_graph_that_fails_runs_eagerly_or_raises(fault, monkeypatch):
     assert_same_bits(*(torch.autograd.grad(t.sum(), x)[0] for t in (got, want)))
 
 
-@pytest.mark.parametrize("name", ["constrain_to_fake_tensors", "fallback_handler", "broadcast_tensors"])
+@pytest.mark.parametrize("name", ["constrain_to_fake_tensor", "fallback_handler", "broadcast_tensors"])
 def test_a_private_name_that_is_gone_ends_in_eagers_result(name, monkeypatch):
     x, y = rand(3, 8, dtype=FP32), rand(3, 8, dtype=FP32)
     kept = {key: value for key, value in vars(lowering).items() if key != name}

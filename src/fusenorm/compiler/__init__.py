@@ -15,7 +15,6 @@ import importlib
 import warnings
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -25,6 +24,7 @@ from ..patching.families import autoencoders
 from ..patching.installed import chosen_for
 from ..patching.rewrite import OptionalRewrite
 from ..recognition.blocks import repeated_blocks
+from ..recognition.modules import is_scripted
 from . import sites
 from .backend import Backend
 from .report import CompileReport
@@ -80,7 +80,7 @@ def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool =
 
 
 def _obstacle(block: nn.Module) -> str | None:
-    if isinstance(block, torch.jit.ScriptModule):
+    if is_scripted(block):
         return "it is scripted"
     return _dynamo_failure() if slots.is_reachable(block) else "something has replaced its forward"
 

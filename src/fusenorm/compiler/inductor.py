@@ -178,7 +178,7 @@ def _restore_output_strides(graph: Graph) -> None:
 
 
 def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = lowering.constrain_to_fake_tensors(args, kwargs, *fakes)
+    args, kwargs = lowering.constrain_to_fake_tensor((args, kwargs), fakes)
     return lowering.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
 
 

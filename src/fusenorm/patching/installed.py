@@ -17,8 +17,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.jit import ScriptModule
 
+from ..recognition.modules import is_scripted
 from ..runtime.trace import Call, Tally, listeners, record_fallback
 from . import slots
 from .attachment import Attachment, attached
@@ -32,7 +32,7 @@ FORMAT = 1
 
 def chosen_for(module: nn.Module) -> Rewrite | None:
     """The module's rewrite: the registry's, or else the one that is matched by bytecode."""
-    return None if isinstance(module, ScriptModule) else rewrite_of(module) or gated_mlp.rewrite_of(module)
+    return None if is_scripted(module) else rewrite_of(module) or gated_mlp.rewrite_of(module)
 
 
 class Site(slots.Patch):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from torch import nn
-from torch.jit import ScriptModule
+
+from .modules import is_scripted
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -38,6 +39,6 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def _could_be_block(module: nn.Module) -> bool:
     """Wrappers of a single layer, such as a LoRA layer or a projection with its activation, are too small."""
-    if isinstance(module, ScriptModule) or type(module).forward is nn.Module.forward or hasattr(module, "base_layer"):
+    if is_scripted(module) or type(module).forward is nn.Module.forward or hasattr(module, "base_layer"):
         return False
     return sum(1 for inner in module.modules() if next(inner.parameters(recurse=False), None) is not None) > 1

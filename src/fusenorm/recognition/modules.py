@@ -17,6 +17,12 @@ from .replica import traced_search
 from .search import Candidates, search
 
 _OWN_MODULES = __name__.partition(".")[0] + ".nn"
+_SCRIPTED = getattr(torch.jit, "ScriptModule", ())  # PyTorch is removing TorchScript
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Such a module has no Python `forward` to read, and takes no hooks."""
+    return isinstance(module, _SCRIPTED)
 
 
 def is_pytorchs(module: nn.Module, cls: type[nn.Module]) -> bool:

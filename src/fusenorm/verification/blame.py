@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..recognition.modules import is_scripted
 from .objects import tensors_of
 from .runs import comparable
 
@@ -77,7 +78,7 @@ def _watching(modules: Mapping[str, nn.Module], events: list[_Event]) -> Iterato
 
     with contextlib.ExitStack() as hooks:
         for module in modules.values():
-            if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+            if not is_scripted(module):
                 hooks.enter_context(module.register_forward_pre_hook(called, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(returned, always_call=True))
         yield
