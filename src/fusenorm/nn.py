@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import ops
 from .dispatch.errors import OperandError
 from .dispatch.operands import needs_gradient
-from .norm import ModuleRMSNorm, Norm, as_run, result_dtype
+from .norm import ModuleRMSNorm, Norm, as_run, result_dtype, saves_a_copy
 from .ops.row.functions import norm_modulate_as
 from .runtime.dynamo import autocasts
 from .runtime.trace import record_fallback
@@ -64,8 +64,7 @@ def _obstacle(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, known: bool) -> str 
 
 def _normalise(module: nn.LayerNorm | nn.RMSNorm, x: Tensor, norm: Norm) -> Tensor:
     rank = len(module.normalized_shape)
-    widened = (norm.upcast and x.itemsize == 2) or (norm.weight is not None and norm.weight.dtype != x.dtype)
-    if (widened or (norm.kind == "rms" and not x.is_contiguous())) and needs_gradient(x):
+    if needs_gradient(x) and saves_a_copy(norm, x):
         x = x.clone()  # PyTorch saves a copy here, so the caller is free to change x in place
     y = norm_modulate_as(result_dtype(norm, x.dtype), x.flatten(-rank), norm)
     return y if rank == 1 else y.view(x.shape)

@@ -168,6 +168,13 @@ def as_run(norm: Norm, x: Tensor, dtype: torch.dtype, is_layer_norm: bool) -> No
     return "its weight has another dtype than its input" if mixed and is_layer_norm else norm
 
 
+def saves_a_copy(norm: Norm, x: Tensor) -> bool:
+    """Whether the stock module keeps a cast or contiguous copy of x for its backward, and not x itself."""
+    if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused"):
+        return True
+    return (norm.weight is not None and norm.weight.dtype != x.dtype) or (norm.kind == "rms" and not x.is_contiguous())
+
+
 def result_dtype(norm: Norm | None, dtype: torch.dtype) -> torch.dtype:
     """The dtype of `norm(x)`, given that of x."""
     if norm is None or type(norm) is RoundedNorm:

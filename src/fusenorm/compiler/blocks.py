@@ -25,7 +25,7 @@ _numbers = itertools.count()
 
 class CompiledBlocks:
     def __init__(self, backend: Backend) -> None:
-        self.backend, self._limit, self._reported = backend, dynamo.recompile_limit(), set[str]()
+        self.backend, self._limit = backend, dynamo.recompile_limit()
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._codes: list[CodeType] = []
         weakref.finalize(self, _release, backend, self._codes).atexit = False
@@ -54,11 +54,10 @@ class CompiledBlocks:
         if len(outcomes) >= self._limit:
             reason = f"Dynamo has reached its limit of {self._limit} graphs, which is its recompile_limit setting"
         elif outcomes and outcomes[-1].state == "eager":
-            self._reported.add(reason := outcomes[-1].reason)
-        if reason not in self._reported:
+            reason = outcomes[-1].reason
+        if all(outcome.reason != reason for outcome in outcomes):
             self.backend.give_up(outcome := Outcome(f"a kind of call of {name}"), reason)
             outcomes.append(outcome)
-            self._reported.add(reason)
         record(Call(name, "torch", reason))
 
 

@@ -56,10 +56,8 @@ class Replayed:
         self._sizes = [i for i in range(len(inputs)) if i not in tensors]
         self._recordings: dict[Any, _Recording | None] = {}
         self._buffers: dict[Any, list[Tensor]] = {}
-        self._failed, self._spare_bytes = (
-            False,
-            _MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory,
-        )
+        self._failed = False
+        self._spare_bytes = _MEMORY_SHARE * torch.cuda.get_device_properties(self._device).total_memory
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         shared = current_stream(self._device.index), *[inputs[i] for i in self._sizes]

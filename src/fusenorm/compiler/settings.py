@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.backends import cuda, cudnn, mha
+from torch.backends import cuda, mha
+
+from ..patching.deferred.convolution import cudnn_settings
 
 _READERS: tuple[Callable[[], Any], ...] = (
     cuda.flash_sdp_enabled,
@@ -19,7 +21,7 @@ _READERS: tuple[Callable[[], Any], ...] = (
     cuda.fp16_bf16_reduction_math_sdp_allowed,
     getattr(torch._C, "_get_sdp_priority_order", list),
     mha.get_fastpath_enabled,
-    lambda: (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
+    cudnn_settings,
 )
 
 

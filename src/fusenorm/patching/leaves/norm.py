@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...dispatch.operands import needs_gradient
-from ...norm import Norm, result_dtype, width_of
+from ...norm import Norm, result_dtype, saves_a_copy, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
 from ...runtime.cache import remember
@@ -86,16 +86,9 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
     if not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS and _is_one_kernel(norm, x.dtype):
         remember(_one_kernel, (type(module).forward, x.dtype), None)
         return run_stock(module, SMALL, x)
-    if needs_gradient(x, norm.weight, norm.bias) and _saves_a_copy(norm, x):
+    if needs_gradient(x, norm.weight, norm.bias) and saves_a_copy(norm, x):
         x = x.clone()  # so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
-
-
-def _saves_a_copy(norm: Norm, x: Tensor) -> bool:
-    """Whether the stock module keeps a cast or contiguous copy of x for its backward, and not x itself."""
-    if x.itemsize == 2 and (norm.upcast or norm.kind == "rms_unfused"):
-        return True
-    return (norm.weight is not None and norm.weight.dtype != x.dtype) or (norm.kind == "rms" and not x.is_contiguous())
 
 
 def _is_small(module: nn.Module, x: Tensor) -> bool:
