@@ -1,5 +1,6 @@
 """The examples of autoencoders and UNets, and what `fusenorm bench vae` makes of them."""
 
+import itertools
 import re
 
 import pytest
@@ -70,9 +71,17 @@ def test_which_kernels_are_glue(kernel, glue):
 def test_only_a_short_pass_is_led_in_by_another(monkeypatch):
     calls = []
     monkeypatch.setattr(timing, "event_ms", lambda work: work())
-    runs = {name: lambda ms=ms: calls.append(ms) or ms for name, ms in (("eager", 5000), ("fusenorm", 900))}
-    assert timing.passes_ms(runs, fewest_rounds=1) == {"eager": 5000, "fusenorm": 900}
-    assert calls == [5000, 900, 900]
+    runs = {name: lambda ms=ms: calls.append(ms) or ms for name, ms in (("eager", 5000), ("fusenorm", 300))}
+    assert timing.passes_ms(runs, fewest_rounds=1) == {"eager": 5000, "fusenorm": 300}
+    assert calls == [5000, 300, 300]
+
+
+@pytest.mark.parametrize(("times", "rounds"), [([100], 6), ([100, 100, 110, 110], 20)])
+def test_an_unsteady_pass_is_timed_more_often(times, rounds, monkeypatch):
+    calls, given = [], itertools.cycle(times)
+    monkeypatch.setattr(timing, "event_ms", lambda work: calls.append(work) or next(given))
+    timing.passes_ms({"eager": None})
+    assert len(calls) == 2 * rounds
 
 
 def test_the_notes_of_the_vae_table(capsys):

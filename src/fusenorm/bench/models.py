@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -83,7 +85,7 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
 
     measured = each_of(names_for(example), first_passes)
     measured["ms"] = passes_ms(runs, fewest_rounds)
-    measured["glue_ms"] = {name: glue_ms(run) for name, run in runs.items()}
+    measured["glue_ms"] = {name: glue_ms(run, last=name == [*runs][-1]) for name, run in runs.items()}
     return {
         "case": example.name,
         "path": "+".join(sorted({call.path for call in calls})),
@@ -123,9 +125,14 @@ def release() -> None:
     gc.collect()
 
 
-def glue_ms(run: Work) -> float:
-    """GPU time outside matrix products, convolutions and attention."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+def glue_ms(run: Work, last: bool = True) -> float:
+    """GPU time outside matrix products, convolutions and attention.
+
+    The profiler slows every later launch until it is unloaded. That must not meet its next start, so only the `last`
+    of several passes asks for it.
+    """
+    teardown = mock.patch.dict(os.environ, TEARDOWN_CUPTI=str(int(last)))
+    with teardown, profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
     recorded: Any = profiler.profiler  # `key_averages` would take seconds over the launches of 64 decode steps

@@ -18,8 +18,11 @@ from ..eager.equality import differing
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
 _IDLE_BYTES = 4e9
-FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_MS = 3, 49, 3000
-_SETTLED_MS = 1000  # a pass this long sets the GPU's clock by itself
+_BURSTS_MS = 30
+FEWEST_ROUNDS, _MOST_ROUNDS = 3, 99
+_LEAST_MS, _MOST_MS = 1000, 4000  # of all rounds together
+_STEADY = 0.003  # a median's uncertainty, as a share of it
+_SETTLED_MS = 400  # a pass this long sets the GPU's clock by itself
 
 
 def rotation(moved: int) -> int:
@@ -46,8 +49,9 @@ def capturing_stream() -> Iterator[None]:
 
 
 def gpu_us(calls: Sequence[Work], repeats: int = 15, rehearse: bool = True) -> float:
-    """The GPU time of one call: the median over replays of a CUDA graph that holds them all.
+    """The GPU time of one call: the median over a burst of replays of a CUDA graph that holds them all.
 
+    One short burst can be slow throughout, so the quickest of several counts.
     Without `rehearse`, each call is made only once, and one like it must have been made before.
     """
     with capturing_stream():
@@ -62,12 +66,20 @@ def gpu_us(calls: Sequence[Work], repeats: int = 15, rehearse: bool = True) -> f
             results = [call() for call in calls]  # kept, so that each call writes to memory of its own
         finally:
             graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-        graph.replay()
-        for event in events:
-            graph.replay()  # the GPU is busy while the host launches the next
-            event.record()
-    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) * 1e3 / len(results)
+        bursts: list[float] = []
+        while sum(bursts) * repeats < _BURSTS_MS:
+            bursts.append(_burst_ms(graph, repeats))
+    return min(bursts) * 1e3 / len(results)
+
+
+def _burst_ms(graph: torch.cuda.CUDAGraph, repeats: int) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    graph.replay()
+    for event in events:
+        graph.replay()  # the GPU is busy while the host launches the next
+        event.record()
+    events[-1].synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events)))
 
 
 def copy_us(moved: int, device: str) -> float:
@@ -92,7 +104,7 @@ def _side_stream() -> Any:
 
 
 def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, float]:
-    """Each run's median time, over as many rounds as fit in a few seconds.
+    """Each run's median time, over as many rounds as make it steady, and as fit in a few seconds.
 
     A GPU's clock follows its load. So each timed pass follows one of its own kind, unless it is very long, and the runs
     take turns.
@@ -100,13 +112,21 @@ def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> d
     names, spent = list(runs), 0.0
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(_MOST_ROUNDS):
-        if turn >= fewest_rounds and spent > _ROUNDS_MS:
+        enough = spent > _MOST_MS or (spent > _LEAST_MS and all(map(_is_steady, times.values())))
+        if turn >= fewest_rounds and enough:
             break
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             first = event_ms(runs[name])
             times[name].append(first if first > _SETTLED_MS else event_ms(runs[name]))
             spent += 2 * times[name][-1]
     return {name: statistics.median(own) for name, own in times.items()}
+
+
+def _is_steady(times: Sequence[float]) -> bool:
+    if len(times) < FEWEST_ROUNDS:
+        return False
+    low, median, high = statistics.quantiles(times)
+    return bool(high - low < _STEADY * median * len(times) ** 0.5)
 
 
 def peak_bytes(work: Work) -> int:
