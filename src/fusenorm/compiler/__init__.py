@@ -107,7 +107,7 @@ def _shared_compile(block: nn.Module, shared: dict[Any, Any], strict: bool, cuda
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:
     """Those of an autoencoder that `patch` knows are left to it, since it fuses across them."""
-    rewrites = {module: chosen_for(module) for module in model.modules()}
+    rewrites = {module: chosen_for(module) for module in model.modules() if not is_scripted(module)}
     wholes = [
         m for m, rewrite in rewrites.items() if rewrite in autoencoders.REWRITES and ".autoencoders." in rewrite.cls
     ]

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from ..runtime.device import capturing
 from ..runtime.overrides import overridden
-from ..runtime.private import switched_off, transformed
+from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
 from .check import Graph, Trial
 from .cuda_graphs import Replayed
@@ -110,7 +110,7 @@ class _Checked:
         eagerly = self._owner.eagerly
         if self._outcome.state == "equal" and overridden() != self._overridden:
             self._outcome.state = "unchecked"
-        if reason := switched_off() or transformed() or (self._outcome.state != "equal" and self._check(inputs)):
+        if reason := switched_off() or running_transform() or (self._outcome.state != "equal" and self._check(inputs)):
             results = eagerly(self._graph, reason, *inputs)  # bad input raises eager's own error here
             if self._outcome.state == "unchecked" and reason.startswith(_UNCHECKED):
                 self._owner.give_up(self._outcome, reason)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..patching.rewrite import run_stock
 from ..patching.slots import is_plain, watches_results
-from ..runtime.private import switched_off, transformed
+from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
 from . import dynamo
 from .backend import Backend, Outcome
@@ -36,14 +36,14 @@ class CompiledBlocks:
             self._limit += _GRAPHS_PER_LAYER
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason := switched_off() or transformed() or _obstacle(block, (*args, *kwargs.values())):
+        if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
             return run_stock(block, reason, *args, **kwargs)
         forward, calls = type(block).forward, self.backend.calls
         if (compiled := self._compiled.get(forward)) is None:
             self._codes.append((entry := _entry(forward, self.backend.name)).__code__)
-            compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
-        with dynamo.tracing_a_block(self._limit, self.backend.strict):
-            result = compiled(block, *args, **kwargs)
+            compiled = torch.compile(entry, backend=self.backend)
+            compiled = self._compiled[forward] = dynamo.block_caller(compiled, self._limit, self.backend.strict)
+        result = compiled(block, *args, **kwargs)
         if self.backend.calls == calls:
             self._ran_no_graph()
         return result

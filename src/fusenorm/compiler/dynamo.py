@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -39,6 +38,7 @@ _RESPELLED = {"addcdiv", "addcdiv_", "addcmul_"}  # with `value=`, Dynamo writes
 _FOR_BLOCKS = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "trace_numpy": False}
 _retraced = weakref.WeakSet[Any]()  # the compiles that take eager's branches
 _thread = threading.local()
+_closure_patcher = config._make_closure_patcher
 _dynamos_answers: Any = torch_variables.tracing_state_functions
 
 
@@ -131,15 +131,23 @@ def recompile_limit() -> int:
     return int(config.recompile_limit)
 
 
-@contextlib.contextmanager
-def tracing_a_block(limit: int, strict: bool) -> Iterator[None]:
-    """Dynamo's settings for one call of a block. By default it would miss a hook that is added after the compile."""
-    outer, _thread.in_block = getattr(_thread, "in_block", False), True
-    try:
-        with config.patch(_FOR_BLOCKS | {"suppress_errors": not strict, "recompile_limit": limit}):
-            yield
-    finally:
-        _thread.in_block = outer
+def block_caller(function: Callable[..., Any], limit: int, strict: bool) -> Callable[..., Any]:
+    """Calls a compiled block under its own settings. By default Dynamo would miss a hook that is added later.
+
+    `config.patch` would cost a fifth of the host's time for a block.
+    """
+    change = _closure_patcher(**_FOR_BLOCKS, suppress_errors=not strict, recompile_limit=limit)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outer, _thread.in_block = getattr(_thread, "in_block", False), True
+        revert = change()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            revert()
+            _thread.in_block = outer
+
+    return call
 
 
 def example(node: Node) -> Any:

@@ -90,5 +90,7 @@ def capturing(device: torch.device) -> bool:
     """Whether the device's current stream is recording a CUDA graph."""
     if device.type != "cuda":
         return False
+    if torch.cuda.current_device() == device.index:  # entering the device costs several times as much as the question
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

@@ -50,6 +50,7 @@ _has_no_data = _find("torch:Tensor._is_zerotensor") or (
     lambda t: type(t) is torch.Tensor and not t.untyped_storage().data_ptr()
 )
 _TRANSFORMED = "a torch.func transform or forward-mode differentiation is active"
+_TRACED = "torch.jit.trace or an ONNX export is active"
 _MODES = _dispatch_modes, _dispatch_mode_at, _any_function_mode, _function_modes, _function_mode_at
 if not (all(_MODES) and _transforms and hasattr(forward_ad, "_current_level")):
     _dispatch_modes = _any_function_mode = _function_modes = lambda: 0
@@ -121,11 +122,15 @@ def needs_plain_operations() -> str | None:
 @constant
 def transformed() -> str | None:
     """Names an active tracer or transform that knows only PyTorch's operators. Dynamo guards on transforms itself."""
-    if _jit_tracing() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()):
-        return "torch.jit.trace or an ONNX export is active"
-    if _transforms() or forward_ad._current_level >= 0:
-        return _TRANSFORMED
-    return None
+    exported = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    return _TRACED if exported else running_transform()
+
+
+def running_transform() -> str | None:
+    """`transformed`, at a fraction of its cost, for a caller that neither Dynamo nor `torch.export` is tracing."""
+    if _jit_tracing():
+        return _TRACED
+    return _TRANSFORMED if _transforms() or forward_ad._current_level >= 0 else None
 
 
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks") or (lambda ignore_tracing: None)
