@@ -29,19 +29,28 @@ _TRIAL_TOKENS = 128
 _fills: dict[tuple[Any, ...], float | None] = {}
 
 
-def among(self: Any, kept: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """[B, 1, L, L] for this attention module, from booleans of [B, L]."""
-    rows, columns = kept[:, :, None], kept[:, None]
+def among(self: Any, last: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """[B, 1, L, L] for this attention module. `last` is [B, T], and says which of the last T tokens are kept."""
+    first = q.shape[1] - last.shape[1]
+    kept = F.pad(last, (first, 0), value=True).bool()
     try:
         direct = are_plain(q, k, v, kept) and not autocasts(q.device.type) and _calls_pytorch(self)
-        fill = _fill_for(q, k, v, columns) if direct else None
+        fill = _fill_for(q, k, v, kept[:, None]) if direct else None
     except (AttributeError, KeyError, RuntimeError):  # the attention itself reports operands that do not fit
         fill = None
-    return (rows & columns if fill is None else _additive(rows, columns, fill, q))[:, None]
+    return (_boolean(kept) if fill is None else _additive(kept, max(first, 0), fill, q))[:, None]
 
 
-def _additive(rows: Tensor, columns: Tensor, fill: float, q: Tensor) -> Tensor:
-    return torch.where(rows, q.new_full(columns.shape, fill).masked_fill_(columns, 0), fill)
+def _boolean(kept: Tensor) -> Tensor:
+    return kept[:, :, None] & kept[:, None]
+
+
+def _additive(kept: Tensor, first: int, fill: float, q: Tensor) -> Tensor:
+    """The `first` tokens are all kept. So most of the mask is zeros, which are quicker to write than a broadcast."""
+    mask, row = q.new_zeros((*kept.shape, kept.shape[1])), q.new_full(kept.shape, fill).masked_fill_(kept, 0)[:, None]
+    mask[:, :first, first:] = row[..., first:]
+    mask[:, first:].copy_(row).masked_fill_(~kept[:, first:, None], fill)
+    return mask
 
 
 def _calls_pytorch(self: Any) -> bool:
@@ -69,8 +78,7 @@ def _tried(kernel: int, like: Tensor) -> float | None:
     """The fill with which a small call gives the bits that it gives with a boolean mask."""
     x = torch.arange(_TRIAL_TOKENS * like.shape[3], device=like.device).sin().to(like.dtype)
     x, kept = x.view(1, 1, _TRIAL_TOKENS, -1), torch.arange(_TRIAL_TOKENS, device=like.device)[None] > 2
-    rows, columns = kept[:, :, None], kept[:, None]
-    masks = [mask[:, None] for mask in (rows & columns, *(_additive(rows, columns, fill, x) for fill in _FILLS))]
+    masks = [mask[:, None] for mask in (_boolean(kept), *(_additive(kept, 0, fill, x) for fill in _FILLS))]
     if any(torch._fused_sdp_choice(x, x, x, mask) != kernel for mask in masks):
         return None
     want, *results = (F.scaled_dot_product_attention(x, x, x, mask) for mask in masks)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..activations import activated
@@ -127,8 +126,7 @@ def attention_15(
     if text is None or mask is None or mask.ndim != 2 or len(mask) != len(x) or self.add_q_proj is None:
         return run_stock(self, "it has no text with a mask", x, text, mask, image_rotary_emb=image_rotary_emb)
     q, k, v = _heads(self, x, text, image_rotary_emb)
-    kept = F.pad(mask, (q.shape[1] - mask.shape[1], 0), value=True).bool()
-    y = attend(self, q, k, v, among(self, kept, q, k, v), **DEFAULTS)
+    y = attend(self, q, k, v, among(self, mask, q, k, v), **DEFAULTS)
     del q, k, v
     return _outputs(self, y, x.shape[1])
 
