@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from ..recognition.modules import is_scripted
 from ..runtime.installation import warn_if_gpu_unused
 from . import slots
 from .attachment import Attachment, attached
@@ -53,7 +54,7 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
         return not reason
 
     for name, module in named:
-        if (rewrite := chosen_for(module)) is not None and rewrite.recognises(module):
+        if not is_scripted(module) and (rewrite := chosen_for(module)) is not None and rewrite.recognises(module):
             rewrites[module] = rewrite
             if accepts(name, rewrite.obstacle(module), None if slots.is_reachable(module) else "forward"):
                 modules[name] = module

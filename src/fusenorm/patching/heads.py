@@ -45,7 +45,10 @@ def diffusers_rope(tables: Sequence[Tensor] | None, x: Tensor) -> Rope | None:
 
 def complex_rope(z: Tensor | None) -> Rope | None:
     """The rotation by complex numbers of [L, P] or [B, L, P]."""
-    return None if z is None else Rope(z.real.unsqueeze(-2), z.imag.unsqueeze(-2), arithmetic="complex")
+    if z is None:
+        return None
+    cos, sin = torch.view_as_real(z.resolve_conj()).unsqueeze(-3).unbind(-1)
+    return Rope(cos, sin, arithmetic="complex")
 
 
 def rotated(y: Normed, rope: Rope | None, heads: int = -1, out: Tensor | None = None) -> Tensor:

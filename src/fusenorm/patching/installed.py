@@ -18,7 +18,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..recognition.modules import is_scripted
 from ..runtime.trace import Call, Tally, listeners, record_fallback
 from . import slots
 from .attachment import Attachment, attached
@@ -31,8 +30,8 @@ FORMAT = 1
 
 
 def chosen_for(module: nn.Module) -> Rewrite | None:
-    """The module's rewrite: the registry's, or else the one that is matched by bytecode."""
-    return None if is_scripted(module) else rewrite_of(module) or gated_mlp.rewrite_of(module)
+    """The module's rewrite: the registry's, or else the one that is matched by bytecode. It must not be scripted."""
+    return rewrite_of(module) or gated_mlp.rewrite_of(module)
 
 
 class Site(slots.Patch):

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_variadic
 
 from ..norm import ModuleRMSNorm, Norm, RoundedNorm, as_run, norm_of_module, width_of
 from ..recognition.attributes import Reads, setting, tensor_names, tensors_of
@@ -18,7 +20,7 @@ from ..runtime.cache import MOST_ENTRIES, remember
 from ..runtime.device import DTYPES
 from ..runtime.dynamo import autocasts, constant
 from ..runtime.trace import record_fallback
-from .slots import is_plain, members
+from .slots import is_plain, members, parameters
 
 
 class _Recipe(NamedTuple):
@@ -31,6 +33,9 @@ class _Recipe(NamedTuple):
 _WIDE_RMS = Norm("rms", upcast=True)  # autocast cannot change it, so only a mode or an override stands in its way
 _PYTORCHS = (nn.RMSNorm, nn.LayerNorm)
 _DEVICES = ("cpu", "cuda")
+_LAYER_NORM = nn.LayerNorm.forward
+_HOMES = [getattr(function, "__globals__", {}).get("__name__") for function in (_LAYER_NORM, F.layer_norm)]
+_FUNCTIONAL = F.layer_norm if [nn.LayerNorm.__module__, F.__name__] == _HOMES else None  # None: one was replaced
 _recipes: dict[tuple[Any, ...], list[_Recipe]] = {}
 
 
@@ -115,6 +120,15 @@ def _is_autocast(x: Tensor) -> bool:
     if x.is_cuda or x.is_cpu:
         return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
     return autocasts(x.device.type)
+
+
+def own_forward(module: Any, x: Tensor) -> Any:
+    """What the module's class computes. `nn.LayerNorm` goes straight to its operator, to make up for the patch."""
+    if type(module) is nn.LayerNorm and nn.LayerNorm.forward is _LAYER_NORM and F.layer_norm is _FUNCTIONAL:
+        own = parameters(module)
+        if "weight" in own and "bias" in own and not has_torch_function_variadic(x, own["weight"], own["bias"]):
+            return torch.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
+    return type(module).forward(module, x)
 
 
 def bypass(module: nn.Module | None, x: Tensor, dtype: torch.dtype | None = None) -> Norm | None:

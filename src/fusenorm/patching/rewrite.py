@@ -48,6 +48,7 @@ class Rewrite:
     ignored: tuple[str, ...] = ()
     home: str | None = field(default=None, kw_only=True)
     _parameters: frozenset[str] = field(init=False)
+    _methods: tuple[str, str] = field(init=False)  # the full names of `forward` and of the processor's `__call__`
     _helpers: tuple[tuple[str, str | None, str], ...] = field(init=False)  # `also`, as (name, module, attribute)
     leaf: bool = field(default=False, kw_only=True)
     when: str = field(default="", kw_only=True)
@@ -58,6 +59,7 @@ class Rewrite:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_parameters", frozenset(list(inspect.signature(self.forward).parameters)[1:]))
+        object.__setattr__(self, "_methods", (f"{self.cls}.forward", f"{self.processor}.__call__"))
         parts = [(name, *name.rsplit(".", 1)) for name in self.also]
         moved = {self.cls: None} | ({(self.processor or self.cls).rpartition(".")[0]: self.home} if self.home else {})
         helpers = [(name, moved.get(owner, owner), attribute) for name, owner, attribute in parts]
@@ -65,7 +67,7 @@ class Rewrite:
 
     @property
     def functions(self) -> tuple[str, ...]:
-        return (f"{self.cls}.forward", *self.also, *([f"{self.processor}.__call__"] if self.processor else ()))
+        return (self._methods[0], *self.also, *(self._methods[1:] if self.processor else ()))
 
     def recognises(self, module: nn.Module) -> bool:
         return True
@@ -75,14 +77,15 @@ class Rewrite:
 
     def obstacle(self, module: nn.Module) -> str | None:
         """Why it cannot replace this module's `forward` now, or None if it can."""
-        if not knows_method(type(module), "forward", f"{self.cls}.forward"):
+        method, helper = (knows_method, _knows_function) if is_dynamo_compiling() else (_knows_method, _knows)
+        if not method(type(module), "forward", self._methods[0]):
             return f"the source of {_name(type(module))}.forward is not one that this fusenorm knows"
-        if self.processor and not knows_method(cls := type(module.processor), "__call__", f"{self.processor}.__call__"):
+        if self.processor and not method(cls := type(module.processor), "__call__", self._methods[1]):
             return f"the source of its processor, {_name(cls)}, is not one that this fusenorm knows"
         for name, owner, attribute in self._helpers:
             function = getattr(module if owner is None else sys.modules.get(owner), attribute, None)
             function = function.__func__ if isinstance(function, MethodType) else function
-            if not (isinstance(function, FunctionType) and _knows_function(function, name)):
+            if not (isinstance(function, FunctionType) and helper(function, name)):
                 return f"the source of {attribute} is not one that this fusenorm knows"
         return None
 
@@ -144,9 +147,8 @@ def _knows(function: Any, name: str) -> bool:
     return verdict[1]
 
 
-_knows_function = constant(_knows)
-
-
-@constant
-def knows_method(cls: type, attribute: str, name: str) -> bool:
+def _knows_method(cls: type, attribute: str, name: str) -> bool:
     return _knows(getattr(cls, attribute), name)
+
+
+_knows_function, knows_method = constant(_knows), constant(_knows_method)

@@ -86,11 +86,11 @@ def is_plain(module: nn.Module) -> bool:
             or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks
             or module._compiled_call_impl is not None
         )  # fmt: skip
-        watched = watched or (_traced_has_own_call if is_dynamo_compiling() else _has_own_call)(type(module))
+        if watched or (_traced_has_own_call if is_dynamo_compiling() else _has_own_call)(type(module)):
+            return False
     except AttributeError:
         return False
-    forward = module.forward
-    return not watched and (is_patched(module, forward) or is_original(module, forward))
+    return is_original(module, forward := module.forward) or is_patched(module, forward)
 
 
 def watches_results(module: nn.Module) -> bool:

@@ -28,7 +28,7 @@ from ..slots import convolves_as_pytorch, is_plain, members
 from .autoencoders import call_obstacle
 
 # Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is
-# slowest on a small batch, so a larger one counts as no more than eight items.
+# slowest on a small batch, so a larger one counts as fewer items: see `_is_small`.
 LEAST_ELEMENTS = 2**21
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 _PARTS = {
@@ -141,7 +141,11 @@ def _plan(time_embedding_norm: str, layers: tuple[Any, ...], tensors: list[Any])
 
 
 def _is_small(self: Any, x: Tensor) -> bool:
-    return x.ndim == 4 and not x.is_nested and x.numel() < LEAST_ELEMENTS * min(x.shape[0], 8)
+    """A batch counts as eight items at most, or as 32 from 256 on, where PyTorch is quick on its many short groups."""
+    if x.ndim != 4 or x.is_nested:
+        return False
+    batch = x.shape[0]
+    return x.numel() < LEAST_ELEMENTS * (min(batch, 8) if batch < 256 else 32)
 
 
 def _unfit(self: Any) -> str | None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...recognition.modules import is_pytorchs
 from ...runtime.trace import record_fallback
 from ..heads import ADAPTER_KEYWORDS, SHARED_ATTENTION
+from ..norms import own_forward
 from ..rewrite import SMALL, OptionalRewrite, run_stock
 from ..slots import is_plain, members
 from ..streams import add_and_normalise, normed
@@ -52,10 +53,7 @@ def _add_and_normalise(branch: Tensor, h: Tensor, norm: Any, large: bool) -> tup
 
 def _pytorchs_norm(h: Tensor, norm: Any) -> Any:
     """Without the call of the module, whose own rewrite would only decline."""
-    if is_pytorchs(norm, nn.LayerNorm) and is_plain(norm):
-        weight, bias = members(norm, ("weight", "bias"))
-        return F.layer_norm(h, norm.normalized_shape, weight, bias, norm.eps)
-    return norm(h)
+    return own_forward(norm, h) if type(norm) is nn.LayerNorm and is_plain(norm) else norm(h)
 
 
 def _other_block(self: Any) -> str | None:
@@ -85,12 +83,13 @@ def attention(
         mask = self.prepare_attention_mask(mask, length, batch)
         mask = mask.view(batch, heads, -1, mask.shape[-1])
 
-    q, k, v = self.to_q(x), self.to_k(context), self.to_v(context)
+    to_q, to_k, to_v, to_out = members(self, _PROJECTIONS)
+    q, k, v = to_q(x), to_k(context), to_v(context)
     size = k.shape[-1] // heads
     q, k, v = [t.view(batch, -1, heads, size).transpose(1, 2) for t in (q, k, v)]
     y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=0.0, is_causal=False)
     y = y.transpose(1, 2).reshape(batch, -1, heads * size)
-    linear, dropout, *_ = self.to_out
+    linear, dropout, *_ = to_out
     y = linear(y if y.dtype == q.dtype else y.to(q.dtype))
     if self.rescale_output_factor == 1 and _is_idle(dropout) and is_plain(linear) and y.is_contiguous():
         return y  # dividing by 1 would only copy it, and no hook has kept it
@@ -109,6 +108,7 @@ def _is_idle(dropout: Any) -> bool:
     return is_pytorchs(dropout, nn.Dropout) and (not dropout.training or dropout.p == 0) and is_plain(dropout)
 
 
+_PROJECTIONS = ("to_q", "to_k", "to_v", "to_out")
 _NOT_TOKENS = "its input is not [B, L, D]"
 
 REWRITES = (

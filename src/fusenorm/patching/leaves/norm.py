@@ -6,7 +6,6 @@ import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...dispatch.operands import needs_gradient
@@ -14,16 +13,15 @@ from ...norm import Norm, result_dtype, saves_a_copy, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
 from ...runtime.cache import remember
-from ..norms import norm_for, recognised
+from ..norms import norm_for, own_forward, recognised
 from ..rewrite import SMALL, Rewrite, run_stock
-from ..slots import members, parameters
+from ..slots import members
 
 # Below this, PyTorch's single kernel loses less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**23
 _TELLING_NAMES = {"rsqrt", "pow", "mean", "layer_norm", "rms_norm"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LAYER_NORM, _RMS_NORM = nn.LayerNorm.forward, nn.RMSNorm.forward
-_IS_PYTORCHS = getattr(_LAYER_NORM, "__globals__", {}).get("__name__") == nn.LayerNorm.__module__
 
 # Each other `forward` that has been seen to run just one kernel, with the dtype of its input.
 _one_kernel: dict[tuple[Any, torch.dtype], None] = {}
@@ -102,17 +100,9 @@ def _is_small(module: nn.Module, x: Tensor) -> bool:
     return (forward, x.dtype) in _one_kernel
 
 
-def _small_forward(module: Any, x: Tensor) -> Any:
-    """Most of what `nn.LayerNorm.forward` costs in Python is looking up its parameters. This saves the patch's cost."""
-    forward, own = type(module).forward, parameters(module)
-    if forward is _LAYER_NORM and _IS_PYTORCHS and type(module) is nn.LayerNorm and "weight" in own and "bias" in own:
-        return F.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
-    return forward(module, x)
-
-
 def _is_one_kernel(norm: Norm, dtype: torch.dtype) -> bool:
     casts = (norm.upcast and dtype != torch.float32) or (norm.weight is not None and norm.weight.dtype != dtype)
     return norm.kind != "rms_unfused" and not norm.unit_offset and not casts
 
 
-REWRITE = _Norm("", _normalise, leaf=True, is_small=_is_small, small_forward=_small_forward)
+REWRITE = _Norm("", _normalise, leaf=True, is_small=_is_small, small_forward=own_forward)
