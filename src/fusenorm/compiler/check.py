@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..eager.equality import as_numbers, same_bits
+from ..runtime.generators import random_states, rewinding
 from ..runtime.trace import listeners
 from .unused import Reach, reach_of
 
@@ -62,7 +63,7 @@ class Trial:
             outputs = list(graph(*inputs))
             found = {Place("output", i): _detached(y) for i, y in enumerate(outputs)}
             found |= {Place("input", i): inputs[i].detach() for i in copied}
-            found |= {Place("generator", i): _random_state(device) for i, device in enumerate(self._devices)}
+            found |= {Place("generator", i): state for i, state in enumerate(random_states(self._devices).values())}
             self.reach = reach_of(outputs, leaves)
             if roots := [outputs[i] for i in self.reach]:
                 seeds = [torch.randn_like(y) for y in roots]
@@ -76,17 +77,16 @@ class Trial:
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
         """Checkpointing counts the tensors that a pass saves, so its hooks must not see these."""
-        states, token = [_random_state(device) for device in self._devices], listeners.set(())
+        token = listeners.set(())
         try:
             with (
+                rewinding(self._devices),
                 torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t),
                 torch.set_grad_enabled(torch.is_grad_enabled()),
             ):
                 yield
         finally:
             listeners.reset(token)
-            for device, state in zip(self._devices, states, strict=True):
-                _set_random_state(device, state)
 
     def _stand_ins(self) -> tuple[list[Any], dict[int, Tensor], list[int]]:
         """The inputs, the autograd leaves behind them, and which of them are copies. Aliases stay aliases."""
@@ -110,17 +110,6 @@ class Trial:
                     new = new.clone() if i in self._written else new.view_as(new)
             inputs[i] = new
         return inputs, leaves, copied
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _on_storage(t: Tensor, storage: torch.UntypedStorage, bases: dict[int, Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.generators import all_devices, random_states, set_random_states
 from ..runtime.private import version_of
 from .objects import reachable
 
@@ -127,14 +128,11 @@ def _layout(t: Tensor) -> tuple[Any, ...]:
 
 
 def _generator_states(objects: list[Any]) -> Iterator[Callable[[], object]]:
-    """For each generator, a function that sets it back: the global ones, and those among the objects."""
-    for each in [torch.default_generator, *objects]:
+    """Functions that set the generators back: the global ones, and those among the objects."""
+    yield partial(set_random_states, random_states(all_devices()))
+    for each in objects:
         if isinstance(each, torch.Generator):
             yield partial(each.set_state, each.get_state())
-    if torch.accelerator.is_available():
-        devices: Any = torch.get_device_module()
-        for index in range(devices.device_count()):
-            yield partial(devices.set_rng_state, devices.get_rng_state(index), index)
     yield partial(random.setstate, random.getstate())
     with contextlib.suppress(ImportError):
         import numpy
