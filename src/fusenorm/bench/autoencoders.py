@@ -58,6 +58,10 @@ def _minimax_h3(c: Any) -> Geometry:
     return Geometry(c.latent_channels, c.in_channels, spatial, temporal, two_clips, c.clip_length)
 
 
+def _minimax_h3_image(c: Any) -> Geometry:
+    return Geometry(c.latent_channels, c.in_channels, math.prod(c.spatial_downsample_factors))
+
+
 GEOMETRIES: dict[str, Callable[[Any], Geometry]] = {
     "AutoencoderKL": _kl,
     "AutoencoderKLFlux2": _kl,
@@ -69,6 +73,7 @@ GEOMETRIES: dict[str, Callable[[Any], Geometry]] = {
     "AutoencoderKLLTXVideo": _ltx,
     "AutoencoderKLLTX2Video": _ltx,
     "AutoencoderKLMiniMaxH3": _minimax_h3,
+    "AutoencoderKLMiniMaxH3Image": _minimax_h3_image,
 }
 
 

@@ -20,7 +20,6 @@ from .autoencoders import GEOMETRIES
 from .case import tensors_in
 from .example import Example
 from .inputs import Sizes
-from .relatives import MORE_GEOMETRIES, Relative
 
 Run = Callable[[], Sequence[Tensor]]
 _PROMPT = "A lighthouse on a cliff at dawn, with waves breaking below"
@@ -56,7 +55,7 @@ def load(
     cls = getattr(library, name) if package == "diffusers" else getattr(library, name, library.AutoModel)
     model = cls.from_pretrained(checkpoint, subfolder=subfolder, torch_dtype=dtype).to(device).eval()
     if package == "diffusers":
-        examples = _diffusers_passes(Relative(name, f"diffusers.{name}", dict(model.config)))
+        examples = _diffusers_passes(Example(name, f"diffusers.{name}", dict(model.config)))
     else:
         new_tokens = steps if model.can_generate() and model.main_input_name == "input_ids" else 0
         examples = [
@@ -73,7 +72,7 @@ def load(
 
 def _diffusers_passes(example: Example) -> list[Example]:
     """An autoencoder decodes and encodes. A UNet runs at the size that it was trained for."""
-    if example.name in GEOMETRIES | MORE_GEOMETRIES:
+    if example.name in GEOMETRIES:
         frames = example.geometry.short_clip
         sizes = Sizes(grid=(1, 64, 64) if frames == 1 else (frames, 32, 32))
         return [replace(example, sizes=sizes, method="decode"), replace(example, sizes=sizes, method="encode")]
