@@ -71,13 +71,13 @@ def randomised(module):
     return module
 
 
-def model(family, weights=torch.bfloat16, fp8_products=False, scaled=False):
+def model(family, weights=torch.bfloat16, fp8_products=False, scaled=False, offload="cpu"):
     config = getattr(comfy.supported_models, family.kind)(family.config)
     config.set_inference_dtype(weights, torch.bfloat16 if weights.itemsize == 1 or scaled else None)
     config.optimizations["fp8"], config.scaled_fp8 = fp8_products, torch.float8_e4m3fn if scaled else None
     base = config.get_model({}, device=management.get_torch_device()).eval()
     randomised(base.diffusion_model)
-    return ModelPatcher(base.cpu(), management.get_torch_device(), torch.device("cpu"))
+    return ModelPatcher(base.to(offload), management.get_torch_device(), torch.device(offload))
 
 
 def with_lora(patcher, rank):
