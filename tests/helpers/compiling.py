@@ -14,7 +14,7 @@ import written_orders as written
 from support import GPU, assert_same_bits
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -117,6 +117,8 @@ def _laid_out(t, fake):
 
 def _without_inductor(graph, inputs):
     def rewritten(module, examples):
+        if (context := TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []  # as `inductor.compiled` does, for `retain_graph=True`
         view_to_reshape(module)
         with detect_fake_mode(examples) or contextlib.nullcontext():
             passes.rewrite(module.graph)

@@ -141,7 +141,12 @@ class _Checked:
         except Exception as error:
             return f"{_UNCHECKED}: {_first_line(error)}"
         try:
-            verdict = trial.compare(self._compiled, graph, want)
+            run = self._compiled
+            if dynamo.has_backward(graph):
+                from .second_derivative import TwiceDifferentiable
+
+                self._run = run = TwiceDifferentiable(outcome.name, graph, run, inputs, trial.effects(want))
+            verdict = trial.compare(run, graph, want)
         except Exception as error:
             self._owner.give_up(outcome, f"its compiled code failed: {_first_line(error)}", error)
             return outcome.reason

@@ -34,6 +34,13 @@ class Verdict(NamedTuple):
     unrepeatable: list[Place]  # eager gives other bits from run to run, and the compiled graph is as close as it is
 
 
+class Effects(NamedTuple):
+    """What a graph does besides giving its outputs."""
+
+    written: list[int]  # the positions of the inputs that it writes to
+    drawn_on: list[torch.device]  # where it draws random numbers
+
+
 class Trial:
     """Runs graphs on one set of inputs.
 
@@ -56,6 +63,13 @@ class Trial:
             noise = {place: max(most, _distance(again.get(place), want.get(place))) for place, most in noise.items()}
         near = [p for p in differing if noise[p] and _distance(got.get(p), want.get(p)) <= _NOISE * noise[p]]
         return Verdict([place for place in differing if place not in near], near)
+
+    def effects(self, found: dict[Place, Any]) -> Effects:
+        """`found` is a graph's `outcome`."""
+        after = {place.number: t for place, t in found.items() if place.kind == "input"}
+        written = [i for i, t in after.items() if i in self._written or not _same(t, self._inputs[i].detach())]
+        states = enumerate(random_states(self._devices).items())
+        return Effects(written, [device for i, (device, now) in states if not _same(found[Place("generator", i)], now)])
 
     def outcome(self, graph: Graph) -> dict[Place, Any]:
         with self._unobserved():

@@ -194,6 +194,21 @@ def _storage_of(t: Tensor) -> Any:
     return t.untyped_storage() if t.layout == torch.strided else id(t)
 
 
+def has_backward(graph: GraphModule) -> bool:
+    """Whether autograd records how it computes a result, or what it writes to an input."""
+    inputs = inputs_of(graph)
+    ends = [node for node in graph.graph.output_node().all_input_nodes if node not in inputs]
+    ends += [inputs[i] for i in written_inputs(graph) if torch.is_grad_enabled()]
+    return any(isinstance(t := example(node), Tensor) and not t.is_leaf for node in ends)
+
+
+def has_autograd_function(graph: GraphModule) -> bool:
+    """Whether Dynamo has traced a `torch.autograd.Function`. Even run eagerly, its second derivative is then wrong."""
+    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
+    traced = torch.ops.higher_order.autograd_function_apply
+    return any(node.target is traced for part in parts for node in part.graph.nodes)
+
+
 def devices_of(graph: GraphModule) -> set[torch.device]:
     return {t.device for node in graph.graph.nodes if isinstance(t := example(node), Tensor)}
 

@@ -84,6 +84,22 @@ def autograd_settings() -> contextlib.AbstractContextManager[Any]:
     return autograd_config.patch(backward_pass_autocast="off", donated_buffer=False)  # type: ignore[no-any-return]
 
 
+def backward_retains_graph() -> bool:
+    """Whether the backward that is running has `retain_graph=True`. Where that cannot be told, it may have."""
+    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+
+
+def base_of(t: Tensor) -> Tensor:
+    """The tensor that t is a view of, or else t."""
+    return t if t._base is None else t._base
+
+
+def copied_from(node: Any) -> tuple[Any, int] | None:
+    """If this is autograd's node for a `copy_`: the node that gave the source, and the number of that result."""
+    is_copy = node is not None and node.name().endswith(("::CopyBackwards", "::CopySlices"))
+    return node.next_functions[1] if is_copy and len(node.next_functions) > 1 else None
+
+
 def _without_donation(*args: Any, **kwargs: Any) -> Any:
     """A backward that may overwrite what the forward saved refuses `retain_graph=True`."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
