@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -199,6 +200,16 @@ def test_a_graph_that_cannot_run_again_has_a_first_derivative_and_names_the_cure
     assert paths == {"kernel"}
     with pytest.raises(RuntimeError, match=f"fusenorm: {block.__name__} has no second derivative, since .*{cure}"):
         torch.autograd.grad(got.square().sum(), model.layers[1].linear.bias)
+
+
+def test_such_a_function_is_refused_in_a_graph_that_runs_eagerly():
+    x, failing = rand(4, dtype=FP32).requires_grad_(), mock.patch.object(inductor, "compiled", None)
+    with failing, pytest.warns(UserWarning, match="runs eagerly"), fusenorm.trace() as calls:
+        y = torch.compile(lambda x: Cube.apply(x).sum(), backend=backend)(x)
+    assert [call.path for call in calls] == ["torch"]
+    assert_same_bits(torch.autograd.grad(y, x, retain_graph=True)[0], 3 * x.detach() ** 2)
+    with pytest.raises(RuntimeError, match=r"cannot take create_graph=True.*compiler\.disable"):
+        torch.autograd.grad(y, x, create_graph=True)
 
 
 def test_the_cure_for_a_function_works():

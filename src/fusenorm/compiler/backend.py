@@ -17,12 +17,13 @@ from ..runtime.device import capturing
 from ..runtime.overrides import overridden
 from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
-from .check import Graph, Trial
+from .check import TRACED_FUNCTION, Graph, Trial
 from .cuda_graphs import Replayed
 from .unused import Reach, drop_unreached
 
 _COMPILED = Call("graph", "kernel")
 _UNCHECKED = "it could not be checked"
+_HAS_FUNCTION = "fusenorm_has_autograd_function"  # a key of a graph's `meta`
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Backend:
             from . import dynamo, inductor  # they import Inductor, which takes seconds
 
             retracing, written = dynamo.RETRACING, dynamo.written_inputs(graph)
+            graph.meta[_HAS_FUNCTION] = dynamo.has_autograd_function(graph)
             if where := dynamo.follow_eager():
                 outcome.reason = (
                     f"with fullgraph=True, {where} takes its branch for compilers, which may not be eager's"
@@ -73,7 +75,16 @@ class Backend:
     def eagerly(self, graph: GraphModule, reason: str, /, *inputs: Any) -> Sequence[Any]:
         self.calls += 1
         record(Call("graph", "torch", reason))
-        return graph(*inputs)  # type: ignore[no-any-return]
+        results: Sequence[Any] = graph(*inputs)
+        if graph.meta.get(_HAS_FUNCTION):
+            for y in results:
+                if isinstance(y, Tensor) and y.grad_fn is not None:
+                    y.register_hook(self._first_derivative_only)
+        return results
+
+    def _first_derivative_only(self, gradient: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"fusenorm: {self.name} cannot take create_graph=True, since {TRACED_FUNCTION}")
 
     def release(self) -> None:
         """Free the compiled code and its CUDA graphs, once nothing can call it. Dynamo's caches would keep them."""

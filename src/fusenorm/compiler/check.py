@@ -19,6 +19,10 @@ from ..runtime.trace import listeners
 from .unused import Reach, reach_of
 
 Graph = Callable[..., Sequence[Any]]
+TRACED_FUNCTION = (
+    "Dynamo traces the backward of a torch.autograd.Function for first derivatives only. "
+    "Put @torch.compiler.disable on the code that calls its `apply`"
+)
 _SMALL = 2**20  # bytes. Some operators, such as batch norm, write to small buffers without saying so
 _REPEATS = 3  # further eager runs, to tell whether eager repeats itself
 _NOISE = 10  # times the distance between two eager runs, that a result may then be from eager's

@@ -25,7 +25,7 @@ from ..runtime.device import capturing
 from ..runtime.generators import random_states, rewinding, set_random_states
 from ..runtime.private import version_of
 from . import dynamo
-from .check import Effects, Graph
+from .check import TRACED_FUNCTION, Effects, Graph
 from .inductor import backward_retains_graph, base_of, copied_from
 from .settings import kernel_settings
 
@@ -246,10 +246,7 @@ _refuse: Callable[..., Gradients] = _Refuse.apply
 
 def _obstacle(graph: GraphModule, written: list[Tensor], copied: list[Tensor]) -> str | None:
     if dynamo.has_autograd_function(graph):
-        return (
-            "Dynamo traces the backward of a torch.autograd.Function for first derivatives only. "
-            "Put @torch.compiler.disable on the code that calls its `apply`"
-        )
+        return TRACED_FUNCTION
     if any(t.is_leaf and t.numel() * t.element_size() > _MOST_COPIED for t in copied):
         return f"a buffer that it writes to, or an input from inference mode, is too large to copy. {_USE_PATCH}"
     if len({t.untyped_storage() if t.layout == torch.strided else id(t) for t in written}) < len(written):
