@@ -48,14 +48,14 @@ SIZES = {
     ),
     "flux": Size(  # this and the next two are 1024 x 1024
         dict(
-            hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=3, depth_single_blocks=6, axes_dim=[16, 56, 56],
+            hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=5, depth_single_blocks=9, axes_dim=[16, 56, 56],
             vec_in_dim=768, context_in_dim=4096,
         ),
         (1, 16, 128, 128), dict(tokens=512, text=4096, pooled=768),
     ),
     "qwen": Size(
         dict(
-            num_layers=4, attention_head_dim=128, num_attention_heads=24, joint_attention_dim=3584,
+            num_layers=12, attention_head_dim=128, num_attention_heads=24, joint_attention_dim=3584,
             axes_dims_rope=(16, 56, 56),
         ),
         (1, 16, 1, 128, 128), dict(tokens=128, text=3584),

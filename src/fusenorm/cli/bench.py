@@ -38,7 +38,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-compile", action="store_true", help="time no model with torch.compile")
     first = parser.add_mutually_exclusive_group()
     first.add_argument(
-        "--first-call", metavar="TEXT", default="", help="time the first call only of models whose name contains TEXT"
+        "--first-call",
+        metavar="TEXT",
+        action="append",
+        help="time the first call only of models whose name contains TEXT; can be repeated",
     )
     first.add_argument("--no-first-call", action="store_true", help="time no model's first call")
 
@@ -79,9 +82,9 @@ def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites:
     if args.no_compile:
         for cases in chosen.values():
             cases[:] = [replace(case, compiled=False) if isinstance(case, Example) else case for case in cases]
-    first_calls = [] if args.no_first_call else matching(chosen.get("models", []), [args.first_call])
-    if args.first_call and not first_calls:
-        parser.error(f"--first-call: no model that is run contains {args.first_call!r}")
+    first_calls = [] if args.no_first_call else matching(chosen.get("models", []), args.first_call or [""])
+    if absent := [text for text in args.first_call or () if text and not matching(first_calls, [text])]:
+        parser.error(f"--first-call: no model that is run contains {absent[0]!r}")
     common.check_installed(parser, packages_for(chosen))
     files = {} if args.json in (None, "-") else dict.fromkeys(suites, args.json)
     if len(files) > 1:
