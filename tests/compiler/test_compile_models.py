@@ -195,7 +195,8 @@ def test_decoding_with_a_static_cache(cuda_graphs):
     example = WithStaticCache(llama.name, llama.cls, llama.config, llama.sizes, new_tokens=4)
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
     want, report = example.run(model, inputs), fusenorm.compile(model, cuda_graphs=cuda_graphs, strict=True)
-    for _ in range(2):
+    inputs = example.inputs(BF16, DEVICE)  # a new cache makes its tensors inside the first call of each layer
+    for _ in range(3 if GPU else 1):
         assert_same_results(example.run(model, inputs), want)
     assert {graph.state for graph in report.graphs} == {"equal"}
 

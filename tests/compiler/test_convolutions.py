@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from compiling import check_compiled
 from diffusers.models.resnet import ResnetBlock2D
-from support import BF16, DEVICE, GPU, rand
+from support import BF16, DEVICE, DTYPES, GPU, rand
 
 from fusenorm.patching.deferred import convolution
 
@@ -33,6 +33,16 @@ def test_where_no_spelling_has_eagers_bits_its_own_call_runs(monkeypatch):
 def test_grouped_convolutions_stay_atens(options):
     conv = torch.nn.Conv2d(C, C, **{"kernel_size": 3} | options, device=DEVICE, dtype=BF16).requires_grad_(False)
     assert check_compiled(lambda x: conv(x), rand(2, C, SIDE, SIDE)) == ["aten.convolution.default"]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_batch_norm_stays_the_kernel_that_eager_chooses(dtype, layout):
+    norm = torch.nn.BatchNorm2d(C, device=DEVICE).eval().requires_grad_(False)
+    for t in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        t.uniform_(0.5, 2)
+    x = rand(2, C, SIDE, SIDE, dtype=dtype).contiguous(memory_format=layout)
+    assert check_compiled(lambda x: norm(x).relu(), x)[0] == "aten.batch_norm.default"
 
 
 def l2(x, gamma):

@@ -107,7 +107,8 @@ class WithState(Block):
 
 
 def test_nothing_is_drawn_or_written_twice():
-    assert_same_penalty(*pair(WithState, lambda layer, x: layer(x) + layer(2 * x)))
+    with torch.backends.cudnn.flags(enabled=False):  # a block that trains cuDNN's batch norm runs eagerly
+        assert_same_penalty(*pair(WithState, lambda layer, x: layer(x) + layer(2 * x)))
 
 
 class Attending(Block):

@@ -23,6 +23,7 @@ import fusenorm
 from fusenorm.compiler import inductor, passes
 from fusenorm.compiler.backend import Backend, _Checked
 from fusenorm.compiler.nodes import eager_arguments, is_view
+from fusenorm.ops.chain.trial import proven_entries
 from fusenorm.patching.deferred import convolution
 from fusenorm.recognition.blocks import repeated_blocks
 from fusenorm.runtime.trace import Call
@@ -116,6 +117,9 @@ def _laid_out(t, fake):
 
 
 def _without_inductor(graph, inputs):
+    if GPU:
+        proven_entries(torch.device("cuda", torch.cuda.current_device()))  # now, while tensors are real
+
     def rewritten(module, examples):
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []  # as `inductor.compiled` does, for `retain_graph=True`

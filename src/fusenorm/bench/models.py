@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -25,7 +26,7 @@ from .zoo import DIFFUSION, LANGUAGE
 
 _ALSO_COMPILED = ("Z-Image,", "HunyuanVideo 1.5,")
 CASES = [
-    *HOST_BOUND,  # first, since every launch costs the host more once the profiler has run
+    *HOST_BOUND,
     *(replace(example, exact="exact") if example.name.startswith(_ALSO_COMPILED) else example for example in DIFFUSION),
     *ANY_MODEL,
     *LANGUAGE,
@@ -85,7 +86,8 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
 
     measured = each_of(names_for(example), first_passes)
     measured["ms"] = passes_ms(runs, fewest_rounds)
-    measured["glue_ms"] = {name: glue_ms(run, last=name == [*runs][-1]) for name, run in runs.items()}
+    measured["glue_ms"] = {name: glue_ms(run) for name, run in runs.items()}
+    unload_profiler()
     return {
         "case": example.name,
         "path": "+".join(sorted({call.path for call in calls})),
@@ -125,19 +127,29 @@ def release() -> None:
     gc.collect()
 
 
-def glue_ms(run: Work, last: bool = True) -> float:
-    """GPU time outside matrix products, convolutions and attention.
-
-    The profiler slows every later launch until it is unloaded. That must not meet its next start, so only the `last`
-    of several passes asks for it.
-    """
-    teardown = mock.patch.dict(os.environ, TEARDOWN_CUPTI=str(int(last)))
-    with teardown, profile(activities=[ProfilerActivity.CUDA]) as profiler:
+def glue_ms(run: Work) -> float:
+    """GPU time outside matrix products, convolutions and attention."""
+    with _profiling(unloads=False) as profiler:
         run()
         torch.cuda.synchronize()
     recorded: Any = profiler.profiler  # `key_averages` would take seconds over the launches of 64 decode steps
     kernels = [event for event in recorded.kineto_results.events() if event.device_type().name == "CUDA"]
     return float(sum(event.duration_ns() for event in kernels if is_glue(event.name()))) / 1e6
+
+
+def unload_profiler() -> None:
+    """Or it would slow every later launch. The session that unloads it loses its events, so it is one of its own."""
+    with _profiling(unloads=True):
+        torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def _profiling(unloads: bool) -> Iterator[profile]:
+    with (
+        mock.patch.dict(os.environ, TEARDOWN_CUPTI=str(int(unloads))),
+        profile(activities=[ProfilerActivity.CUDA]) as p,
+    ):
+        yield p
 
 
 @cache

@@ -48,7 +48,7 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
     }
     count, memory = _capacity(2 * sum(map(len, chosen.values())), device)
     with contextlib.ExitStack() as stack:
-        # Each suite is timed in a process of its own, since the profiler slows every later launch in a process.
+        # Each suite is timed in a process of its own, so that its figures do not depend on the others.
         timers = {suite: Worker(variables) for suite in chosen}
         pool = [Worker(variables | {"OMP_NUM_THREADS": "1"}) for _ in range(count)]
         stack.callback(close_all, workers := [*timers.values(), *pool])

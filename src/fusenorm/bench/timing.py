@@ -20,8 +20,8 @@ _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
 _IDLE_BYTES = 4e9
 _BURSTS_MS = 30
 FEWEST_ROUNDS, _MOST_ROUNDS = 3, 99
-_LEAST_MS, _MOST_MS = 1000, 4000  # of all rounds together
-_STEADY = 0.003  # a median's uncertainty, as a share of it
+_LEAST_MS, _MOST_MS = 1000, 3000  # of all rounds together
+_STEADY = 0.005  # a median's uncertainty, as a share of it
 _SETTLED_MS = 400  # a pass this long sets the GPU's clock by itself
 
 

@@ -16,7 +16,6 @@ from .example import Example
 from .timing import FEWEST_ROUNDS, Work
 from .vae_zoo import DECODES, ENCODES, LONG_WAN_DECODE, UNETS
 
-# The host limits the UNets, and every launch costs it more once the profiler has run. So they come first.
 CASES = [*UNETS, *DECODES, *ENCODES]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _PEAK_ELEMENTS = {"decode": 2000, "encode": 1200}  # about how many an eager pass holds for each pixel that it works on

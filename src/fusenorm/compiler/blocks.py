@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ..patching.rewrite import run_stock
-from ..patching.slots import is_plain, watches_results
+from ..patching.slots import descendants, is_plain, watches_results
 from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
 from . import dynamo
 from .backend import Backend, Outcome
 
-_GRAPHS_PER_LAYER = 4  # a prompt and a new token, each at its first length and then at any
+_GRAPHS_PER_LAYER = 6  # a prompt into a new cache or a used one, and a token, each at its first length and then at any
 _UNWATCHED = nn.Identity()  # only a global hook can watch it
 _numbers = itertools.count()
 
@@ -68,7 +68,7 @@ def _obstacle(block: nn.Module, arguments: Iterable[Any]) -> str | None:
         return "a hook watches every module"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
-    if torch.is_grad_enabled() and any(watches_results(inner) for inner in block.modules() if inner is not block):
+    if torch.is_grad_enabled() and any(map(watches_results, descendants(block))):
         return "a hook inside it may want the gradient of a tensor, which a compiled backward does not pass through"
     return None
 

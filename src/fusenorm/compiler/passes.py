@@ -9,11 +9,12 @@ from .concatenations import rotate_before_concatenating, write_into_concatenatio
 from .convolutions import run_channels_last
 from .feature_norms import fuse_feature_norms
 from .nodes import aten, calls, note_eager_arguments
-from .spellings import respell
+from .spellings import respell, restore_batch_norms
 
 
 def rewrite(graph: Graph) -> None:
     """Put fusenorm's operators in. Values keep their bits, but not always their strides: see `eager_arguments`."""
+    restore_batch_norms(graph)
     note_eager_arguments(graph)
     if calls(graph, aten.as_strided.default, aten.as_strided_scatter.default):  # these see how memory is laid out
         return

@@ -17,7 +17,7 @@ from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
 from ..deferred.scope import run_deferred
 from ..rewrite import OptionalRewrite, Rewrite, run_stock
-from ..slots import children, is_plain
+from ..slots import descendants, is_plain
 from .wan_vae import BLOCKS
 
 # Deferring about doubles the host's work, so it pays only where the GPU has enough to do. Each class has its own least
@@ -66,12 +66,10 @@ def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:
 
 def _foreign_part(module: nn.Module) -> str | None:
     """The name of a module inside this one that must be given real tensors."""
-    waiting = [module]
-    for part in waiting:  # `named_modules` would take three times as long
+    for part in (module, *descendants(module)):
         processor: Any = type(vars(part).get("processor"))
         if not (_is_known(type(part).forward, processor) and (part is module or is_plain(part))):
             return next(name for name, own in module.named_modules() if own is part) or "class"
-        waiting += children(part)
     return None
 
 
