@@ -1,5 +1,7 @@
 """Each spelling of the hot chains becomes one pass, with eager's bits."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -246,3 +248,10 @@ def test_a_misaligned_weight_takes_the_torch_path(spelling):
 
     parts = [rand(B, n, H, D, dtype=FP32) for n in (TEXT, L)]
     assert without_tables(check_compiled(function, *parts, paths=["torch"])) == [CHAIN]
+
+
+def test_inductors_code_calls_a_chain_without_the_dispatcher(monkeypatch):
+    direct = mock.Mock(wraps=torch.ops.fusenorm.chain.direct)
+    monkeypatch.setattr(torch.ops.fusenorm.chain, "direct", direct)
+    assert check_compiled(lambda x: F.layer_norm(x, (64,)), rand(3, 64), real=True) == ["fusenorm.chain.default"]
+    assert direct.called

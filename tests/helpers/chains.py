@@ -61,7 +61,7 @@ def calls_in(function, *inputs, arch=90):
     """The arguments of each chain. On CPU tensors, they are those that a GPU of this capability would get."""
     found = []
 
-    def noting(operation, options, operands, inside):
+    def noting(operation, options, operands):
         found.append({"text": options[1], "operands": list(operands)})
         return functions._allocate(options[1], operands)
 
@@ -73,7 +73,7 @@ def calls_in(function, *inputs, arch=90):
         if inputs[0].is_cpu:
             stack.enter_context(offline.kernels_on_cpu())
             stack.enter_context(mock.patch.object(table, "has_fp8", has_fp8))
-        stack.enter_context(mock.patch.object(functions, "dispatch", noting))
+        stack.enter_context(mock.patch.object(functions, "graph_call", noting))
         stack.enter_context(compiling.back_end())
         torch.compile(function, backend=compiling._without_inductor, fullgraph=True, dynamic=False)(*inputs)
     return found

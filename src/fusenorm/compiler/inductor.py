@@ -195,7 +195,13 @@ def _restore_output_strides(graph: Graph) -> None:
 
 def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = lowering.constrain_to_fake_tensor((args, kwargs), fakes)
-    return lowering.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
+    earlier = len(V.graph.operations)
+    results = lowering.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
+    kernels: list[Any] = V.graph.operations[earlier:]
+    for kernel in kernels:
+        if getattr(kernel, "op_overload", None) is OPERATOR:  # the dispatcher would add a third to a chain's host time
+            kernel.python_kernel_name = "torch.ops.fusenorm.chain.direct"
+    return results
 
 
 def _pointwise(use: Use, fake: Tensor, stored: bool, /, *tensors: Any) -> Any:

@@ -25,4 +25,6 @@ def graph_operator(schema: str, function: Callable[..., Any], allocate: Callable
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusenorm::{name}", allocate, lib=_library)
-    return getattr(torch.ops.fusenorm, name).default
+    packet = getattr(torch.ops.fusenorm, name)
+    packet.direct = run  # for generated code, which need not go through PyTorch's dispatcher
+    return packet.default

@@ -1,16 +1,19 @@
-"""`HeldCall`: `dispatch` for a caller that has looked up a signature of its own, and need not pay for a second."""
+"""`dispatch` for callers that know most of a signature already, and need not pay for all of it again."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ..runtime.cache import remember
 from ..runtime.overrides import overridden
-from ..runtime.trace import listeners, record
+from ..runtime.trace import listeners
 from . import core
-from .operation import Operation
+from .operation import Operation, Plan
+
+_address, _shape, _strides = Tensor.data_ptr, Tensor.size, Tensor.stride
 
 
 class HeldCall:
@@ -30,11 +33,25 @@ class HeldCall:
             if t is not None:
                 addresses.append(t.data_ptr())
                 key += t.stride()
-        if (plan := core._plans.get(key)) is None:
-            plan = core._plan(self._operation, self._options, self._operation.operands(*tensors))
-            if plan.lasting:
-                remember(core._plans, key, plan)
-        if listeners.get():
-            record(plan.call)
-        result: Tensor = plan.step(tensors, addresses)
+        result: Tensor = _plan_of(key, self._operation, self._options, tensors).step(tensors, addresses)
         return result
+
+
+def graph_call(operation: Operation, options: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
+    """A call that a compiled graph makes. Its options fix the dtypes, and its plain operands are on one device."""
+    addresses = [*map(_address, tensors)]
+    layouts = *map(_shape, tensors), *map(_strides, tensors), *[address & 15 for address in addresses]
+    return _plan_of((options, tensors[0].device, overridden(), layouts), operation, options, tensors).step(
+        tensors, addresses
+    )
+
+
+def _plan_of(key: tuple[Any, ...], operation: Operation, options: tuple[Any, ...], tensors: Sequence[Any]) -> Plan:
+    """It also tells `trace` of the call."""
+    if (plan := core._plans.get(key)) is None:
+        plan = core._plan(operation, operation.options(*options), operation.operands(*tensors))
+        if plan.lasting:
+            remember(core._plans, key, plan)
+    for calls in listeners.get():
+        calls.append(plan.call)
+    return plan

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ...dispatch.core import dispatch
 from ...dispatch.graph_operators import graph_operator
+from ...dispatch.held import graph_call
 from .operands import allocated, extents_of
 from .plan import CHAIN
 from .program import chain_of
@@ -13,7 +13,7 @@ from .program import chain_of
 
 def chain(text: str, operands: list[Tensor]) -> list[Tensor]:
     """The results of the `Chain` with this text."""
-    results: list[Tensor] = dispatch(CHAIN, ("chain", text), operands, inside=True)
+    results: list[Tensor] = graph_call(CHAIN, ("chain", text), operands)
     return results
 
 
