@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -266,3 +267,18 @@ def test_an_ordinary_step_runs_nothing_again_and_keeps_no_input(monkeypatch):
             assert all(each.expired() for each in storages) and {call.path for call in calls} == {"kernel"}
         finally:
             gc.enable()
+
+
+def test_an_offloader_gets_back_all_that_it_took():
+    taken, numbers, (_, model) = {}, itertools.count(), pair(Block)
+
+    def pack(t):
+        taken[number := next(numbers)] = t
+        return number
+
+    model(x := rand(2, 4, 8, dtype=FP32))
+    with torch.autograd.graph.saved_tensors_hooks(pack, taken.pop), fusenorm.trace() as calls:
+        loss = model(x).sum()
+    assert taken and {call.path for call in calls} == {"kernel"}
+    loss.backward()
+    assert not taken

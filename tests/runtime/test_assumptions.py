@@ -229,3 +229,9 @@ def test_a_processors_fingerprint_covers_the_names_of_its_attention_settings(nam
     source = inspect.getsource(pkgutil.resolve_name(name))
     if not name.endswith(".AttnProcessor2_0.__call__"):  # which calls PyTorch's attention itself
         assert "self._attention_backend" in source and "self._parallel_config" in source
+
+
+def test_the_quick_walk_finds_what_modules_does():
+    model = nn.Sequential(shared := nn.Linear(2, 2), nn.Sequential(shared, nn.ReLU()))
+    shared.owner = model
+    assert set(slots.descendants(model)) == set(model.modules()) - {model}

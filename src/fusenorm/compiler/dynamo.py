@@ -32,7 +32,6 @@ SkipFrame = exc.SkipFrame  # from a back end, it has the frame's own Python run
 
 _QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_exporting"}
 _FAST_PATH_QUESTION = "_is_make_fx_tracing"  # `nn.MultiheadAttention` asks it, and then leaves its fused kernel
-_MARKS = {"mark_static_address", "mark_dynamic", "maybe_mark_dynamic"}
 _TOLD_THE_TRUTH = ("torch", "fusenorm", "kernels")  # their code for a compiler computes what their eager code does
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten", torch.reshape)
 _RESPELLED = {"addcdiv", "addcdiv_", "addcmul_"}  # with `value=`, Dynamo writes these as several operations
@@ -52,7 +51,7 @@ def _answers() -> dict[Any, Any]:
     if not _takes_eagers_branches():
         return answers
     frame = InstructionTranslator.current_tx().output.current_tx
-    trusted = _is_trusted(frame.f_globals) or any(map(_marks_tensors, (frame, getattr(frame, "parent", None))))
+    trusted = _is_trusted(frame.f_globals) or any(map(_marks_a_cache, (frame, getattr(frame, "parent", None))))
     denied = {_FAST_PATH_QUESTION} | (set() if trusted else _QUESTIONS)
     return answers | {function: False for function in answers if function.__name__ in denied}
 
@@ -69,9 +68,10 @@ def _is_trusted(namespace: dict[str, Any]) -> bool:
     return namespace.get("__name__", "").partition(".")[0] in _TOLD_THE_TRUTH
 
 
-def _marks_tensors(frame: Any) -> bool:
-    """Dynamo refuses to trace its own marks, so code that sets them asks first. transformers' static cache does."""
-    return frame is not None and not _MARKS.isdisjoint(frame.f_code.co_names)
+def _marks_a_cache(frame: Any) -> bool:
+    """transformers asks before it marks a new static cache, since Dynamo refuses to trace that mark."""
+    own = frame is not None and frame.f_globals.get("__name__", "").startswith("transformers.")
+    return own and "mark_static_address" in frame.f_code.co_names
 
 
 def follow_eager() -> str | None:

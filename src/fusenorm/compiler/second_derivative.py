@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..dispatch.autograd import recomputed_gradients
 from ..runtime.device import capturing
 from ..runtime.generators import random_states, rewinding, set_random_states
-from ..runtime.private import version_of
+from ..runtime.private import checkpointing, saving_hooks, version_of
 from . import dynamo
 from .check import TRACED_FUNCTION, Effects, Graph
 from .inductor import backward_retains_graph, base_of, copied_from
@@ -127,6 +127,8 @@ class _KeptCall:
             self._obstacle = f"it drew random numbers inside a CUDA graph capture. {_USE_PATCH}"
         else:
             self._states = random_states(graph.drawn_on)
+        if saving_hooks() and not checkpointing():  # an offloader expects the backward to take back all that is saved
+            self._obstacle = f"it ran under saved_tensors_hooks. {_USE_PATCH}"
         copies = None if self._obstacle else [i in graph.copied for i in graph.saved]
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
@@ -208,7 +210,7 @@ class _KeptCall:
 
 
 class _Save(torch.autograd.Function):
-    """Saves tensors as any operator does, so that checkpointing drops them and offloading moves them.
+    """Saves tensors as any operator does, so that checkpointing drops them.
 
     `copies` says which to copy first, or is None to save nothing. The first result is empty, and keeps the node alive.
     """
