@@ -272,6 +272,47 @@ def test_weights_that_lead_only_to_an_unused_output_get_no_gradient():
     assert model.layers[1].b.weight.grad is None and states(report) == {"equal"}
 
 
+def gives_views_of_one_result(block, x, y):
+    h = block.a(y)
+    return h[:1], block.b(y), h[1:]
+
+
+def gives_a_view_of_an_input(block, x, y):
+    return block.a(y), block.b(y), x.t()
+
+
+def writes_to_an_input(block, x, y):
+    x += block.a(y)
+    return (block.b(y),)
+
+
+def writes_what_an_output_also_reads(block, x, y):
+    x += (h := block.a(y))
+    return block.b(y), h * 2
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [gives_views_of_one_result, gives_a_view_of_an_input, writes_to_an_input, writes_what_an_output_also_reads],
+)
+def test_whichever_result_the_loss_uses_the_same_tensors_get_gradients(forward):
+    stock, model, report = pair(type("Own", (Block,), {"forward": forward}), FP32)
+    data = rand(2, 8, 32, dtype=FP32)
+
+    def gradients(block, used):
+        x, y = (t.clone().requires_grad_() for t in data)
+        results = [*block(written := x * 1, y), written]
+        loss = sum(results[i % len(results)].square().sum() for i in used)
+        return torch.autograd.grad(loss, [x, y, *block.parameters()], allow_unused=True)
+
+    for used in ([0], [1], [2], [-1], [0, -1]):
+        for got, want in zip(gradients(model.layers[0], used), gradients(stock.layers[0], used), strict=True):
+            assert (got is None) == (want is None)
+            if want is not None:
+                assert_same_bits(got, want)
+    assert states(report) == {"equal"}
+
+
 def test_a_hook_can_ask_for_the_gradient_of_what_it_saw():
     (stock, model, _), x, seen = pair(Block), rand(8, 32), []
     for each in (stock, model):

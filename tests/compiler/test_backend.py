@@ -98,10 +98,10 @@ def test_a_private_name_that_is_gone_ends_in_eagers_result(name, monkeypatch):
 
 
 def test_the_check_draws_and_writes_nothing_twice():
-    def function(x, alias, total, norm):
+    def function(x, total, norm):
         total += x.sum()
         x.mul_(2)
-        return F.dropout(norm(alias), 0.5) + torch.randn_like(x)
+        return F.dropout(norm(x), 0.5) + torch.randn_like(x)
 
     def outcome(function):
         torch.manual_seed(1)
@@ -110,7 +110,7 @@ def test_the_check_draws_and_writes_nothing_twice():
             torch.zeros((), device=DEVICE),
             torch.nn.InstanceNorm1d(4, device=DEVICE),
         )
-        return function(x, x.view(4, 8), total, norm), function(x, x.view(4, 8), total, norm), x, total, rand(3)
+        return function(x, total, norm), function(x, total, norm), x, total, rand(3)
 
     with back_end(emulated=False):
         ours, outcomes = compiled(function, strict=True)
@@ -149,6 +149,63 @@ def test_an_input_that_is_no_longer_aligned_runs_eagerly():
         function, _ = compiled(lambda x: x.cos().sum() + x.sum())
         function(x[:64]), function(x[1:])
     assert [call.path for call in calls] == ["kernel", "torch"]
+
+
+def writes_then_reads(x, other, scale):
+    x += scale
+    return other * scale
+
+
+PAIRS = {
+    "apart": lambda t: (t[:4].clone(), t[4:].clone()),
+    "neighbours": lambda t: (t[:4], t[4:]),
+    "overlapping": lambda t: (t[:4], t[2:6]),
+    "twins": lambda t: (t[:4], t[:4]),
+}
+
+
+def run_on_pair(function, pair, data, training):
+    data, scale = data.clone().requires_grad_(training), data[0].clone().requires_grad_(training)
+    x, other = PAIRS[pair](whole := data * 1)
+    y = function(x, other, scale)
+    return y, x, whole, *(torch.autograd.grad(y.sum() + x.sum(), [data, scale]) if training else ())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_call_whose_written_input_shows_in_another_runs_eagerly(training):
+    data = rand(8, 4, dtype=FP32).mul(8).round()  # whole numbers add up alike in any order
+    with back_end(real=True, emulated=False), fusenorm.trace() as calls:
+        function, outcomes = compiled(writes_then_reads, strict=True)
+        for pair in PAIRS:
+            results = [run_on_pair(f, pair, data, training) for f in (function, writes_then_reads)]
+            for got, want in zip(*results, strict=True):
+                assert_same_bits(got, want)
+    assert [outcome.state for outcome in outcomes] == ["equal"]
+    assert [call.path for call in calls] == ["kernel", "torch" if training else "kernel", "torch", "torch"]
+
+
+def test_a_call_whose_written_input_shows_in_a_weight_runs_eagerly():
+    def run(function, shared):
+        weight = torch.nn.Parameter(data.clone(), requires_grad=False)
+        return function(weight.data if shared else data.clone(), weight, data[0].clone())
+
+    data = rand(4, 4, dtype=FP32)
+    with back_end(real=True, emulated=False), fusenorm.trace() as calls:
+        function, _ = compiled(writes_then_reads, strict=True)
+        for shared in (False, True):
+            assert_same_bits(run(function, shared), run(writes_then_reads, shared))
+    assert [call.path for call in calls] == ["kernel", "torch"]
+
+
+def test_a_graph_that_is_traced_on_such_inputs_is_not_compiled():
+    data = rand(8, 4, dtype=FP32)
+    with back_end(emulated=False), pytest.warns(UserWarning, match="shares memory with another"):
+        function, outcomes = compiled(writes_then_reads)
+        for pair in reversed(PAIRS):
+            results = [run_on_pair(f, pair, data, False) for f in (function, writes_then_reads)]
+            for got, want in zip(*results, strict=True):
+                assert_same_bits(got, want)
+    assert [outcome.state for outcome in outcomes] == ["eager"]
 
 
 def two_faced(x):

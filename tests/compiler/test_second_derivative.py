@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fusenorm
-from fusenorm.compiler import inductor, second_derivative
+from fusenorm.compiler import backward_node, inductor, second_derivative
 from fusenorm.compiler.backend import backend
 
 
@@ -238,7 +238,7 @@ def test_a_private_name_that_is_gone_ends_in_eagers_result(monkeypatch):
     monkeypatch.setattr(inductor, "torch", SimpleNamespace(_C=SimpleNamespace(_autograd=None)))
     assert inductor.backward_retains_graph()
     monkeypatch.undo()
-    monkeypatch.delattr(second_derivative, "base_of")
+    monkeypatch.delattr(backward_node, "base_of")
     x = rand(4, dtype=FP32).requires_grad_()
     with pytest.warns(UserWarning, match="runs eagerly, since .*base_of"), fusenorm.trace() as calls:
         (slope,) = torch.autograd.grad(torch.compile(torch.sin, backend=backend)(x).sum(), x, create_graph=True)

@@ -17,9 +17,9 @@ from ..runtime.device import capturing
 from ..runtime.overrides import overridden
 from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
-from .check import TRACED_FUNCTION, Graph, Trial
+from .aliasing import SHARED, Aliasing
+from .check import TRACED_FUNCTION, Effects, Graph, Reach, Trial
 from .cuda_graphs import Replayed
-from .unused import Reach, drop_unreached
 
 _COMPILED = Call("graph", "kernel")
 _UNCHECKED = "it could not be checked"
@@ -59,8 +59,12 @@ class Backend:
                 warnings.warn(f"fusenorm: {outcome.reason}", stacklevel=2)
             if not (respelled := dynamo.respelled(graph)):
                 dynamo.guard_on_surroundings(graph)
+                aliasing = Aliasing(inputs, written, dynamo.has_backward(graph)) if written else None
+                if aliasing and aliasing.found_in(inputs):  # PyTorch would build these inputs' layout into the code
+                    raise ValueError(SHARED)
                 with inductor.autograd_settings():
-                    run = _Checked(self, outcome, graph, inductor.compiled(dynamo.copy_of(graph), inputs), written)
+                    compiled = inductor.compiled(dynamo.copy_of(graph), inputs)
+                run = _Checked(self, outcome, graph, compiled, written, aliasing)
                 self._graphs.add(run)
         except retracing:
             raise
@@ -110,18 +114,28 @@ def backend(
 
 class _Checked:
     def __init__(
-        self, owner: Backend, outcome: Outcome, graph: GraphModule, compiled: Graph, written: list[int]
+        self,
+        owner: Backend,
+        outcome: Outcome,
+        graph: GraphModule,
+        compiled: Graph,
+        written: list[int],
+        aliasing: Aliasing | None,
     ) -> None:
         self._owner, self._outcome, self._graph, self._written = owner, outcome, graph, written
         self._run = self._compiled = compiled
-        self._aligned, self._overridden = list[int](), overridden()
-        self._reach: Reach = {}
+        self._aligned, self._aliasing, self._overridden = list[int](), aliasing, overridden()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         eagerly = self._owner.eagerly
         if self._outcome.state == "equal" and overridden() != self._overridden:
             self._outcome.state = "unchecked"
-        if reason := switched_off() or running_transform() or (self._outcome.state != "equal" and self._check(inputs)):
+        if reason := (
+            switched_off()
+            or running_transform()
+            or (self._aliasing and self._aliasing.found_in(inputs) and SHARED)
+            or (self._outcome.state != "equal" and self._check(inputs))
+        ):
             results = eagerly(self._graph, reason, *inputs)  # bad input raises eager's own error here
             if self._outcome.state == "unchecked" and reason.startswith(_UNCHECKED):
                 self._owner.give_up(self._outcome, reason)
@@ -131,10 +145,7 @@ class _Checked:
                 return eagerly(self._graph, "an input is not aligned as it was when the graph was compiled", *inputs)
         record(_COMPILED)
         self._owner.calls += 1
-        results = self._run(*inputs)
-        if self._reach:
-            drop_unreached(self._reach, inputs, results)
-        return results
+        return self._run(*inputs)
 
     def _check(self, inputs: Sequence[Any]) -> str:
         """Why this call must run eagerly, or "" once the graph has passed."""
@@ -148,15 +159,12 @@ class _Checked:
         trial = Trial(inputs, self._written, dynamo.devices_of(graph))
         try:
             want = trial.outcome(graph)
-            self._reach = trial.reach if len(set(trial.reach.values())) > 1 else {}
         except Exception as error:
             return f"{_UNCHECKED}: {_first_line(error)}"
         try:
             run = self._compiled
             if dynamo.has_backward(graph):
-                from .second_derivative import TwiceDifferentiable
-
-                self._run = run = TwiceDifferentiable(outcome.name, graph, run, inputs, trial.effects(want))
+                self._run = run = self._with_eagers_autograd(inputs, trial.effects(want), trial.reach)
             verdict = trial.compare(run, graph, want)
         except Exception as error:
             self._owner.give_up(outcome, f"its compiled code failed: {_first_line(error)}", error)
@@ -175,6 +183,16 @@ class _Checked:
             outcome.reason = f"eager does not repeat its own {verdict.unrepeatable[0].kind}s, and this is as close"
         outcome.state, self._overridden = "equal", overridden()
         return ""
+
+    def _with_eagers_autograd(self, inputs: Sequence[Any], effects: Effects, reach: Reach) -> Graph:
+        from .backward_node import Hooked
+        from .second_derivative import TwiceDifferentiable
+        from .unused import Unreached
+
+        preparers: list[Any] = [TwiceDifferentiable(self._outcome.name, self._graph, inputs, effects).keep]
+        if len(set(reach.values())) > 1:
+            preparers.append(functools.partial(Unreached, reach))
+        return Hooked(self._compiled, inputs, effects.written, preparers)
 
 
 def _can_replay(graph: GraphModule, inputs: Sequence[Any], example: Callable[[Any], Any]) -> bool:

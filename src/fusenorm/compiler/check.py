@@ -7,18 +7,21 @@ chosen then makes the real call, once.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from ..eager.equality import as_numbers, same_bits
 from ..runtime.generators import random_states, rewinding
 from ..runtime.trace import listeners
-from .unused import Reach, reach_of
 
 Graph = Callable[..., Sequence[Any]]
+# For each result that needs a gradient, the positions of the inputs behind it. Results are numbered as the graph's
+# outputs, followed by its inputs, of which only those that it writes to count.
+Reach = dict[int, frozenset[int]]
 TRACED_FUNCTION = (
     "Dynamo traces the backward of a torch.autograd.Function for first derivatives only. "
     "Put @torch.compiler.disable on the code that calls its `apply`"
@@ -82,8 +85,9 @@ class Trial:
             found = {Place("output", i): _detached(y) for i, y in enumerate(outputs)}
             found |= {Place("input", i): inputs[i].detach() for i in copied}
             found |= {Place("generator", i): state for i, state in enumerate(random_states(self._devices).values())}
-            self.reach = reach_of(outputs, leaves)
-            if roots := [outputs[i] for i in self.reach]:
+            written = {len(outputs) + i: inputs[i] for i in self._written}
+            self.reach = _reach_of(dict(enumerate(outputs)) | written, leaves)
+            if roots := [y for i, y in enumerate(outputs) if i in self.reach]:
                 seeds = [torch.randn_like(y) for y in roots]
                 with contextlib.ExitStack() as stack:
                     for device in self._devices:  # the caller's backward comes after its autocast
@@ -113,11 +117,10 @@ class Trial:
         plain = {i: t.untyped_storage() for i, t in tensors.items() if type(t) in (Tensor, nn.Parameter)}
         small = [i for i, storage in plain.items() if type(tensors[i]) is Tensor and storage.nbytes() <= _SMALL]
         copies = {plain[i].data_ptr(): plain[i].clone() for i in (*self._written, *small) if i in plain}
-        bases: dict[int, Tensor] = {}
         for i, t in tensors.items():
             new = t.detach()
             if i in plain and (copy := copies.get(plain[i].data_ptr())) is not None and not t.is_conj():
-                new = _on_storage(t, copy, bases)
+                new = new.new_empty(0).set_(copy, t.storage_offset(), t.shape, t.stride())
                 copied.append(i)
             elif i in self._written:
                 new = new.clone()
@@ -130,12 +133,22 @@ class Trial:
         return inputs, leaves, copied
 
 
-def _on_storage(t: Tensor, storage: torch.UntypedStorage, bases: dict[int, Tensor]) -> Tensor:
-    """t on a copy of its storage. A view stays a view of its base, since a graph that writes to aliases needs that."""
-    base = t if t._base is None or t._base.dtype != t.dtype else t._base
-    if id(base) not in bases:
-        bases[id(base)] = base.new_empty(0).set_(storage, base.storage_offset(), base.shape, base.stride())
-    return bases[id(base)] if base is t else bases[id(base)].as_strided(t.shape, t.stride(), t.storage_offset())
+def _reach_of(results: Mapping[int, Any], leaves: Mapping[int, Tensor]) -> Reach:
+    """From the autograd graph of an eager run. `leaves` are its inputs, by position."""
+    roots = {i: y for i, y in results.items() if isinstance(y, Tensor) and y.requires_grad}
+    if not (roots and leaves and torch.is_grad_enabled()):
+        return {}
+    positions = {get_gradient_edge(leaf).node: i for i, leaf in leaves.items()}
+
+    def behind(y: Tensor) -> frozenset[int]:
+        seen, waiting = set(), list[Any]([get_gradient_edge(y).node])
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        return frozenset(positions[node] for node in seen if node in positions)
+
+    return {i: behind(y) for i, y in roots.items()}
 
 
 def _detached(y: Any) -> Any:

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.backends import cuda
 from torch.fx import GraphModule
@@ -25,8 +24,9 @@ from ..runtime.device import capturing
 from ..runtime.generators import random_states, rewinding, set_random_states
 from ..runtime.private import checkpointing, saving_hooks, version_of
 from . import dynamo
-from .check import TRACED_FUNCTION, Effects, Graph
-from .inductor import backward_retains_graph, base_of, copied_from
+from .backward_node import Hooking, Sources
+from .check import TRACED_FUNCTION, Effects
+from .inductor import backward_retains_graph, base_of
 from .settings import kernel_settings
 
 _MOST_COPIED = 2**20  # bytes, of a buffer that the graph writes to
@@ -45,24 +45,17 @@ class _Refusal(Exception):
     """The graph cannot run again as it ran. The message says why, and what the user can do."""
 
 
-class _Source(NamedTuple):
-    """Which tensor of an eager run stands for one result of the compiled node."""
-
-    number: int  # among the graph's outputs, followed by its inputs as it leaves them
-    is_base: bool = False  # the node gives the tensor that this one is a view of
-
-
 class TwiceDifferentiable:
-    """Calls a compiled graph. It notes autocast and the attention's settings once, since Dynamo guards on them."""
+    """A graph that can run again. It notes autocast and the attention's settings once, since Dynamo guards on them."""
 
-    def __init__(self, name: str, graph: GraphModule, compiled: Graph, inputs: Sequence[Any], effects: Effects) -> None:
-        self.name, self._graph, self._compiled, self.drawn_on = name, graph, compiled, effects.drawn_on
+    def __init__(self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> None:
+        self.name, self._graph, self.drawn_on = name, graph, effects.drawn_on
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
         self.weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
         self.saved = [i for i in tensors if i not in self.weights]
-        self.obstacle = _obstacle(graph, [tensors[i] for i in effects.written], [tensors[i] for i in self.copied])
+        self.obstacle = _obstacle(graph, [tensors[i] for i in self.copied])
         self._grad_enabled, self._settings = torch.is_grad_enabled(), kernel_settings()
         self._attentions = [backend for backend, enabled in _ATTENTIONS.items() if enabled()]
         self._autocasts = [
@@ -71,31 +64,8 @@ class TwiceDifferentiable:
             if torch.amp.is_autocast_available(kind)
         ]
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        kept = _KeptCall(self, inputs)
-        earlier = [t.grad_fn for i in self.saved for t in (inputs[i], base_of(inputs[i]))]  # the nodes before this call
-        outputs = self._compiled(*inputs)
-        for node, result, source in self._candidates(outputs, inputs, earlier):
-            if isinstance(node, BackwardCFunction) and node not in earlier:
-                kept.watch(node, result, source)
-        return outputs
-
-    def _candidates(
-        self, outputs: Sequence[Any], inputs: Sequence[Any], earlier: list[Any]
-    ) -> Iterator[tuple[Any, int, _Source]]:
-        """Each node that may be the compiled one, with the number of its result and what that stands for.
-
-        PyTorch makes views of the node's results, and copies results into the inputs that the graph writes to.
-        """
-        differentiable = {i: y for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad}
-        for i, y in differentiable.items():
-            yield y.grad_fn, y.output_nr, _Source(i)
-        for i, y in differentiable.items():
-            if (base := base_of(y)) is not y:
-                yield base.grad_fn, base.output_nr, _Source(i, is_base=True)
-        for i in self.copied:
-            if (node := base_of(inputs[i]).grad_fn) not in earlier and (edge := copied_from(node)):
-                yield *edge, _Source(len(outputs) + i)
+    def keep(self, inputs: Sequence[Any]) -> Hooking:
+        return _KeptCall(self, inputs).watch
 
     def run_again(self, inputs: Sequence[Any], states: dict[torch.device, Tensor]) -> list[Any]:
         """The outputs of an eager run, and then its inputs. The real inputs and generators stay as they are."""
@@ -117,7 +87,6 @@ class _KeptCall:
 
     def __init__(self, graph: TwiceDifferentiable, inputs: Sequence[Any]) -> None:
         self._graph, self._obstacle = graph, graph.obstacle
-        self._sources: dict[int, _Source] = {}
         self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other, under `create_graph`
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
@@ -134,13 +103,10 @@ class _KeptCall:
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
             self._saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
 
-    def watch(self, node: Any, result: int, source: _Source) -> None:
-        """The first source that is given for a result counts."""
-        if not self._sources:
-            self._node = weakref.ref(node)  # which owns this object
-            node.register_prehook(self._before_backward)
-            node.register_hook(self._after_backward)
-        self._sources.setdefault(result, source)
+    def watch(self, node: Any, sources: Sources) -> None:
+        self._node, self._sources = weakref.ref(node), sources  # the node owns this object
+        node.register_prehook(self._before_backward)
+        node.register_hook(self._after_backward)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_backward(self, incoming: Gradients) -> Gradients | None:
@@ -246,11 +212,9 @@ _save: Callable[..., Gradients] = _Save.apply
 _refuse: Callable[..., Gradients] = _Refuse.apply
 
 
-def _obstacle(graph: GraphModule, written: list[Tensor], copied: list[Tensor]) -> str | None:
+def _obstacle(graph: GraphModule, copied: list[Tensor]) -> str | None:
     if dynamo.has_autograd_function(graph):
         return TRACED_FUNCTION
     if any(t.is_leaf and t.numel() * t.element_size() > _MOST_COPIED for t in copied):
         return f"a buffer that it writes to, or an input from inference mode, is too large to copy. {_USE_PATCH}"
-    if len({t.untyped_storage() if t.layout == torch.strided else id(t) for t in written}) < len(written):
-        return f"it writes to inputs that share memory. {_USE_PATCH}"
     return None
