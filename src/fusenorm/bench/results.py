@@ -66,9 +66,10 @@ def _check_case(suite: str, case: Results, where: str) -> None:
         _get(case, key, kind, where)
     for key in ("skipped", "reasons"):
         _get(case, key, dict, where, optional=True)
-    if "first_call_s" in case:
-        _check_measure(case, "first_call_s", (), where)
-    training = ("ms", "peak_mb", "loss") if "ms" in case else ("us", "error")
+    for key in ("first_call_s", "differing"):
+        if key in case:
+            _check_measure(case, key, (), where)
+    training = ["ms", "peak_mb", "loss", *case.keys() & {"differing"}] if "ms" in case else ["us", "error"]
     if measures := training if suite == "training" else _MEASURES.get(suite):
         times, *others = measures
         _check_measure(case, times, ["eager", "fusenorm", *["copy"] * (times == "us")], where)
