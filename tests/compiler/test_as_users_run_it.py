@@ -306,7 +306,10 @@ def test_whichever_result_the_loss_uses_the_same_tensors_get_gradients(forward):
         return torch.autograd.grad(loss, [x, y, *block.parameters()], allow_unused=True)
 
     for used in ([0], [1], [2], [-1], [0, -1]):
-        for got, want in zip(gradients(model.layers[0], used), gradients(stock.layers[0], used), strict=True):
+        with fusenorm.trace() as calls:
+            ours = gradients(model.layers[0], used)
+        assert {call.path for call in calls if call.op != "chain"} == {"kernel"}
+        for got, want in zip(ours, gradients(stock.layers[0], used), strict=True):
             assert (got is None) == (want is None)
             if want is not None:
                 assert_same_bits(got, want)
