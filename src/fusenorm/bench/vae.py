@@ -35,9 +35,8 @@ def warm(example: Example, name: str, device: str) -> None:
 
 
 def measure(example: Example, device: str) -> dict[str, Any]:
-    """The cases that run `torch.compile` are timed over several rounds, however long those take."""
     ready = partial(prepare, example, example.build(example.dtype, device), example.inputs(example.dtype, device))
-    measured = models.compare(example, ready, FEWEST_ROUNDS if example.compiled else 1)
+    measured = models.compare(example, ready, 1 if example == LONG_WAN_DECODE else FEWEST_ROUNDS)
     del ready
     models.release()
     return measured
