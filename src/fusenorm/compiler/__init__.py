@@ -4,7 +4,7 @@
     backend         compiles each graph, and has `check` hold it against eager on its first call
     passes          rewrite the graph's ATen operators: `spellings`, then `chains` around each norm, then `convolutions`
     table           what may be fused. Everything else stays ATen's kernel, on eager's strides
-    inductor        fuses the rest of the table's entries, allocates and schedules
+    inductor        fuses the rest of the table's entries, allocates and schedules. The chains are built `meanwhile`
 
 The table is the guarantee, and the check is the net. Importing this package imports neither Dynamo nor Inductor.
 """

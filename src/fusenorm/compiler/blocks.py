@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..patching.rewrite import run_stock
-from ..patching.slots import descendants, is_plain, watches_results
+from ..patching.slots import is_plain, watches_a_part
 from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
 from . import dynamo
@@ -68,7 +68,7 @@ def _obstacle(block: nn.Module, arguments: Iterable[Any]) -> str | None:
         return "a hook watches every module"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
-    if torch.is_grad_enabled() and any(map(watches_results, descendants(block))):
+    if torch.is_grad_enabled() and watches_a_part(block):
         return "a hook inside it may want the gradient of a tensor, which a compiled backward does not pass through"
     return None
 

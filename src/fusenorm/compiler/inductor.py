@@ -23,18 +23,15 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V, ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ..eager.elementwise import ENTRIES
 from ..ops.chain.functions import OPERATOR
-from ..ops.chain.plan import builds
-from ..ops.chain.trial import proven_entries
-from ..runtime.threads import alongside
-from . import passes
-from .nodes import aten, calls, eager_arguments, is_tensor, strides, symbolic, value
+from . import casts, meanwhile, passes
+from .nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
 from .settings import kernel_settings
-from .table import DECOMPOSED, Use, elementwise, elementwise_on_cpu, has_cuda_arithmetic, is_move, looked_up
+from .table import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
 
 _SETTINGS = {
     # Each of these rewrites arithmetic, or changes a layout that decides how PyTorch sums.
@@ -64,18 +61,23 @@ _SETTINGS = {
 }
 _SMALL = 2**18  # elements
 _OURS = ("aten", "prims", "fusenorm")  # operators of other namespaces have one kernel, which Inductor calls
-
-_unbuilt: list[Any] = []  # the text and the fake operands of each chain
+# Python functions that run the same code as these operators, without the 5 us that a call through `torch.ops` adds.
+_SHORTCUTS = {
+    OPERATOR: "torch.ops.fusenorm.chain.direct",
+    casts.OPERATOR: "torch.ops.fusenorm.casts.direct",
+    aten.mm.default: "torch.mm",
+    aten.addmm.default: "torch.addmm",
+    aten.bmm.default: "torch.bmm",
+    aten._scaled_mm.default: "torch._scaled_mm",
+}
 
 
 def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     known = config.get_config_copy()
-    for device in {t.device for t in inputs if isinstance(t, Tensor) and has_cuda_arithmetic(t.device)}:
-        proven_entries(device)  # now, while tensors are real
     settings = {name: setting for name, setting in _SETTINGS.items() if name in known}
     patches = settings | {"post_grad_custom_post_pass": _Pass()}
-    run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
-    _build_kernels()
+    with meanwhile.building(inputs):
+        run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
     return run  # type: ignore[no-any-return]
 
 
@@ -111,17 +113,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: written for op, written in select_decomp_table().items() if op in DECOMPOSED}
 
 
-def _build_kernels() -> None:
-    """Compile the kernels of the chains that were found since the last call, side by side."""
-    found = [_unbuilt.pop() for _ in range(len(_unbuilt))]
-    with alongside([build for text, operands in found for build in builds(text, operands)]):
-        pass
-
-
 class _Pass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
+        with unset_fake_temporarily():
+            meanwhile.await_table(graph)
         passes.rewrite(graph)
-        _unbuilt.extend(map_arg(node.args, value) for node in calls(graph, OPERATOR))
+        meanwhile.build_chains(graph)
         lowerings = {node: _lowering_of(node) for node in graph.nodes if node.op == "call_function"}
         for node, lower in lowerings.items():
             if lower is not None:
@@ -199,8 +196,8 @@ def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) 
     results = lowering.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
     kernels: list[Any] = V.graph.operations[earlier:]
     for kernel in kernels:
-        if getattr(kernel, "op_overload", None) is OPERATOR:  # the dispatcher would add a third to a chain's host time
-            kernel.python_kernel_name = "torch.ops.fusenorm.chain.direct"
+        if name := _SHORTCUTS.get(getattr(kernel, "op_overload", None)):
+            kernel.python_kernel_name = name
     return results
 
 

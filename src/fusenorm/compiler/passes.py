@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
+from .casts import group_casts
 from .chains import fuse_chains
 from .concatenations import rotate_before_concatenating, write_into_concatenations
 from .convolutions import run_channels_last
@@ -24,3 +25,4 @@ def rewrite(graph: Graph) -> None:
     write_into_concatenations(graph)
     fuse_feature_norms(graph)
     run_channels_last(graph)
+    group_casts(graph)

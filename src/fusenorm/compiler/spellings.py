@@ -81,14 +81,32 @@ def _casts(graph: Graph) -> None:
 
 
 def _idle_copies(graph: Graph) -> None:
-    """Dropout that is off leaves a clone in the graph, where eager returns its input."""
-    for node in calls(graph, aten.clone.default):
-        base = source = node.all_input_nodes[0]
+    for node in graph.nodes:
+        if (source := _copied(node)) is None:
+            continue
+        base = source
         while is_view(base):
             base = base.all_input_nodes[0]
         same = strides(source) == strides(node) and symbolic(value(source).storage_offset()) == 0
         if same and base.op == "call_function" and not _escapes(node):
             replace(node, source)
+
+
+def _copied(node: Node) -> Node | None:
+    """The tensor whose values it only copies.
+
+    Dropout that is off leaves a clone. A LoRA layer scales by 1, and under autocast widens its input only to narrow it.
+    """
+    if node.target is aten.clone.default:
+        return node.all_input_nodes[0]
+    if not (use := elementwise(node)):
+        return None
+    source: Node = use.operands[0]
+    if use.op == "cast" and is_widening(source):
+        source = source.all_input_nodes[0]
+    elif (use.op, *use.operands[1:]) != ("mul", 1.0):
+        return None
+    return source if value(source).dtype == value(node).dtype else None
 
 
 def _complex_products(graph: Graph) -> None:

@@ -93,9 +93,18 @@ def is_plain(module: nn.Module) -> bool:
     return is_original(module, forward := module.forward) or is_patched(module, forward)
 
 
-def watches_results(module: nn.Module) -> bool:
-    """Whether it has a forward hook, which may keep the result."""
-    return bool(getattr(module, "_forward_hooks", None))
+def watches_a_part(module: nn.Module) -> bool:
+    """Whether a module inside it has a forward hook, which may keep a result. `descendants` takes twice as long."""
+    parts, seen = children(module), {id(module)}
+    for part in parts:
+        if part is None:
+            continue
+        if getattr(part, "_forward_hooks", None):
+            return True
+        if (registry := getattr(part, "_modules", None)) != {} and id(part) not in seen:
+            seen.add(id(part))
+            parts += part.children() if registry is None else registry.values()
+    return False
 
 
 def _has_own_call(cls: type[nn.Module]) -> bool:

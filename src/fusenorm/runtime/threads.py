@@ -6,26 +6,32 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+Calls = Sequence[Callable[[], object]]
+
 
 @contextlib.contextmanager
-def alongside(calls: Sequence[Callable[[], object]]) -> Iterator[None]:
+def alongside(calls: Calls) -> Iterator[Callable[[Calls], None]]:
     """Make each call in a thread of its own while the block runs, and wait for them at its end.
 
-    The calls only do early what the caller would do later anyway. So their errors are ignored, and a call that gets no
-    thread is skipped. No thread outlives the block, because Triton swaps the warning filters while it compiles.
+    The block is given a function that starts more. The calls only do early what the caller would do later anyway. So
+    their errors are ignored, and a call that gets no thread is skipped. No thread outlives the block, because Triton
+    swaps the warning filters while it compiles.
     """
 
     def attempt(call: Callable[[], object]) -> None:
         with contextlib.suppress(Exception):
             call()
 
-    started = []
-    try:
+    def start(calls: Calls) -> None:
         for call in calls:
             with contextlib.suppress(RuntimeError):
                 (thread := threading.Thread(target=attempt, args=(call,), name="fusenorm-compile")).start()
                 started.append(thread)
-        yield
+
+    started: list[threading.Thread] = []
+    try:
+        start(calls)
+        yield start
     finally:
         for thread in started:
             thread.join()

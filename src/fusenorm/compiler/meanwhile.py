@@ -1,0 +1,54 @@
+"""Building fusenorm's kernels, and running their self-checks, while PyTorch traces and compiles the rest of a graph."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, map_arg
+
+from ..ops.chain.functions import OPERATOR
+from ..ops.chain.plan import builds
+from ..ops.chain.trial import proven_entries
+from ..runtime.device import capturing
+from ..runtime.threads import Calls, alongside
+from .nodes import calls, value
+from .table import has_cuda_arithmetic
+
+_start: ContextVar[Callable[[Calls], None] | None] = ContextVar("start", default=None)
+
+
+@contextlib.contextmanager
+def building(inputs: Iterable[Any]) -> Iterator[None]:
+    """Around the compile of a graph on these inputs. It starts the table's self-check, and ends when all is built."""
+    checks = [partial(proven_entries, device) for device in _devices(inputs) if not capturing(device)]
+    # Triton swaps the warning filters on every thread that compiles, and may put back another thread's.
+    with warnings.catch_warnings(), alongside(checks) as start:
+        token = _start.set(start)
+        try:
+            yield
+        finally:
+            _start.reset(token)
+
+
+def await_table(graph: Graph) -> None:
+    """Finish the self-check that the passes depend on. Tensors must be real."""
+    for device in _devices(map(value, graph.nodes)):
+        proven_entries(device)
+
+
+def build_chains(graph: Graph) -> None:
+    """A backward is compiled when it is first needed, which is after `building`. Its chains are waited for here."""
+    chains: list[Any] = [map_arg(node.args, value) for node in calls(graph, OPERATOR)]
+    with alongside(()) as start:
+        (_start.get() or start)([build for text, operands in chains for build in builds(text, operands)])
+
+
+def _devices(values: Iterable[Any]) -> set[torch.device]:
+    return {t.device for t in values if isinstance(t, Tensor) and has_cuda_arithmetic(t.device)}
