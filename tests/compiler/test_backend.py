@@ -88,6 +88,49 @@ def test_a_graph_that_fails_runs_eagerly_or_raises(fault, monkeypatch):
     assert_same_bits(*(torch.autograd.grad(t.sum(), x)[0] for t in (got, want)))
 
 
+def shifts_in_place(x, y):
+    x.add_(y)
+    return y + 1
+
+
+def scales_in_place(x, y):
+    x.mul_(y)
+    return y + 1
+
+
+def forgets_the_write(graph, inputs):
+    def run(*inputs):
+        results = graph(*inputs)
+        next(t for t in inputs if not t.is_leaf).register_hook(torch.zeros_like)
+        return results
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("function", "fault", "state"),
+    [
+        (shifts_in_place, None, "equal"),
+        (shifts_in_place, forgets_the_write, "eager"),
+        (scales_in_place, None, "eager"),  # PyTorch's compiled backward would read x after the write
+    ],
+)
+@pytest.mark.filterwarnings("ignore:fusenorm.*differs from eager, first in the gradient of")
+def test_the_check_covers_the_gradient_through_a_written_input(function, fault, state, monkeypatch):
+    def gradients(run):
+        run(x := data * 1, y)
+        return torch.autograd.grad(x.sum(), [data, y])
+
+    data, y = (rand(3, 8, dtype=FP32).requires_grad_() for _ in range(2))
+    monkeypatch.setattr(inductor, "compiled", fault or inductor.compiled)
+    with back_end(real=True, emulated=False):
+        run, outcomes = compiled(function)
+        got = gradients(run)
+    assert [outcome.state for outcome in outcomes] == [state]
+    for pair in zip(got, gradients(function), strict=True):
+        assert_same_bits(*pair)
+
+
 @pytest.mark.parametrize("name", ["constrain_to_fake_tensor", "fallback_handler", "broadcast_tensors"])
 def test_a_private_name_that_is_gone_ends_in_eagers_result(name, monkeypatch):
     x, y = rand(3, 8, dtype=FP32), rand(3, 8, dtype=FP32)

@@ -85,9 +85,9 @@ class Trial:
             found = {Place("output", i): _detached(y) for i, y in enumerate(outputs)}
             found |= {Place("input", i): inputs[i].detach() for i in copied}
             found |= {Place("generator", i): state for i, state in enumerate(random_states(self._devices).values())}
-            written = {len(outputs) + i: inputs[i] for i in self._written}
-            self.reach = _reach_of(dict(enumerate(outputs)) | written, leaves)
-            if roots := [y for i, y in enumerate(outputs) if i in self.reach]:
+            results = dict(enumerate(outputs)) | {len(outputs) + i: inputs[i] for i in self._written}
+            self.reach = _reach_of(results, leaves)
+            if roots := [results[i] for i in self.reach if i < len(outputs) or not results[i].is_leaf]:
                 seeds = [torch.randn_like(y) for y in roots]
                 with contextlib.ExitStack() as stack:
                     for device in self._devices:  # the caller's backward comes after its autocast
