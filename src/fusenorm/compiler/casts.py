@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from ..dispatch.graph_operators import graph_operator
 from ..runtime.device import DTYPES
-from .nodes import aten, call, calls, is_view, memory_order, replace, strides, symbolic, value
+from .nodes import aten, call, calls, is_view, memory_order, replace, strides, symbolic, value, viewed
 from .table import elementwise
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
@@ -29,7 +29,7 @@ def group_casts(graph: Graph) -> None:
     for node in filter(_is_small_cast, calls(graph, aten._to_copy.default)):
         x, readers = node.all_input_nodes[0], set(_readers(node)) - {graph.output_node()}
         early = x.op == "placeholder" and all(reader.target in _PRODUCTS for reader in readers)
-        if early or (_base(x).target in _PRODUCTS and set(node.users) == {graph.output_node()}):
+        if early or (viewed(x).target in _PRODUCTS and set(node.users) == {graph.output_node()}):
             groups[early, value(x).device, value(x).dtype, value(node).dtype].append(node)
     for (is_early, *_, dtype), nodes in groups.items():
         if len(nodes) >= _FEWEST:
@@ -50,10 +50,6 @@ def _is_small_cast(node: Node) -> bool:
 def _readers(node: Node) -> Iterator[Node]:
     for user in node.users:
         yield from _readers(user) if is_view(user) else [user]
-
-
-def _base(node: Node) -> Node:
-    return _base(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def _allocate(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

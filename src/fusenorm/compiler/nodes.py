@@ -31,6 +31,13 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or bool(getattr(node.target, "is_view", False))
 
 
+def viewed(node: Node) -> Node:
+    """The node whose memory it shows, through any number of views."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def symbolic(size: Any) -> Any:
     """An int, or a SymPy expression. Comparing two of them asks whether they are the same for every input."""
     expression = size.node.expr if isinstance(size, torch.SymInt) else size

@@ -23,6 +23,7 @@ from .nodes import (
     strides,
     symbolic,
     value,
+    viewed,
 )
 from .table import elementwise, has_cuda_arithmetic, is_widening, reduction
 
@@ -84,11 +85,8 @@ def _idle_copies(graph: Graph) -> None:
     for node in graph.nodes:
         if (source := _copied(node)) is None:
             continue
-        base = source
-        while is_view(base):
-            base = base.all_input_nodes[0]
         same = strides(source) == strides(node) and symbolic(value(source).storage_offset()) == 0
-        if same and base.op == "call_function" and not _escapes(node):
+        if same and viewed(source).op == "call_function" and not _escapes(node):
             replace(node, source)
 
 
