@@ -6,6 +6,7 @@ Triton's interpreter, and both it and the eager graph have CUDA's arithmetic.
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import numpy as np
@@ -117,7 +118,7 @@ def _laid_out(t, fake):
 
 
 def _without_inductor(graph, inputs):
-    if GPU:
+    if GPU and "TRITON_INTERPRET" not in os.environ:  # under which Triton would import the kernels for good
         proven_entries(torch.device("cuda", torch.cuda.current_device()))  # now, while tensors are real
 
     def rewritten(module, examples):
