@@ -125,6 +125,18 @@ def test_code_that_dynamo_would_trace_in_another_way(block):
     assert paths_of(stock, model, rand(2, 9, 32, dtype=FP32)) == {"kernel"} and states(report) == {"equal"}
 
 
+class WithAMarker(Block):
+    def forward(self, x):
+        y = self.a(x)
+        return self.b(y) * (y != "Rep") + 2 * (y == "Rep") + (y == 0) - 3 * (y != x)
+
+
+def test_comparing_a_tensor_with_text_breaks_no_graph():
+    stock, model, report = pair(WithAMarker, FP32)
+    assert paths_of(stock, model, rand(2, 9, 32, dtype=FP32)) == {"kernel"}
+    assert [graph.state for graph in report.graphs] == ["equal"]
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [

@@ -251,6 +251,27 @@ def test_a_graph_that_is_traced_on_such_inputs_is_not_compiled():
     assert [outcome.state for outcome in outcomes] == ["eager"]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("writes", [False, True])
+def test_inputs_that_share_memory_and_are_only_read_stay_compiled(mode, dynamic, writes):
+    """As the two halves that one of Flux's blocks hands to the next: in one buffer, but not views to autograd."""
+
+    def joined(text, image, total):
+        if writes:
+            total.data.add_(1)
+        return torch.cat([text, image], 1).mul(total)
+
+    data, scale = rand(2, 9, 8, dtype=FP32), rand(8, dtype=FP32)
+    with back_end(emulated=False), mode(), fusenorm.trace() as calls:
+        function = torch.compile(joined, backend=(owner := Backend(strict=True)), dynamic=dynamic)
+        halves = [half.data.requires_grad_(mode is torch.enable_grad) for half in data.clone().split([3, 6], 1)]
+        got, want = scale.clone(), scale.clone()
+        assert_same_bits(function(*halves, got), joined(*halves, want))
+    assert_same_bits(got, want)
+    assert [outcome.state for outcome in owner.outcomes] == ["equal"] and [call.path for call in calls] == ["kernel"]
+
+
 def two_faced(x):
     return x.float().mul(3).to(x.dtype).add(x) if torch.compiler.is_compiling() else x * 4.01
 

@@ -59,7 +59,7 @@ class Backend:
                 warnings.warn(f"fusenorm: {outcome.reason}", stacklevel=2)
             if not (respelled := dynamo.respelled(graph)):
                 dynamo.guard_on_surroundings(graph)
-                aliasing = Aliasing(inputs, written, dynamo.has_backward(graph)) if written else None
+                aliasing = Aliasing(inputs, written, dynamo.has_backward(graph, written)) if written else None
                 if aliasing and aliasing.found_in(inputs):  # PyTorch would build these inputs' layout into the code
                     raise ValueError(SHARED)
                 with inductor.autograd_settings():
@@ -163,7 +163,7 @@ class _Checked:
             return f"{_UNCHECKED}: {_first_line(error)}"
         try:
             run = self._compiled
-            if dynamo.has_backward(graph):
+            if dynamo.has_backward(graph, self._written):
                 self._run = run = self._with_eagers_autograd(inputs, trial.effects(want), trial.reach)
             verdict = trial.compare(run, graph, want)
         except Exception as error:

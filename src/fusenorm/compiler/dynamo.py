@@ -7,21 +7,24 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partialmethod
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, exc
 from torch._dynamo.eval_frame import remove_from_cache
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables import torch as torch_variables
 from torch._guards import CompileContext, TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from .nodes import symbolic
 from .settings import kernel_settings
@@ -57,6 +60,20 @@ def _answers() -> dict[Any, Any]:
 
 
 torch_variables.tracing_state_functions = _answers  # type: ignore[assignment]
+
+
+def _compare_with_text(_: TensorVariable, answer: bool, frame: Any, other: Any) -> Any:
+    """Wan's VAE asks whether a cached frame `== "Rep"`, at which the Dynamo of PyTorch 2.11 breaks the graph.
+
+    None leaves the comparison to Dynamo.
+    """
+    is_text = _takes_eagers_branches() and other.is_python_constant() and type(other.as_python_constant()) is str
+    return ConstantVariable.create(answer) if is_text else None
+
+
+for _handler, _answer in {"method___eq__": False, "method___ne__": True}.items():
+    if not hasattr(TensorVariable, _handler):
+        setattr(TensorVariable, _handler, partialmethod(_compare_with_text, _answer))
 
 
 def _takes_eagers_branches() -> bool:
@@ -187,25 +204,46 @@ def copy_of(graph: GraphModule) -> GraphModule:
 
 
 def written_inputs(graph: GraphModule) -> list[int]:
-    """The positions of the inputs that the graph may write to, through any alias. Tracing has written to the fakes.
+    """The positions of the inputs that the graph may write to, through any alias.
 
-    `t.data` has a version counter of its own, so every value of the graph is looked at.
+    Tracing has counted each write in a fake's version. But making a fake counts as one too, if it lies at an offset or
+    shares its memory. So where there is a count, the graph runs again on fakes whose versions start at 0.
     """
-    values = [t for node in graph.graph.nodes if isinstance(t := example(node), Tensor)]
-    written = {_storage_of(t) for t in values if not t.is_inference() and t._version}
-    fakes = enumerate(map(example, inputs_of(graph)))
-    return [i for i, t in fakes if isinstance(t, Tensor) and (t.is_inference() or _storage_of(t) in written)]
+    fakes = list(map(example, inputs_of(graph)))
+    if not (suspects := _written_among(fakes, map(example, graph.graph.nodes))):
+        return []
+    try:
+        mode = fakes[suspects[0]].fake_mode
+        again = Interpreter(graph, garbage_collect_values=False)
+        with (
+            mode,
+            mode.shape_env.ignore_fresh_unbacked_symbols(),
+            enable_python_dispatcher(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),  # the graph may leave it changed
+        ):
+            again.run(*[t.data if isinstance(t, Tensor) else t for t in fakes])
+    except Exception:  # it takes a gradient, say
+        return suspects
+    return _written_among(fakes, again.env.values())
+
+
+def _written_among(inputs: Sequence[Any], values: Iterable[Any]) -> list[int]:
+    """`t.data` has a version of its own, so every value of the graph is looked at."""
+    written = {_storage_of(t) for t in values if isinstance(t, Tensor) and not t.is_inference() and t._version}
+    return [
+        i for i, t in enumerate(inputs) if isinstance(t, Tensor) and (t.is_inference() or _storage_of(t) in written)
+    ]
 
 
 def _storage_of(t: Tensor) -> Any:
     return t.untyped_storage() if t.layout == torch.strided else id(t)
 
 
-def has_backward(graph: GraphModule) -> bool:
+def has_backward(graph: GraphModule, written: Sequence[int]) -> bool:
     """Whether autograd records how it computes a result, or what it writes to an input."""
     inputs = inputs_of(graph)
     ends = [node for node in graph.graph.output_node().all_input_nodes if node not in inputs]
-    ends += [inputs[i] for i in written_inputs(graph) if torch.is_grad_enabled()]
+    ends += [inputs[i] for i in written if torch.is_grad_enabled()]
     return any(isinstance(t := example(node), Tensor) and not t.is_leaf for node in ends)
 
 
