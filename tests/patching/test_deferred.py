@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, FP32, GPU, as_tuple, assert_same_bits, cuda_arithmetic, rand
+from support import BF16, DEVICE, FP16, FP32, GPU, as_tuple, assert_same_bits, cuda_arithmetic, rand
 
 import fusenorm
 from fusenorm.patching.deferred import convolution
@@ -165,6 +165,53 @@ def test_a_spelling_with_another_order_is_refused(monkeypatch):
             got = run_deferred(F.conv3d, x.device, (x, weight), {})
         assert [call.op for call in calls if call.path != "kernel"] == ["convolution"] * flipped
         assert_same_bits(got, in_fp32(x, weight, None, None))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    ("channels", "filters", "kernel", "zero_frames"),
+    [(16, 16, (3, 3, 3), 0), (8, 3, (3, 3, 3), 2), (16, 32, (3, 1, 1), 0), (2, 4, (1, 3, 3), 0)],
+)
+def test_another_order_of_taps_is_refused_with_few_channels(channels, filters, kernel, zero_frames, dtype, monkeypatch):
+    """A tensor core adds 16 channels in one step, so two halves of them cancel exactly in any order of taps."""
+
+    def tap_by_tap(x, weight, bias, geometry, order=list):
+        x = F.pad(x, [n for n in reversed(geometry.padding) for _ in "ab"]).double()
+        for dim, size in enumerate(weight.shape[2:], 2):
+            x = x.unfold(dim, size, 1)
+        terms = torch.einsum("bc...k,fck->kbf...", x.flatten(weight.ndim), weight.double().flatten(2))
+        return sum(order(terms.float().unbind())).to(dtype)
+
+    def program(x, weight):
+        return F.conv3d(F.pad(x, (1, 1, 1, 1, zero_frames, 0)), weight)
+
+    x, weight = rand(1, channels, 3 - zero_frames, 4, 6).to(dtype), rand(filters, channels, *kernel).to(dtype)
+    for order in (list, reversed):
+        monkeypatch.setattr(convolution, "_choices", {})
+        monkeypatch.setattr(
+            convolution,
+            "_run",
+            lambda x, w, *rest, own=order: tap_by_tap(x, w, *rest, list if w.is_contiguous() else own),
+        )
+        with fusenorm.trace() as calls:
+            run_deferred(program, x.device, (x, weight), {})
+        assert [call.op for call in calls if call.path != "kernel"] == ["convolution"] * (order is reversed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(("channels", "filters"), [(16, 16), (16, 8), (8, 8), (8, 3), (3, 16)])
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_small_convolution_that_passed_its_trial_equals_cudnn_on_many_inputs(frames, channels, filters, dtype):
+    def program(x, weight):
+        return F.conv3d(F.pad(x, (1, 1, 1, 1, 2, 0)), weight)
+
+    for _ in range(300):
+        x, weight = rand(1, channels, frames, 4, 6).to(dtype), rand(filters, channels, 3, 3, 3).to(dtype)
+        with fusenorm.trace() as calls:
+            got = run_deferred(program, x.device, (x, weight), {})
+        assert "kernel" in [call.path for call in calls]
+        assert_same_bits(got, program(x, weight))
 
 
 @pytest.mark.gpu

@@ -24,6 +24,7 @@ from .layouts import NotDeferred, allocate, channels_last, layout_of, outcome_of
 from .values import Padded, Pads, Value
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_LARGE = 2.0**15  # fp16 holds it
 _EAGERS = Call("convolution", "torch", "no channels-last spelling has given eager's bits at this size")
 
 
@@ -159,7 +160,7 @@ def _choose(device: torch.device, convolution: Convolution, pads: Pads) -> _Choi
     if capturing(device):
         return None
     seen, weight, biased, geometry = convolution
-    if seen.shape[1] == 1:  # it has no halves to cancel
+    if seen.shape[1] == 1:  # the trial needs a constant channel and a random one
         return _Choice(None, seen)
     try:
         x, w, bias = _telling_operands(device, seen, pads, weight, biased)
@@ -182,16 +183,24 @@ def _telling_operands(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Another order of summing changes few 16-bit results, and real data may be all zeros.
 
-    So the second half of x's channels repeats the first, and every other filter subtracts one half from the other. Its
-    result is then nothing but the rounding errors of the order.
+    So two groups of x's channels are the same, and each even filter subtracts one from the other. Its result is nothing
+    but the rounding errors of the order. That shows nothing with few channels, which a tensor core adds in one step.
+    So channel 0 is all ones, and each odd filter adds a large number at one tap and takes it off at the last. All that
+    is summed in between is rounded coarsely.
     """
-    generator, half = torch.Generator(device).manual_seed(0), seen.shape[1] // 2
+    generator, half, rank = torch.Generator(device).manual_seed(0), (seen.shape[1] - 1) // 2, len(pads)
     sizes = [n - sum(pad) for n, pad in zip(seen.shape[2:], pads, strict=True)]
     x = torch.empty((*seen.shape[:2], *sizes), dtype=seen.dtype, device=device).normal_(generator=generator)
     w = allocate(weight, device).normal_(generator=generator)
     bias = w.new_empty(len(w)).normal_(generator=generator)
-    x[:, half : 2 * half] = x[:, :half]
-    w[::2, half : 2 * half], w[::2, 2 * half :], bias[::2] = -w[::2, :half], 0, 0
+    first, second = slice(1, 1 + half), slice(1 + half, 1 + 2 * half)
+    x[:, 0], x[:, second] = 1, x[:, first]
+    w[::2, 0], w[::2, second], w[::2, second.stop :], bias[::2] = 0, -w[::2, first], 0, 0
+    # Some start in the last frame, since the others may be a causal convolution's zeros.
+    for filters, start in ((w[1::4, 0], (-1, 0, 0)), (w[3::4, 0], (0, 0, 0))):
+        taps = filters.movedim(0, -1)
+        taps[start[-rank:]] += _LARGE
+        taps[(-1,) * rank] -= _LARGE
     return x, w, bias if biased else None
 
 
