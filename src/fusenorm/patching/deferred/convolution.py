@@ -24,7 +24,7 @@ from .layouts import NotDeferred, allocate, channels_last, layout_of, outcome_of
 from .values import Padded, Pads, Value
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_LARGE = 2.0**15  # fp16 holds it
+_LARGE = 2.0**10  # beside its square, an fp32 sum keeps about three bits of a product
 _EAGERS = Call("convolution", "torch", "no channels-last spelling has given eager's bits at this size")
 
 
@@ -185,7 +185,7 @@ def _telling_operands(
 
     So two groups of x's channels are the same, and each even filter subtracts one from the other. Its result is nothing
     but the rounding errors of the order. That shows nothing with few channels, which a tensor core adds in one step.
-    So channel 0 is all ones, and each odd filter adds a large number at one tap and takes it off at the last. All that
+    So channel 0 is constant, and each odd filter adds a large number at one tap and takes it off at the last. All that
     is summed in between is rounded coarsely.
     """
     generator, half, rank = torch.Generator(device).manual_seed(0), (seen.shape[1] - 1) // 2, len(pads)
@@ -194,8 +194,8 @@ def _telling_operands(
     w = allocate(weight, device).normal_(generator=generator)
     bias = w.new_empty(len(w)).normal_(generator=generator)
     first, second = slice(1, 1 + half), slice(1 + half, 1 + 2 * half)
-    x[:, 0], x[:, second] = 1, x[:, first]
-    w[::2, 0], w[::2, second], w[::2, second.stop :], bias[::2] = 0, -w[::2, first], 0, 0
+    x[:, 0], w[:, 0], x[:, second] = _LARGE, 0, x[:, first]
+    w[::2, second], w[::2, second.stop :], bias[::2] = -w[::2, first], 0, 0
     # Some start in the last frame, since the others may be a causal convolution's zeros.
     for filters, start in ((w[1::4, 0], (-1, 0, 0)), (w[3::4, 0], (0, 0, 0))):
         taps = filters.movedim(0, -1)
