@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, rand
 
+import fusenorm
 from fusenorm.compiler import inductor, table
+from fusenorm.compiler.backend import Backend
 from fusenorm.eager.elementwise import ENTRIES, FP8
 from fusenorm.eager.equality import differing
 from fusenorm.ops.chain.trial import proven_entries
@@ -195,6 +197,30 @@ def test_a_mask_is_inductors(monkeypatch):
     monkeypatch.setattr(inductor, "_in_aten", pytest.fail)
     with back_end(real=True):
         assert_same_bits(unchecked(function, monkeypatch)[0](*inputs), function(*inputs))
+
+
+# A function of x, with 2 frames and then 4, and of y, with 4. Beside it is the operator that is left to ATen.
+MOVED = {
+    "padded up to a length": (lambda x, y: F.pad(x, (1, 1, 1, 1, 4 - x.shape[1], 0)), aten.constant_pad_nd.default),
+    "padded after its end": (lambda x, y: F.pad(x, (1, 1, 1, 1, 1, 4 - x.shape[1])), None),
+    "padded by its length": (lambda x, y: F.pad(x, (1, 1, 1, 1, x.shape[1], 0)), None),
+    "written at the end": (lambda x, y: y.slice_scatter(x, 1, 4 - x.shape[1]), aten.slice_scatter.default),
+    "joined to what is left": (lambda x, y: torch.cat([y[:, x.shape[1] :], x], 1), None),
+}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_a_move_whose_offset_may_become_zero_stays_atens(name, monkeypatch):
+    (function, atens), left, in_aten = MOVED[name], set(), inductor._in_aten
+    monkeypatch.setattr(inductor, "_in_aten", lambda op, *args, **named: left.add(op) or in_aten(op, *args, **named))
+    with back_end(real=True), fusenorm.trace() as calls:
+        compiled = torch.compile(function, backend=Backend(strict=True), fullgraph=True)
+        for frames in (2, 4):
+            x, y = rand(16, frames, 4, 6), rand(16, 4, 4, 6)
+            torch._dynamo.maybe_mark_dynamic(x, 1)
+            assert_same_bits(compiled(x, y), function(x, y))
+            assert frames == 4 or left == {atens} - {None}
+    assert [call.path for call in calls] == ["kernel"] * 2
 
 
 def test_no_move_is_an_entry_that_rounds():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..dispatch.tiling import MOST_HELD
 from ..eager.elementwise import ENTRIES, FP8
@@ -19,7 +20,7 @@ from ..eager.orders import MANY_ROWS, NoKernelOrder, fp32, order_of
 from ..ops.chain.program import ORDERS
 from ..ops.chain.trial import proven_entries
 from ..runtime.device import DTYPES, facts, has_fp8
-from .nodes import RESHAPES, arguments, aten, is_tensor, is_view, memory_order, sizes, strides, value
+from .nodes import RESHAPES, arguments, aten, is_tensor, is_view, memory_order, sizes, strides, symbolic, value
 
 
 class Use(NamedTuple):
@@ -196,7 +197,31 @@ def is_move(node: Node) -> bool:
         return False
     if any(0 in sizes(t) for t in node.all_input_nodes if is_tensor(t)):  # `cat` lets these have any rank
         return False
+    if any(map(_may_become_zero, _offsets(node))):
+        return False
     return node.target is aten.copy_.default or all(t.dtype == result.dtype for t in floats)
+
+
+def _offsets(node: Node) -> list[Any]:
+    """Where in its result a move puts an operand. Inductor subtracts these from an index.
+
+    Those of `cat` are never zero, since tracing guards against an empty part.
+    """
+    named = arguments(node)
+    if node.target is aten.constant_pad_nd.default:
+        return [value(before) for before in named["pad"][::2]]
+    if node.target is aten.slice_scatter.default and named["start"] is not None:
+        start = value(named["start"])
+        return [start] if statically_known_true(start >= 0) else [start, start + value(node).shape[named["dim"]]]
+    return []
+
+
+def _may_become_zero(offset: Any) -> bool:
+    """ptxas 12.8 to 13.0 can drop a carry from `index // constant - offset`, where a 64-bit offset is 0 at run time.
+
+    A graph's check would miss that if its first call had another offset.
+    """
+    return not isinstance(symbolic(offset), int) and not statically_known_true(offset != 0)
 
 
 def _norm(op: str, a: dict[str, Any]) -> Use | None:
