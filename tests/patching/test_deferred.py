@@ -185,7 +185,7 @@ def test_another_order_of_taps_is_refused_with_few_channels(channels, filters, k
     def program(x, weight):
         return F.conv3d(F.pad(x, (1, 1, 1, 1, zero_frames, 0)), weight)
 
-    x, weight = rand(1, channels, 3 - zero_frames, 4, 6).to(dtype), rand(filters, channels, *kernel).to(dtype)
+    x, weight = rand(1, channels, 3 - zero_frames, 4, 6, dtype=dtype), rand(filters, channels, *kernel, dtype=dtype)
     for order in (list, reversed):
         monkeypatch.setattr(convolution, "_choices", {})
         monkeypatch.setattr(
@@ -207,11 +207,14 @@ def test_a_small_convolution_that_passed_its_trial_equals_cudnn_on_many_inputs(f
         return F.conv3d(F.pad(x, (1, 1, 1, 1, 2, 0)), weight)
 
     for _ in range(300):
-        x, weight = rand(1, channels, frames, 4, 6).to(dtype), rand(filters, channels, 3, 3, 3).to(dtype)
+        x, weight = rand(1, channels, frames, 4, 6, dtype=dtype), rand(filters, channels, 3, 3, 3, dtype=dtype)
         with fusenorm.trace() as calls:
             got = run_deferred(program, x.device, (x, weight), {})
         assert "kernel" in [call.path for call in calls]
         assert_same_bits(got, program(x, weight))
+        if any(call.op == "convolution" for call in calls):
+            pytest.skip("no spelling passed the trial, so this was eager's own call")
+        assert {call.path for call in calls} == {"kernel"}
 
 
 @pytest.mark.gpu
