@@ -6,6 +6,7 @@ import runpy
 import sys
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import stand_in
@@ -19,6 +20,9 @@ import fusenorm
 from fusenorm import cli
 from fusenorm.comfyui import blocks
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
+from fusenorm.compiler import inductor
+
+WITH_INDUCTOR = inductor.compiled
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +94,27 @@ def test_a_layer_whose_input_is_wider_than_the_blocks_is_cast_anew(stock):
         block.linear.bfloat16()
         block.norm.weight_function = [lambda weight: weight + 1e-3]
     assert set(check(stock, tokens(dtype=torch.bfloat16), wide=True)) == {"kernel"}
+
+
+def test_a_norm_without_weights_keeps_its_graph_when_comfyui_starts_to_cast(stock):
+    norms = [block.norm for block in stock.model.diffusion_model.blocks]
+    for norm in norms:
+        norm.weight = norm.bias = None
+    x = tokens()
+    assert check(stock, x) == ["kernel"] * 2
+    want = stock.denoise(x)
+    norms[0].comfy_cast_weights = True
+    with fusenorm.trace() as calls:
+        assert_same_bits(through_the_node(stock).denoise(x), want)
+    assert [call.path for call in calls if call.op == "graph"] == ["kernel"] * 2 and states() == ["equal"]
+
+
+def test_inductors_code_calls_a_linear_layer_without_the_dispatcher(stock, monkeypatch):
+    packet = torch.ops.fusenorm.comfyui_linear
+    monkeypatch.setattr(packet, "direct", mock.Mock(wraps=packet.direct))
+    with mock.patch.object(inductor, "compiled", WITH_INDUCTOR):
+        assert check(stock, tokens()) == ["kernel"] * 2
+    assert packet.direct.called
 
 
 def test_a_patch_for_one_place_still_finds_it(stock):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..dispatch.graph_operators import graph_operator
 from ..patching import slots
 from .overlay import Overlay
 
@@ -41,11 +42,12 @@ class Layers:
         self._castable: list[Any] = []
         self._others: list[nn.Module] = []
         for name, module in block.named_modules():
-            if hasattr(type(module), "comfy_cast_weights") and hasattr(module, "out_features"):
+            is_layer = hasattr(type(module), "comfy_cast_weights")
+            if is_layer and hasattr(module, "out_features"):
                 self._linears[name] = module
-            elif _casts_as_comfyui(module):
+            elif is_layer and _casts_as_comfyui(module):
                 self._castable.append(module)
-            else:
+            elif slots.parameters(module):
                 self._others.append(module)
 
     def bytes_to_cast(self) -> int:
@@ -64,8 +66,11 @@ class Layers:
                 for name, layer in self._linears.items():
                     overlay.put(layer, forward=_Linear(name, layer).forward)
                 for layer in self._castable:
-                    forward = _Cast(layer, like).forward
-                    overlay.put(layer, forward=forward, **_frozen(_weights(layer, like)), **_NO_CAST)
+                    if layer.weight is None:  # nothing to cast, and Dynamo need not guard on a stand-in
+                        overlay.put(layer, **_NO_CAST)
+                    else:
+                        forward = _Cast(layer, like).forward
+                        overlay.put(layer, forward=forward, **_frozen(_weights(layer, like)), **_NO_CAST)
                 for module in self._others:
                     overlay.put(module, **_frozen(slots.parameters(module)))
                 yield
@@ -84,11 +89,11 @@ def _casts_as_comfyui(module: nn.Module) -> bool:
 
 
 def _casts(layer: Any) -> bool:
-    return any(getattr(layer, name) for name in _NO_CAST)
+    return bool(layer.comfy_cast_weights or layer.weight_function or layer.bias_function)
 
 
 def _weights(layer: Any, like: Tensor) -> Any:
-    if not _casts(layer) or layer.weight is None:
+    if not _casts(layer):
         return slots.parameters(layer)
     ops = sys.modules[_OPS]
     if not hasattr(ops, "uncast_bias_weight"):
@@ -109,12 +114,12 @@ class _Linear:
     """What is installed is the bound method, since Dynamo guards on the identity of any other callable."""
 
     def __init__(self, name: str, layer: Any) -> None:
-        self.name, self.layer, self.stock = name, layer, layer.forward
+        self.name, self.features, self.stock = name, layer.out_features, layer.forward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or torch.is_autocast_enabled(x.device.type):
             return self.stock(*args, **kwargs)
-        return torch.ops.fusenorm_comfyui.linear(x, self.name, self.layer.out_features)
+        return torch.ops.fusenorm.comfyui_linear(x, self.name, self.features)
 
 
 class _Cast:
@@ -122,11 +127,10 @@ class _Cast:
 
     def __init__(self, layer: Any, like: Tensor) -> None:
         self.layer, self.stock, self.dtype, self.casts = layer, layer.forward, like.dtype, _casts(layer)
-        self.weighted = layer.weight is not None
         self.state = {name: getattr(layer, name, None) for name in ("weight", "bias", *_NO_CAST)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.weighted or (args and getattr(args[0], "dtype", None) == self.dtype) or not self.casts:
+        if (args and getattr(args[0], "dtype", None) == self.dtype) or not self.casts:
             return self.stock(*args, **kwargs)
         return self._casting_anew(*args, **kwargs)
 
@@ -152,7 +156,4 @@ def _allocate(x: Tensor, name: str, features: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], features))
 
 
-_library = torch.library.Library("fusenorm_comfyui", "DEF")
-_library.define("linear(Tensor x, str name, int features) -> Tensor", tags=torch.Tag.needs_exact_strides)
-_library.impl("linear", _linear, "CompositeExplicitAutograd")
-torch.library.register_fake("fusenorm_comfyui::linear", _allocate, lib=_library)
+graph_operator("comfyui_linear(Tensor x, str name, int features) -> Tensor", _linear, _allocate, direct=True)

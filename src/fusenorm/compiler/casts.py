@@ -61,4 +61,4 @@ def _casts(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return results
 
 
-OPERATOR = graph_operator("casts(Tensor[] tensors, ScalarType dtype) -> Tensor[]", _casts, _allocate)
+OPERATOR = graph_operator("casts(Tensor[] tensors, ScalarType dtype) -> Tensor[]", _casts, _allocate, direct=True)

@@ -26,9 +26,9 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from ..dispatch.graph_operators import DIRECT_NAMES
 from ..eager.elementwise import ENTRIES
-from ..ops.chain.functions import OPERATOR
-from . import casts, meanwhile, passes
+from . import meanwhile, passes
 from .nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
 from .settings import kernel_settings
 from .table import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
@@ -63,8 +63,6 @@ _SMALL = 2**18  # elements
 _OURS = ("aten", "prims", "fusenorm")  # operators of other namespaces have one kernel, which Inductor calls
 # Python functions that run the same code as these operators, without the 5 us that a call through `torch.ops` adds.
 _SHORTCUTS = {
-    OPERATOR: "torch.ops.fusenorm.chain.direct",
-    casts.OPERATOR: "torch.ops.fusenorm.casts.direct",
     aten.mm.default: "torch.mm",
     aten.addmm.default: "torch.addmm",
     aten.bmm.default: "torch.bmm",
@@ -196,7 +194,8 @@ def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) 
     results = lowering.fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
     kernels: list[Any] = V.graph.operations[earlier:]
     for kernel in kernels:
-        if name := _SHORTCUTS.get(getattr(kernel, "op_overload", None)):
+        target = getattr(kernel, "op_overload", None)
+        if name := _SHORTCUTS.get(target) or DIRECT_NAMES.get(target):
             kernel.python_kernel_name = name
     return results
 

@@ -1,4 +1,4 @@
-"""Operators that only the compiler's own passes put into a graph, which by then is past autograd and autocast.
+"""Operators for graphs that need neither autograd nor autocast, such as those that the compiler's passes rewrite.
 
 They are defined without `custom_op`, whose wrappers cost more than a launch. No stored program holds one.
 """
@@ -10,11 +10,18 @@ from typing import Any
 
 import torch
 
+DIRECT_NAMES: dict[Any, str] = {}  # what generated code calls in place of an operator
+
 _library = torch.library.Library("fusenorm", "FRAGMENT")
 
 
-def graph_operator(schema: str, function: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """`allocate` takes the same arguments as fake tensors, and returns results of the right layouts."""
+def graph_operator(
+    schema: str, function: Callable[..., Any], allocate: Callable[..., Any], direct: bool = False
+) -> Any:
+    """`allocate` takes the same arguments as fake tensors, and returns results of the right layouts.
+
+    With `direct`, generated code calls `function` without PyTorch's dispatcher, which spares the host.
+    """
 
     def run(*args: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -26,5 +33,6 @@ def graph_operator(schema: str, function: Callable[..., Any], allocate: Callable
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusenorm::{name}", allocate, lib=_library)
     packet = getattr(torch.ops.fusenorm, name)
-    packet.direct = run  # for generated code, which need not go through PyTorch's dispatcher
+    if direct:
+        packet.direct, DIRECT_NAMES[packet.default] = run, f"torch.ops.fusenorm.{name}.direct"
     return packet.default

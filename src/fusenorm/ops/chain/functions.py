@@ -21,4 +21,4 @@ def _allocate(text: str, operands: list[Tensor]) -> list[Tensor]:
     return allocated(extents_of(chain_of(text), operands).results, operands[0])
 
 
-OPERATOR = graph_operator("chain(str text, Tensor[] operands) -> Tensor[]", chain, _allocate)
+OPERATOR = graph_operator("chain(str text, Tensor[] operands) -> Tensor[]", chain, _allocate, direct=True)
