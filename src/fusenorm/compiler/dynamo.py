@@ -62,11 +62,12 @@ def _answers() -> dict[Any, Any]:
 torch_variables.tracing_state_functions = _answers  # type: ignore[assignment]
 
 
-def _compare_with_text(_: TensorVariable, answer: bool, frame: Any, other: Any) -> Any:
+def _compare_with_text(_: TensorVariable, answer: bool, *arguments: Any) -> Any:
     """Wan's VAE asks whether a cached frame `== "Rep"`, at which the Dynamo of PyTorch 2.11 breaks the graph.
 
     None leaves the comparison to Dynamo.
     """
+    other = arguments[-1]  # from PyTorch 2.11 on, the frame comes before it
     is_text = _takes_eagers_branches() and other.is_python_constant() and type(other.as_python_constant()) is str
     return ConstantVariable.create(answer) if is_text else None
 
