@@ -112,7 +112,7 @@ def forgets_the_write(graph, inputs):
     [
         (shifts_in_place, None, "equal"),
         (shifts_in_place, forgets_the_write, "eager"),
-        (scales_in_place, None, "eager"),  # PyTorch's compiled backward would read x after the write
+        (scales_in_place, None, None),  # up to 2.13 at least, PyTorch's compiled backward reads x after the write
     ],
 )
 @pytest.mark.filterwarnings("ignore:fusenorm.*differs from eager, first in the gradient of")
@@ -122,6 +122,13 @@ def test_the_check_covers_the_gradient_through_a_written_input(function, fault, 
         return torch.autograd.grad(x.sum(), [data, y])
 
     data, y = (rand(3, 8, dtype=FP32).requires_grad_() for _ in range(2))
+    if state is None:
+        try:
+            gradients(torch.compile(function, backend="aot_eager"))
+            state = "equal"
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+            state = "eager"
     monkeypatch.setattr(inductor, "compiled", fault or inductor.compiled)
     with back_end(real=True, emulated=False):
         run, outcomes = compiled(function)
