@@ -19,6 +19,8 @@ from ..recognition.modules import is_pytorchs
 from ..runtime.cache import MOST_ENTRIES, remember
 from ..runtime.device import DTYPES
 from ..runtime.dynamo import autocasts, constant
+from ..runtime.overrides import overridden
+from ..runtime.private import foreign_mode
 from ..runtime.trace import record_fallback
 from .slots import is_plain, members, parameters
 
@@ -75,7 +77,7 @@ def _attempt(module: nn.Module, dtype: torch.dtype, shape: Sequence[int] | None,
 
 def norm_for(module: nn.Module, x: Tensor, dtype: torch.dtype | None = None) -> Norm | str:
     """The `Norm` that gives what the module's `forward` gives for x, cast to `dtype`, or why there is none."""
-    if dtype is None and type(module) is nn.LayerNorm and (usual := _usual_layer_norm(module, x)) is not None:
+    if (usual := _usual_norm(module, x, dtype)) is not None:
         return usual
     uncast, dtype = dtype is None, dtype or x.dtype
     norm = recognised(module, dtype, x.shape) if x.ndim and x.is_floating_point() and dtype != torch.float64 else None
@@ -105,14 +107,21 @@ def _autocast_widens_rms_norm(device: str) -> bool | None:
     return has_kernel("aten::rms_norm", f"Autocast{device.upper()}") if has_kernel and device in _DEVICES else None
 
 
-def _usual_layer_norm(module: nn.LayerNorm, x: Tensor) -> Norm | None:
-    """A shortcut for the commonest call: one dtype throughout, and no autocast. None if this call is another."""
-    if is_dynamo_compiling() or not is_pytorchs(module, nn.LayerNorm) or _is_autocast(x):
+def _usual_norm(module: Any, x: Tensor, cast: torch.dtype | None) -> Norm | None:
+    """A shortcut for the commonest calls: of PyTorch's own classes, with no autocast. None if this call is another."""
+    cls = type(module)
+    if is_dynamo_compiling() or cls not in _PYTORCHS or not is_pytorchs(module, cls) or _is_autocast(x):
         return None
-    (weight, bias), dtype = members(module, ("weight", "bias")), x.dtype
-    alike = dtype in DTYPES and (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
-    fits = x.ndim and module.normalized_shape == (x.shape[-1],)
-    return Norm("layer", weight, bias, module.eps) if alike and fits else None
+    dtype, eps = x.dtype, module.eps
+    if dtype not in DTYPES or type(eps) is not float or not x.ndim or module.normalized_shape != (x.shape[-1],):
+        return None
+    if cls is nn.RMSNorm:
+        # Some rewrites go on to spell it in another way, which a mode or an override could tell.
+        plain = (cast is None or cast in DTYPES) and not (foreign_mode() or overridden())
+        return ModuleRMSNorm("rms", members(module, ("weight",))[0], None, eps) if plain else None
+    weight, bias = members(module, ("weight", "bias"))
+    alike = cast is None and (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
+    return Norm("layer", weight, bias, eps) if alike else None
 
 
 def _is_autocast(x: Tensor) -> bool:
