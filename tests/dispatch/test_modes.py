@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, FP32, assert_same_bits, check, rand
+from support import DEVICE, FP32, Idle, assert_same_bits, check, rand
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -30,11 +30,6 @@ class HalvingOperators(TorchDispatchMode):
         y = func(*args, **kwargs or {})
         norms = aten.native_layer_norm, aten.native_group_norm, aten._weight_norm_interface
         return (y[0] / 2, *y[1:]) if func.overloadpacket in norms else y
-
-
-class Idle(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
 
 
 class IdleOperators(TorchDispatchMode):

@@ -3,6 +3,7 @@
 import contextlib
 
 import torch
+from torch.overrides import TorchFunctionMode
 from written_orders import CudaArithmetic
 
 import fusenorm
@@ -41,6 +42,13 @@ class Always(dict):
 
     def get(self, kernel, default):
         return self.shape
+
+
+class Idle(TorchFunctionMode):
+    """A user's mode that changes nothing, which fusenorm cannot know."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
 
 
 def as_tuple(results):

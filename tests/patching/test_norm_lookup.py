@@ -7,18 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, FP16, FP32
+from support import BF16, DEVICE, FP16, FP32, Idle
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from fusenorm.patching import norms
 
 D = 16
-
-
-class Idle(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
 
 
 def described(found):
