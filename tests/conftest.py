@@ -6,6 +6,7 @@ import os
 import shutil
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -21,8 +22,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import offline
 
-from fusenorm.dispatch import core, selfcheck
+from fusenorm.dispatch import core, exactness, selfcheck, twin
 from fusenorm.ops.activation import plan as activation_plan
+from fusenorm.ops.row import launch as row_launch
 from fusenorm.runtime import device
 from fusenorm.runtime.launch import variant_of
 
@@ -64,6 +66,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def little_cached_memory():
+    """Sixteen workers share the GPU, and each would keep the most that any of its tests took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def fresh(monkeypatch):
     """No plan, verdict, lookup table or device fact is carried into the test or out of it."""
@@ -73,6 +83,21 @@ def fresh(monkeypatch):
     device.facts.cache_clear()
     yield
     device.facts.cache_clear()
+
+
+@pytest.fixture
+def imitate(fresh, monkeypatch):
+    """Changes the facts of the device under test. With `interpreted=False`, the self-checks run on the interpreter."""
+
+    def set_facts(**changes):
+        facts = replace(device.facts(torch.device("cuda" if torch.cuda.is_available() else "cpu")), **changes)
+        for module in (exactness, selfcheck, row_launch, twin):
+            monkeypatch.setattr(module, "facts", lambda _: facts)
+        if not torch.cuda.is_available():
+            monkeypatch.setattr(exactness, "compiled_for", lambda *args: None)
+        core.forget_plans()
+
+    return set_facts
 
 
 @pytest.fixture

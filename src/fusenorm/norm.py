@@ -154,7 +154,7 @@ def as_run(norm: Norm, x: Tensor, dtype: torch.dtype, is_layer_norm: bool) -> No
     # A mode or an override can tell the module's spelling from the `Norm`'s. A checkpoint's second pass has no mode.
     if (reason := foreign_mode()) and (is_dynamo_compiling() or not checkpointing()):
         return reason
-    if not is_dynamo_compiling() and (reason := override_among(ROW_NORMS[norm.kind])):
+    if not is_dynamo_compiling() and (reason := override_among(ROW_NORMS[norm.kind], x.device)):
         return reason
     if norm.kind == "rms_unfused" or norm.upcast:
         return norm  # autocast widens some operations, but these are fp32 already

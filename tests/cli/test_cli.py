@@ -1,19 +1,22 @@
 """The command line and the demo."""
 
+import functools
 import json
+import re
 
 import pytest
 import torch
 from PIL import Image
-from support import BF16, GPU
+from support import BF16, DEVICE, GPU
 from tiny import TINY, changed
 from tiny_conv import AUTOENCODERS
 
-from fusenorm.bench import demo
-from fusenorm.bench.case import least_bytes
+import fusenorm
+from fusenorm.bench import demo, survey
+from fusenorm.bench.case import Maker, least_bytes
 from fusenorm.bench.cases import CASES
 from fusenorm.bench.picture import save_picture
-from fusenorm.cli import main
+from fusenorm.cli import check, main
 
 no_gpu = pytest.mark.skipif(GPU, reason="tests what happens with no GPU")
 
@@ -23,9 +26,33 @@ def test_check(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert f"torch      {torch.__version__}" in lines
     if GPU:
-        assert sum("kernel  equal to PyTorch" in line for line in lines) == 18
+        rows = [re.split(r"  +", line) for line in lines if " equal" in line or " close" in line]
+        assert len(rows) == 17
+        assert all(re.fullmatch(r"(\d+ )?kernel", paths) for _, paths, *_ in rows), rows
+        assert not any("unknown" in line for line in lines)
     else:
         assert "device     no CUDA GPU" in lines
+
+
+def test_check_names_what_differs_and_what_fails(monkeypatch, capsys):
+    def operations(new, tokens):
+        x = new(4, 8)
+        add = functools.partial(fusenorm.gated_add, x, x)
+        pairs = {"right": (add, lambda: x + x), "wrong": (add, lambda: x), "broken": (lambda: 1 / 0, add)}
+        return {name: survey.Pair(*pair) for name, pair in pairs.items()}
+
+    monkeypatch.setattr(survey, "operations", operations)
+    monkeypatch.setattr(survey, "models", lambda new, tokens: {})
+    assert not check.report(torch.empty(0, device=DEVICE).device, 8)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert rows[1:3] == [["right", "kernel", "equal"], ["wrong", "kernel", "DIFFERS"]]
+    assert rows[3][:3] == ["broken", "FAILS", "ZeroDivisionError:"]
+    assert [row[0] for row in rows[5:]] == ["LayerNorm", "GroupNorm", "complex", "clamp", "unproven"]
+
+
+def test_the_survey_has_every_public_operation():
+    pairs = survey.operations(Maker("meta", fill=False), 8).values()
+    assert {pair.fused.func.__name__ for pair in pairs} >= set(fusenorm.ops.__all__)
 
 
 @no_gpu

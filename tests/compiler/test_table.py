@@ -117,7 +117,7 @@ MIXES = [(dtype,) * 3 for dtype in DTYPES] + [(BF16, FP16, FP32), (FP32, BF16, B
 
 
 def proven():
-    return proven_entries(torch.empty(0, device=DEVICE).device)
+    return set(proven_entries(torch.empty(0, device=DEVICE).device))
 
 
 @pytest.mark.gpu

@@ -1,17 +1,22 @@
 """Other code for PyTorch's operators, registered or assigned at any time."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import back_end
 from support import DEVICE, FP32, assert_same_bits, check, rand
 
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.compat import flaggems
+from fusenorm.compiler import table
+from fusenorm.compiler.backend import Backend
 from fusenorm.ops.activation.functions import activation
 from fusenorm.runtime import overrides
 from fusenorm.runtime.private import interference
@@ -131,6 +136,47 @@ def test_an_overridden_backward_gives_the_gradient():
         y, paths = paths_of(fusenorm.norm_modulate, x, Norm("layer"))
         assert torch.autograd.grad(y.sum(), x)[0].eq(3).all()
     assert paths == ["torch"]
+
+
+def test_an_override_of_sum_is_honoured_in_a_compiled_graph():
+    """As `PYTORCH_SUM_INNER_TREE=1` makes one."""
+
+    def first_column(x, *args, **named):
+        return x[:, :1].clone() if x.is_floating_point() else x.count_nonzero()
+
+    x, backend = rand(4, 16, dtype=FP32), Backend(strict=True)
+    compiled = torch.compile(lambda x: x * (x * x).sum(-1, True), backend=backend, dynamic=False)
+    with back_end(emulated=False) as graphs:
+        assert paths_of(compiled, x.round())[1] == ["kernel"] * 2
+        with registered("sum.dim_IntList", first_column):
+            got, paths = paths_of(compiled, x)
+            assert paths == ["kernel", "torch"]
+            assert_same_bits(got, x * (x * x)[:, :1])
+            compiled(x[:3])
+    assert "fusenorm.chain.default" in graphs[0] and "aten.sum.dim_IntList" in graphs[1]
+
+
+def test_every_operator_that_a_graph_fuses_is_watched():
+    names = {op.overloadpacket.__name__ for op in table._ELEMENTWISE if op.namespace == "aten"}
+    assert names | {"sum", "mean", "amax"} <= overrides._WATCHED
+
+
+@pytest.mark.parametrize(("serves", "path"), [(False, "kernel"), (True, "split")])
+def test_pytorchs_own_rms_norm_counts_only_on_a_device_that_it_serves(serves, path, fresh, monkeypatch):
+    """From torch 2.13, the CuTe DSL's presence registers it for every NVIDIA GPU."""
+    registry = pytest.importorskip("torch._native.registry")
+    own = pytest.importorskip("torch._native.ops.norm.rmsnorm_impl")
+    monkeypatch.setattr(own, "_is_supported", lambda x: serves)
+    route = SimpleNamespace(
+        op_symbol="_fused_rms_norm", dispatch_key=KEY, active=True, cond_fn=own._fused_rms_norm_cond
+    )
+    assert {field.name for field in dataclasses.fields(registry._OverrideNode)} >= vars(route).keys()
+    monkeypatch.setattr(registry, "_graphs", {"any key": [route]})
+    x, original = rand(4, 16), lambda x, shape, weight, eps: (x, x[:, :1].float())
+    with registered("_fused_rms_norm", original):
+        assert paths_of(fusenorm.norm_modulate, x, Norm("rms"))[1] == [path]
+        with registered("_fused_rms_norm", original, f"Autograd{KEY}"):  # someone else's as well
+            assert paths_of(fusenorm.norm_modulate, x, Norm("rms"))[1] == ["split"]
 
 
 def test_an_operator_in_a_graph_honours_a_later_override():

@@ -13,17 +13,14 @@ from fusenorm.dispatch import exactness, selfcheck
 from fusenorm.eager import aten
 from fusenorm.ops.row import trial
 from fusenorm.ops.weight import trial as weight_trial
-from fusenorm.runtime import device
 
 DRAWN = trial._DRAWN_ELEMENTS
 
 
 @pytest.fixture(autouse=True)
-def checking(fresh, monkeypatch):
+def checking(imitate, monkeypatch):
+    imitate(interpreted=False, untested=False)
     if not GPU:
-        for module in (exactness, selfcheck):
-            monkeypatch.setattr(module, "facts", lambda _: device.Facts())
-        monkeypatch.setattr(exactness, "compiled_for", lambda *args: None)
         monkeypatch.setattr(trial, "_DRAWN_ELEMENTS", 1)
 
 
@@ -33,7 +30,8 @@ def test_it_passes_once_per_order_and_leaves_the_global_generator_alone(kind):
     states = torch.get_rng_state(), torch.cuda.get_rng_state() if GPU else torch.empty(0)
     for x in inputs:
         check("norm_modulate", x, Norm(kind))
-    assert list(selfcheck._verdicts.values()) == [True] * 3  # the order, and two classes of row counts
+    *form, order, few_rows, more_rows = selfcheck._verdicts.values()
+    assert (len(form), order, few_rows, more_rows) == (kind == "layer", True, True, True)
     assert torch.equal(states[0], torch.get_rng_state())
     assert not GPU or torch.equal(states[1], torch.cuda.get_rng_state())
 
@@ -128,6 +126,19 @@ def test_a_trial_runs_once_and_can_say_which_form_matched():
         assert exactness.require(form, here).verdict == "plain"
     finally:
         fusenorm.configure(exact=True)
+
+
+def test_it_waits_for_free_memory():
+    def trial(random):
+        tried.append(1)
+        if len(tried) == 1:
+            raise torch.OutOfMemoryError
+        return len(tried)
+
+    here, tried = rand(1).device, []
+    with pytest.raises(selfcheck.Postponed, match="waits for free memory"):
+        exactness.require(selfcheck.Check("large", "a large trial", trial), here)
+    assert exactness.require(selfcheck.Check("large", "a large trial", trial), here).verdict == 2
 
 
 def test_it_waits_for_a_capture_to_end(monkeypatch):

@@ -41,16 +41,11 @@ class AtenOnCuda(TorchDispatchMode):
         if not isinstance(x, torch.Tensor) or type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
             return result
         if func is aten.mul.Tensor and result.dtype == torch.complex64:
-            a, b, c, d = (array(part) for z in args for part in (z.resolve_conj().real, z.resolve_conj().imag))
-            return result.copy_(
-                torch.complex(*map(torch.from_numpy, (written.fma(a, c, -(b * d)), written.fma(a, d, b * c))))
-            )
+            return result.copy_(written.complex_product(*args))
         if x.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not x.numel():
             return result
         if func is aten.native_layer_norm.default and len(args[1]) == 1 and x.shape[-1] % 4 == 0:
-            mean, total = written.layer_sums(array(x).reshape(-1, x.shape[-1]))
-            rstd = 1 / np.sqrt(total / np.float32(x.shape[-1]) + np.float32(args[4]))
-            return result[0].copy_(written.layer_norm(*args)), tensor(mean, result[1]), tensor(rstd, result[2])
+            return written.native_layer_norm(result, *args)
         sums = {aten.mean.dim: written.mean, aten.sum.dim_IntList: written.row_sums}
         if func in sums and x.dtype == torch.float32 and x.stride(-1) == 1 and args[1] in ([-1], [x.ndim - 1]):
             return result.copy_(tensor(sums[func](array(x).reshape(-1, x.shape[-1])), result))

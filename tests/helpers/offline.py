@@ -11,6 +11,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import triton
+from machine_code import erased_roundings
 from triton.backends.compiler import GPUTarget
 
 import fusenorm
@@ -60,6 +61,7 @@ class Code(NamedTuple):
     uses_fp64: bool
     flushes_subnormals: bool
     shared_bytes: int
+    erased_roundings: list
 
 
 def examine(arch, variant):
@@ -72,7 +74,8 @@ def examine(arch, variant):
         loads, stores = (_sass_accesses(sass, instruction) for instruction in ("LDG(?:STS)?", "STG"))
     flushes = re.search(r"(?<!rsqrt\.approx)\.ftz", ptx) is not None  # rsqrt's argument is scaled first
     spilled = int(usage["STACK"]) + int(usage["LOCAL"])
-    return Code(spilled, loads, stores, ".f64" in ptx, flushes, compiled.metadata.shared)
+    erased = erased_roundings(ptx, compiled.asm["cubin"])
+    return Code(spilled, loads, stores, ".f64" in ptx, flushes, compiled.metadata.shared, erased)
 
 
 def _dump(compiled, what):

@@ -15,21 +15,27 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import chains
 import torch
+import written_orders
 from support import BF16, DEVICE, FP32, as_tuple, assert_same_bits, cuda_arithmetic
 
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.bench import contracts
 from fusenorm.compat import sglang, wangp
+from fusenorm.dispatch import core
+from fusenorm.dispatch.exactness import Allowed
 from fusenorm.ops.activation.functions import activation
 from fusenorm.ops.activation.operands import FUNCTIONS
 from fusenorm.ops.chain.functions import chain
 from fusenorm.ops.chain.operands import ChainOptions
 from fusenorm.ops.chain.plan import CHAIN
 from fusenorm.ops.channel.functions import channel_norm_into
+from fusenorm.ops.group import plan as group_plan
+from fusenorm.ops.group.spec import FORMS
 from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.rope.functions import general_rope
 from fusenorm.ops.rope.operands import RopeOperands, RopeOptions
@@ -42,6 +48,17 @@ class Case(NamedTuple):
     fused: Callable
     eager: Callable
     arguments: dict
+
+
+def later_group_norm(**arguments):
+    with mock.patch.object(core, "_plans", {}), mock.patch.object(group_plan, "require_form") as require_form:
+        require_form.return_value = Allowed(FORMS[-1], "")
+        return fusenorm.group_norm(**arguments)
+
+
+def written_group_norm(input, num_groups, weight, bias, activation):
+    y = written_orders.group_norm_beside(input, num_groups, weight, bias, form=FORMS[-1])
+    return torch.nn.functional.silu(y) if activation else y
 
 
 def cases(device):
@@ -161,6 +178,11 @@ def cases(device):
     yield op("group_norm", "deep loads", input=new(1, 6, 5800), num_groups=2, **affine)
     yield op("group_norm", "odd, subnormal", input=wide(1, 2, 16411) * 1e-39, num_groups=2)
     yield in_place(op("group_norm", "in place", input=last(2, 6, 9, 8), num_groups=3, **affine), out="input")
+    for name, maps, groups in (
+        ("vectors", new(1, 6, 5804), 3), ("channels-last", last(1, 6, 77, 75), 2), ("serial", last(2, 6, 45, 47), 6),
+    ):  # fmt: skip
+        arguments = {"input": maps, "num_groups": groups, **affine}
+        yield Case(f"group_norm: a later form, {name}", later_group_norm, written_group_norm, arguments)
     yield op("channel_norm", "contiguous", x=new(2, 70, 7, 5), kind="l2", weight=new(70), factor=2.0, activation="silu")
     yield in_place(op("channel_norm", "vectors, in place", x=last(1, 136, 3, 5), kind="rms_divided"), out="x")
     yield op("channel_norm", "rounded", x=new(1, 96, 4, 6), kind="l2_rounded")

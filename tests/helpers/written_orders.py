@@ -1,5 +1,7 @@
 """PyTorch's CUDA arithmetic, written down from docs/numerics.md in NumPy. It shares no code with the kernels."""
 
+import functools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,9 @@ from fusenorm.ops.group import trial
 from fusenorm.patching.deferred.tensor import Deferred
 
 f32 = np.float32
+# The forms that the imitated PyTorch has. GroupNorm's is `trial.ASSUMED`.
+LAYER_NORM = "weighted"
+FUSED_PRODUCT = "a*sin"
 
 
 def power_below(n):
@@ -59,7 +64,7 @@ def rms_sum(x):
     return halve(halve(total.reshape(-1, 4, 32), 2), 1).reshape(-1)
 
 
-def layer_sums(x):
+def layer_sums(x, form=None):
     """The mean, and the sum of squares about it."""
     mu, m2, count = np.zeros((3, len(x), 128), f32)
     for v, live in visits(x):
@@ -69,24 +74,37 @@ def layer_sums(x):
     for axis in (2, 2, 2, 2, 2, 1, 1):
         (ma, mb), (sa, sb), (na, nb) = (np.split(a, 2, axis) for a in state)
         r, d = 1 / np.maximum(na + nb, 1), ma - mb
-        state = [fma(nb * r, mb, na * r * ma), fma(na * r, nb * (d * d), sa + sb), na + nb]
+        weighted = (form or LAYER_NORM) == "weighted"
+        mu = fma(nb * r, mb, na * r * ma) if weighted else np.where(nb != 0, fma(d, na * r, mb), ma)
+        state = [mu, fma(na * r, nb * (d * d), sa + sb), na + nb]
     return state[0].reshape(-1), state[1].reshape(-1)
 
 
-def group_moments(x):
+def merged(a, b):
+    """Two lanes of GroupNorm, each as (mean, sum of squares about it, count)."""
+    (ma, sa, na), (mb, sb, nb) = a, b
+    d, w = mb - ma, nb / np.maximum(na + nb, 1)
+    return [np.where(nb > 0, fma(d, w, ma), ma), np.where(nb > 0, fma(d * d * na, w, sa + sb), sa), na + nb]
+
+
+def group_moments(x, vector=1, serial=False):
     """The mean of each row, and its variance."""
     rows, n = x.shape
-    lanes = 512 if n >= 512 else 32
-    values, live = (padded(a, lanes).reshape(rows, -1, lanes) for a in (x, np.ones(x.shape, bool)))
+    lanes = 64 if serial else 512 if n >= 512 else 32
+    values, live = (
+        padded(a, lanes * vector).reshape(rows, -1, lanes, vector).swapaxes(2, 3).reshape(rows, -1, lanes)
+        for a in (x, np.ones(x.shape, bool))
+    )
     mu, m2, count = np.zeros((3, rows, lanes), f32)
     for v, alive in zip(values.swapaxes(0, 1), live.swapaxes(0, 1), strict=True):
         new = mu + (v - mu) / (count + 1)
         m2, mu, count = np.where(alive, fma(v - mu, v - new, m2), m2), np.where(alive, new, mu), count + alive
-    state = [a.reshape(rows, -1, 32) for a in (mu, m2, count)]
-    for axis in (2,) * 5 + (1,) * 4 * (lanes > 32):
-        (ma, mb), (sa, sb), (na, nb) = (np.split(a, 2, axis) for a in state)
-        d, w = mb - ma, nb / np.maximum(na + nb, 1)
-        state = [np.where(nb > 0, fma(d, w, ma), ma), np.where(nb > 0, fma(d * d * na, w, sa + sb), sa), na + nb]
+    if serial:
+        state = functools.reduce(merged, zip(mu.T, m2.T, count.T, strict=True))
+    else:
+        state = [a.reshape(rows, -1, 32) for a in (mu, m2, count)]
+        for axis in (2,) * 5 + (1,) * 4 * (lanes > 32):
+            state = merged(*zip(*(np.split(a, 2, axis) for a in state), strict=True))
     return state[0].reshape(rows), state[1].reshape(rows) / f32(n)
 
 
@@ -153,11 +171,20 @@ def rms_norm(x, shape, weight=None, eps=None):
     return tensor(z if weight is None else array(weight) * z, x)
 
 
-def group_norm(x, groups, weight=None, bias=None, eps=1e-5):
-    rounded, fused = trial.ASSUMED
-    rows = array(x).reshape(len(x) * groups, -1)
-    mu, variance = group_moments(rows)
-    rstd = 1 / np.sqrt(variance + array(torch.tensor(eps, dtype=x.dtype)))
+def group_norm(x, groups, weight=None, bias=None, eps=1e-5, form=None, rsqrt=None):
+    """The result has the layout that this form gives it."""
+    rounded, fused, follows_layout = form or trial.ASSUMED
+    layout = torch._prims_common.suggest_memory_format(x) if follows_layout else torch.contiguous_format
+    x, channels = x.contiguous(memory_format=layout), x.shape[1] // groups
+    rows = array(x).reshape(len(x) * groups, channels, -1)
+    n, by_pixels = rows[0].size, follows_layout and x.ndim in (4, 5) and x.movedim(1, -1).is_contiguous()
+    if by_pixels:
+        serial = channels <= 2 and groups >= 4 and n >= 512
+        mu, variance = group_moments(rows.swapaxes(1, 2).reshape(-1, n), serial=serial)
+    else:
+        vectors = follows_layout and not (n * x.itemsize % 16 or x.data_ptr() % 16)
+        mu, variance = group_moments(rows.reshape(-1, n), 16 // x.itemsize if vectors else 1)
+    rstd = (rsqrt or (lambda a: 1 / np.sqrt(a)))(variance + array(torch.tensor(eps, dtype=x.dtype)))
     if rounded:
         mu, rstd = (array(torch.from_numpy(a).to(x.dtype)) for a in (mu, rstd))
     mu, rstd, rows = (
@@ -165,11 +192,32 @@ def group_norm(x, groups, weight=None, bias=None, eps=1e-5):
         rstd.reshape(-1, groups, 1, 1),
         array(x).reshape(len(x), groups, x.shape[1] // groups, -1),
     )
-    if weight is None and bias is None:
+    if weight is None and bias is None and not by_pixels:
         return tensor((rows - mu) * rstd, x)
     a = rstd if weight is None else rstd * array(weight).reshape(groups, -1, 1)
     beta = f32(0) if bias is None else array(bias).reshape(groups, -1, 1)
-    return tensor(fma(a, rows, fma(-a, mu, beta) if fused else beta - a * mu), x)
+    return tensor(fma(a, rows, fma(-a, mu, beta) if fused else beta - a * mu), x).contiguous(memory_format=layout)
+
+
+def group_norm_beside(x, groups, *parameters, form):
+    """`group_norm` of tensors on any device, with that device's rsqrt."""
+    host = torch.empty(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype)
+    host = host.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(x)
+    rsqrt = None if x.is_cpu else lambda a: torch.from_numpy(a).to(x.device).rsqrt().cpu().numpy()
+    return group_norm(host, groups, *(t.cpu() for t in parameters), form=form, rsqrt=rsqrt).to(x.device)
+
+
+def complex_product(z, turn):
+    a, b, cos, sin = (array(part) for t in (z, turn) for part in (t.resolve_conj().real, t.resolve_conj().imag))
+    imaginary = fma(a, sin, b * cos) if FUSED_PRODUCT == "a*sin" else fma(b, cos, a * sin)
+    return torch.complex(torch.from_numpy(fma(a, cos, -(b * sin))), torch.from_numpy(imaginary))
+
+
+def native_layer_norm(results, x, shape, weight, bias, eps):
+    """`results` are the CPU's, which give the layouts."""
+    mu, m2 = layer_sums(array(x).reshape(-1, x.shape[-1]))
+    rstd = 1 / np.sqrt(m2 / f32(x.shape[-1]) + f32(eps))
+    return results[0].copy_(layer_norm(x, shape, weight, bias, eps)), tensor(mu, results[1]), tensor(rstd, results[2])
 
 
 def convolution(function, x, weight, bias=None, *options, **named):
@@ -216,6 +264,8 @@ class CudaArithmetic(TorchFunctionMode):
         if func is torch.ops.aten._weight_norm_interface_backward and args[0].dtype != torch.float64:
             return weight_norm_backward(*args)
         result = func(*args, **(kwargs or {}))
+        if func is torch.native_layer_norm:
+            return native_layer_norm(result, *args, **kwargs or {})
         if not isinstance(result, torch.Tensor) or not result.is_cpu or not result.numel() or result.requires_grad:
             return result
         if result.dtype in (torch.float64, torch.complex128):
@@ -237,8 +287,7 @@ class CudaArithmetic(TorchFunctionMode):
         if name == "addcmul":
             return tensor(fma(array(args[1]), array(args[2]), array(args[0])), result)
         if name == "mul" and result.is_complex():
-            a, b, cos, sin = (array(part) for z in args for part in (z.real, z.imag))
-            return torch.complex(torch.from_numpy(fma(a, cos, -(b * sin))), torch.from_numpy(fma(a, sin, b * cos)))
+            return complex_product(*args)
         return result
 
     def of_feature_maps(self, func, result, args, kwargs):

@@ -62,6 +62,7 @@ def test_the_benchmarks_kernels(compiler, case, arch):
         assert code.spilled_bytes <= offline.TOLERATED_SPILL + known_spill
         assert not code.uses_fp64
         assert not code.flushes_subnormals
+        assert not code.erased_roundings
         assert code.shared_bytes <= min(offline.SHARED_BYTES.values())
         if launch.kernel.name == "weight_norm":
             continue  # PyTorch's order gives each thread every 256th or 64th element
@@ -104,6 +105,7 @@ def test_the_kernels_for_feature_maps(compiler, case, arch):
         assert code.spilled_bytes <= offline.TOLERATED_SPILL
         assert not code.uses_fp64
         assert code.shared_bytes <= min(offline.SHARED_BYTES.values())
+        assert not code.erased_roundings
         assert launch.kernel.name == "coefficients" or code.loads[16]
         assert launch.kernel.name in ("moments", "coefficients") or set(code.stores) == {16}
 

@@ -49,6 +49,7 @@ def test_a_chain(compiler, name, arch):
         assert code.shared_bytes <= offline.SHARED_BYTES[arch]
         assert not code.uses_fp64
         assert not code.flushes_subnormals
+        assert not code.erased_roundings
         assert set(code.loads) == {16} and code.stores[16]
 
 

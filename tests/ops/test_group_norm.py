@@ -4,14 +4,12 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, check, cuda_arithmetic, rand
+import written_orders
+from support import BF16, DEVICE, DTYPES, FP32, GPU, assert_same_bits, check, rand
 
 import fusenorm
 from fusenorm import reference
-from fusenorm.dispatch import exactness, selfcheck
 from fusenorm.ops.group import trial
-from fusenorm.ops.group.spec import Generation
-from fusenorm.runtime import device
 
 LAST = torch.channels_last
 SHAPES = [((2, 6, 5), 2), ((1, 6, 9, 11), 2), ((2, 8, 16, 16), 2), ((1, 4, 3, 31, 13), 1), ((1, 80, 2, 2), 2)]
@@ -41,37 +39,9 @@ def test_without_a_weight_or_a_bias(weight, bias, dtype):
     check("group_norm", x, 2, w if weight else None, b if bias else None)
 
 
-@pytest.mark.parametrize("generation", trial.GENERATIONS, ids=str)
-@pytest.mark.skipif(GPU, reason="a GPU has only the installed PyTorch's")
-def test_each_generation_matches_its_written_form(generation, fresh, monkeypatch):
-    monkeypatch.setattr(trial, "ASSUMED", generation)
-    for dtype in (BF16, FP32):
-        check("group_norm", x := rand(1, 8, 12, 12, dtype=dtype), 2, *affine(x))
-
-
-@pytest.mark.parametrize("dtype", [FP16, FP32], ids=str)
-@pytest.mark.parametrize("generation", [Generation(True, False), Generation(False, True), None], ids=str)
-@pytest.mark.skipif(GPU, reason="a GPU has only the installed PyTorch's")
-def test_the_self_check_tells_the_generations_apart(generation, dtype, monkeypatch):
-    """The last one sums in another order, and is none of the known ones."""
-    monkeypatch.setattr(trial, "ASSUMED", generation or trial.ASSUMED)
-    monkeypatch.setattr(trial, "_GROUPS", 2)
-    if generation is None:
-        norm = F.group_norm
-        flipped = lambda x, groups, *args: norm(x.flip(-1), groups, *args).flip(-1)  # noqa: E731
-        monkeypatch.setattr(trial, "F", type("F", (), {"group_norm": flipped}))
-    with cuda_arithmetic():
-        found = trial._try_generations(trial._Case(dtype, True, True, 32, True), selfcheck.Random(torch.device("cpu")))
-    if generation is None:
-        assert found is None
-    else:  # each difference shows in only one of the dtypes
-        assert found.rounded == generation.rounded if dtype == FP16 else found.fused == generation.fused
-
-
-def test_a_failed_self_check_takes_the_split_path(fresh, monkeypatch):
-    for module in (exactness, selfcheck):
-        monkeypatch.setattr(module, "facts", lambda _: device.Facts())
-    monkeypatch.setattr(trial, "_try_generations", lambda case, random: None)
+def test_a_failed_self_check_takes_the_split_path(imitate, monkeypatch):
+    imitate(interpreted=False)
+    monkeypatch.setattr(trial, "_equal_form", lambda case, random: None)
     x = rand(1, 8, 4, 4)
     with pytest.warns(UserWarning, match="GroupNorm of torch.bfloat16 differs"):
         check("group_norm", x, 2, *affine(x), out=torch.empty_like(x, memory_format=LAST), path="split")
@@ -89,7 +59,8 @@ def test_a_failed_self_check_takes_the_split_path(fresh, monkeypatch):
 )
 def test_any_strides(view):
     x = view(rand(2, 8, 10, 12))
-    assert check("group_norm", x, 4, *affine(x), activation="silu").is_contiguous()
+    y = check("group_norm", x, 4, *affine(x), activation="silu")
+    assert y.stride() == (F.group_norm(x, 4) if GPU else written_orders.group_norm(x, 4)).stride()
 
 
 def test_unaligned_operands():

@@ -85,7 +85,7 @@ def test_a_triton_that_cannot_be_used_is_found_out_before_any_launch(change, mes
 def test_a_triton_that_has_run_on_no_gpu_must_pass_the_self_check(release, doubted, plain_cpu, monkeypatch):
     monkeypatch.setattr(triton, "__version__", release)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert device.facts(torch.device("cuda")).doubted_rounding == doubted
+    assert device.facts(torch.device("cuda")).untested == doubted
 
 
 def test_a_triton_that_cannot_be_imported_leaves_the_torch_path(fresh, monkeypatch, tmp_path):

@@ -1,36 +1,22 @@
 """Turing, and GPUs whose summation orders are not known. Each is imitated on the device under test."""
 
 import logging
-from dataclasses import replace
 
 import pytest
 import torch
 import triton
-from support import DEVICE, FP32, GPU, KINDS, TOKENS, affine, assert_same_bits, check, cuda_arithmetic, rand
+from support import DEVICE, FP32, KINDS, TOKENS, affine, assert_same_bits, check, cuda_arithmetic, rand
 from triton.backends.compiler import GPUTarget
 
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.bench.case import Maker
 from fusenorm.bench.cases import CASES
-from fusenorm.dispatch import core, exactness, selfcheck
+from fusenorm.dispatch import selfcheck
 from fusenorm.eager import aten
-from fusenorm.ops.row import launch as row_launch
-from fusenorm.ops.row import trial as row_trial
 from fusenorm.runtime import device, launch
 
 L = TOKENS
-
-
-@pytest.fixture
-def imitate(fresh, monkeypatch):
-    def set_facts(**changes):
-        facts = replace(device.facts(torch.device(DEVICE)), **changes)
-        for module in (exactness, selfcheck, row_launch, row_trial):
-            monkeypatch.setattr(module, "facts", lambda _: facts)
-        core.forget_plans()
-
-    return set_facts
 
 
 @pytest.fixture
@@ -45,12 +31,14 @@ def inexact():
     [
         ("cuda", None, (9, 0), (False, False, True, False)),
         ("cuda", None, (7, 5), (False, False, False, True)),
+        ("cuda", None, (8, 6), (False, False, True, True)),
+        ("cuda", None, (12, 0), (False, False, True, True)),
         ("cuda", "7.0", (9, 5), (False, True, True, True)),
         ("xpu", None, None, (False, True, True, True)),
         ("mps", None, None, (True, False, True, False)),
         ("cpu", None, None, (True, False, True, False)),
     ],
-    ids=["hopper", "turing", "amd", "xpu", "mps", "cpu"],
+    ids=["hopper", "turing", "ampere", "blackwell", "amd", "xpu", "mps", "cpu"],
 )
 def test_the_facts_of_each_device(kind, hip, capability, expected, plain_cpu, monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.6.0")
@@ -58,7 +46,7 @@ def test_the_facts_of_each_device(kind, hip, capability, expected, plain_cpu, mo
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: None if kind == "cpu" else torch.device(kind))
     facts = device.facts(torch.device(kind))
-    assert (bool(facts.no_kernels), bool(facts.unknown_order), facts.packed_bf16, facts.doubted_rounding) == expected
+    assert (bool(facts.no_kernels), bool(facts.unknown_order), facts.packed_bf16, facts.untested) == expected
 
 
 def test_with_an_unknown_order_weight_norm_is_pytorchs(imitate):
@@ -88,28 +76,9 @@ def test_configure_takes_only_a_bool():
         fusenorm.configure(exact="no")
 
 
-def test_doubted_rounding_is_checked_once(imitate):
-    imitate(doubted_rounding=True, interpreted=False)
-    check("gated_add", rand(L, 64), rand(L, 64))
-    check("gated_add", rand(L, 72), rand(L, 72))
-    assert [(key[1], held) for key, held in selfcheck._verdicts.items()] == [("rounding", True)]
-
-
-def test_other_rounding_leaves_only_the_torch_path(imitate, monkeypatch):
-    imitate(doubted_rounding=True, interpreted=False)
-    gated_add = reference.gated_add
-    monkeypatch.setattr(
-        reference, "gated_add", lambda r, x, g=None, **_: gated_add(r.float(), x.float(), g).to(r.dtype)
-    )
-    with pytest.warns(UserWarning, match="16-bit rounding differs"):
-        check("norm_modulate", rand(L, 64), Norm("layer"), path="torch")
-
-
 @pytest.mark.parametrize("dim", [0, 1])
 def test_another_weight_norm_in_pytorch_leads_to_the_torch_path(dim, imitate, monkeypatch):
     imitate(interpreted=False)
-    if not GPU:
-        monkeypatch.setattr(exactness, "compiled_for", lambda *args: None)
     interface = aten.weight_norm_interface
 
     def backwards(v, g, dim):
@@ -136,7 +105,6 @@ def test_tritons_public_launcher_which_other_back_ends_take(fresh, monkeypatch):
 
 @pytest.mark.gpu
 def test_each_compile_is_logged_with_its_duration(fresh, monkeypatch, caplog):
-    row_trial.rounding_failure(rand(1).device)
     monkeypatch.setattr(launch, "_compiled", {})
     with caplog.at_level(logging.INFO, "fusenorm"):
         for rows in (17, 18, 19):
@@ -157,7 +125,7 @@ def turing(imitate, monkeypatch):
         return compiled
 
     def switch():
-        imitate(packed_bf16=False, doubted_rounding=True)
+        imitate(packed_bf16=False, untested=True)
         monkeypatch.setattr(launch, "compile_variant", for_turing)
         monkeypatch.setattr(launch, "_compiled", {})
         monkeypatch.setattr(selfcheck, "_verdicts", {})

@@ -57,8 +57,7 @@ def test_a_winner_is_saved_and_later_processes_use_it(file, capsys):
     code = f"""if True:
         import torch, fusenorm
         from fusenorm.ops.row import plan as row_plan
-        step = row_plan.kernel_step
-        row_plan.kernel_step = lambda launch, *rest: print(launch.warps) or (lambda *args: None)
+        row_plan.kernel_plan = lambda call, launch, *_: print(launch.warps) or row_plan.Plan(call, lambda *args: None)
         fusenorm.norm_modulate(torch.ones(3, 128, dtype=torch.bfloat16, device="{DEVICE}"), fusenorm.Norm("layer"))
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -16,7 +16,7 @@ from ..ops.channel.functions import channel_norm_into
 from ..ops.group.functions import group_norm_into
 from ..ops.group.launch import group_launches, group_step
 from ..ops.group.operands import GroupOperands, GroupOptions
-from ..ops.group.trial import ASSUMED
+from ..ops.group.trial import require_form
 from ..ops.pointwise.functions import pointwise
 from ..ops.pointwise.trial import require_silu
 from ..reference import ChannelKind
@@ -119,7 +119,8 @@ def group_norm_parts(device: str) -> dict[str, float]:
     x, (weight, bias) = new(*STATISTICS_SHAPE), new(2, STATISTICS_SHAPE[1])
     operands = GroupOperands(x, weight, bias, _empty_last(x))
     options = GroupOptions("group_norm", 32, 1e-6, ("silu",))
-    launches = group_launches(options, operands, ASSUMED, require_silu(options.steps, x.dtype, x.device).verdict)
+    form, silu = require_form(options, operands), require_silu(options.steps, x.dtype, x.device)
+    launches = group_launches(options, operands, form.verdict, silu.verdict)
     addresses = [t.data_ptr() for _, t in present(operands)]
 
     def without(*names: str) -> float:

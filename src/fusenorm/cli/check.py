@@ -1,23 +1,32 @@
-"""`fusenorm check`: what is installed, and which path each summation order takes on this GPU."""
+"""`fusenorm check`: what is installed, and whether everything has PyTorch's bits on this GPU."""
 
 from __future__ import annotations
 
 import argparse
+import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from .. import ops, reference
-from ..bench.case import FP32, Maker
+from ..bench import survey
+from ..bench.case import Maker
 from ..bench.environment import environment
+from ..dispatch import twin
 from ..eager.equality import same_bits
-from ..norm import KINDS, Norm
+from ..runtime.device import facts
 from ..runtime.installation import why_gpu_unused
 from ..runtime.trace import trace
 
-HELP = "show versions, the device and the self-check's verdicts"
+HELP = "try each operation, a compiled block and a small VAE against PyTorch, and print a table"
+_TOKENS = 512
+
+
+class _Row(NamedTuple):
+    paths: str
+    result: str
+    reason: str
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -33,36 +42,41 @@ def main(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         print('\nWith no GPU there is no self-check: every operation takes the "torch" path.')
         return 0
-    print("\nSelf-check. A width or row count that is not listed is checked at its first use.")
-    trials, equal = _trials(), []
-    with ThreadPoolExecutor(8) as pool:  # most of the time is compiling
-        for name, (path, reason, same) in zip(trials, pool.map(_run, trials.values()), strict=True):
-            print(f"  {name:36} {path:7} {'equal to PyTorch' if same else 'DIFFERS FROM PYTORCH'}  {reason}".rstrip())
-            equal.append(same)
-    return 0 if all(equal) else 1
+    return 0 if report(torch.device("cuda", torch.cuda.current_device()), _TOKENS) else 1
 
 
-def _trials() -> dict[str, tuple[str, dict[str, Any]]]:
-    new = partial(Maker("cuda"), dtype=FP32)
-    trials: dict[str, tuple[str, dict[str, Any]]] = {}
-    shapes = [(kind, 256, width) for kind in KINDS for width in (128, 1536, 5120)] + [(KINDS[2], 1, 5120)]
-    for kind, rows, width in shapes:
-        norm = Norm(kind, new(width), new(width) if kind == "layer" else None)
-        trials[f"{kind}, {rows} x {width}"] = "norm_modulate", {"x": new(rows, width), "norm": norm}
-    for arithmetic in ("separate", "complex", "addcmul"):
-        tensors = {"x": new(1, 64, 8, 128), "cos": new(1, 64, 1, 64), "sin": new(1, 64, 1, 64)}
-        trials[f"RoPE, {arithmetic}"] = "norm_rope", {"interleaved": True, "arithmetic": arithmetic, **tensors}
-    maps, affine = new(2, 96, 32, 32), {"weight": new(96), "bias": new(96), "activation": "silu"}
-    trials["GroupNorm"] = "group_norm", {"input": maps, "num_groups": 32, **affine}
-    for channel_kind in ("l2", "rms"):
-        trials[f"channel norm, {channel_kind}"] = "channel_norm", {"x": maps, "kind": channel_kind, **affine}
-    for dim in (0, 1):
-        trials[f"weight norm, dim {dim}"] = "weight_norm", {"v": new(512, 512), "g": new(512), "dim": dim}
-    return trials
+def report(device: torch.device, tokens: int) -> bool:
+    """Print a row for each part of the survey, and then PyTorch's forms. Returns whether all rows hold."""
+    new, rows = Maker(str(device)), list[_Row]()
+    operations, models = survey.operations(new, tokens), survey.models(new, tokens)
+
+    def show(name: str, row: _Row) -> None:
+        print(f"{name:26} {row.paths:18} {row.result:7} {row.reason}".rstrip(), flush=True)
+        rows.append(row)
+
+    print()
+    with warnings.catch_warnings(), twin.on_every_gpu():
+        warnings.filterwarnings("ignore", "fusenorm")  # the table gives each reason
+        with ThreadPoolExecutor(8) as pool:  # most of the time is compiling
+            for name, row in zip(operations, pool.map(_row, operations.values()), strict=True):
+                show(name, row)
+        for name, pair in models.items():
+            show(name, _row(pair))
+        if not (facts(device).no_kernels or facts(device).unknown_order):
+            print("", *(f"{name:10} {form}" for name, form in survey.forms(device).items()), sep="\n")
+    return all(row.result in ("equal", "close") for row in rows)
 
 
-def _run(trial: tuple[str, dict[str, Any]]) -> tuple[str, str, bool]:
-    op, arguments = trial
-    with trace() as calls:
-        result = getattr(ops, op)(**arguments)
-    return calls[0].path, calls[0].reason, same_bits(result, getattr(reference, op)(**arguments))
+@torch.no_grad()
+def _row(pair: survey.Pair) -> _Row:
+    try:
+        with trace() as calls:
+            got = pair.fused()
+        want = pair.stock()
+    except Exception as error:
+        return _Row("", "FAILS", f"{type(error).__name__}: {error}".splitlines()[0])
+    counts = Counter(call.path for call in calls)
+    paths = ", ".join(path if len(calls) == 1 else f"{count} {path}" for path, count in counts.items())
+    holds = same_bits(got, want) if pair.exact else all(map(twin.is_close, got, want))
+    result = "DIFFERS" if not holds else "equal" if pair.exact else "close"
+    return _Row(paths, result, next((call.reason for call in calls if call.reason), ""))

@@ -149,7 +149,7 @@ class _Checked:
 
     def _check(self, inputs: Sequence[Any]) -> str:
         """Why this call must run eagerly, or "" once the graph has passed."""
-        from . import blame, dynamo, inductor
+        from . import blame, dynamo, inductor, untested
 
         outcome, graph = self._outcome, self._graph
         if outcome.state == "eager":
@@ -166,6 +166,10 @@ class _Checked:
             if dynamo.has_backward(graph, self._written):
                 self._run = run = self._with_eagers_autograd(inputs, trial.effects(want), trial.reach)
             verdict = trial.compare(run, graph, want)
+            for made_up in untested.revealing_inputs(graph, inputs, {*self._written, *dynamo.resident_inputs(graph)}):
+                if not verdict.differing:
+                    trial = Trial(made_up, self._written, dynamo.devices_of(graph))
+                    verdict = verdict._replace(differing=trial.compare(run, graph, trial.outcome(graph)).differing)
         except Exception as error:
             self._owner.give_up(outcome, f"its compiled code failed: {_first_line(error)}", error)
             return outcome.reason

@@ -16,14 +16,14 @@ from torch.fx import Graph, Node
 
 from ..dispatch.graph_operators import graph_operator
 from ..patching.deferred.convolution import Convolution, Geometry, convolve, cudnn_settings
-from ..patching.deferred.layouts import channels_last, layout_of
+from ..patching.deferred.layouts import layout_of
 from ..patching.deferred.values import Value
 from ..runtime.device import DTYPES
-from ..runtime.layout import Memory
+from ..runtime.layout import Memory, channels_last
 from .nodes import arguments, aten, call, eager_arguments, replace, sizes, strides, value
 from .table import has_cuda_arithmetic
 
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def run_channels_last(graph: Graph) -> None:
@@ -31,7 +31,7 @@ def run_channels_last(graph: Graph) -> None:
         a, was_last = arguments(node), was_channels_last(node)
         x, rank = a["input"], value(node).ndim
         if strides(x) != channels_last(sizes(x)):
-            x = call(node, aten.clone.default, x, memory_format=_FORMATS[rank])
+            x = call(node, aten.clone.default, x, memory_format=FORMATS[rank])
         geometry = [list(a[name]) * (rank - 2 if len(a[name]) == 1 else 1) for name in Geometry._fields]
         both = call(node, _CONVOLVE, x, a["weight"], a["bias"], *geometry, was_last)
         y = call(node, operator.getitem, both, 0)
@@ -52,7 +52,7 @@ def can_convolve(node: Node) -> bool:
 def was_channels_last(node: Node) -> bool | None:
     """Of its first operand in eager. None unless that is a feature map for the kernels, in one of the usual layouts."""
     seen = eager_arguments(node)[0][0]
-    if seen.ndim not in _FORMATS or seen.dtype not in DTYPES or not has_cuda_arithmetic(seen.device):
+    if seen.ndim not in FORMATS or seen.dtype not in DTYPES or not has_cuda_arithmetic(seen.device):
         return None
     shape = sizes(seen)
     usual = {tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))): False, channels_last(shape): True}
@@ -65,7 +65,7 @@ def eager_layout(x: Tensor, was_last: bool) -> Memory:
 
 
 def new_map(like: Tensor, last: bool) -> Tensor:
-    return torch.empty_like(like, memory_format=_FORMATS[like.ndim] if last else torch.contiguous_format)
+    return torch.empty_like(like, memory_format=FORMATS[like.ndim] if last else torch.contiguous_format)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:

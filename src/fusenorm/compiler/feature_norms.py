@@ -12,8 +12,8 @@ from ..dispatch.graph_operators import graph_operator
 from ..ops.channel.functions import channel_norm_into
 from ..ops.group.functions import group_norm_into
 from ..runtime.device import DTYPES
-from .convolutions import can_convolve, eager_layout, new_map, was_channels_last
-from .nodes import arguments, aten, call, calls, eager_arguments, is_tensor, replace, results, sizes, value
+from .convolutions import FORMATS, can_convolve, eager_layout, new_map, was_channels_last
+from .nodes import arguments, aten, call, calls, eager_arguments, is_tensor, replace, results, sizes, symbolic, value
 from .table import elementwise, has_cuda_arithmetic, is_widening
 
 _MOST_TERMS = 2
@@ -38,14 +38,18 @@ def _group_norm(node: Node) -> None:
     x, parameters = a["input"], [t for t in (a["weight"], a["bias"]) if t is not None]
     if results(node).keys() != {0} or value(x).dtype not in DTYPES or not has_cuda_arithmetic(value(x).device):
         return
-    if any(value(t).dtype != value(x).dtype for t in parameters) or not eager_arguments(node)[0][0].is_contiguous():
+    seen = eager_arguments(node)[0][0]  # its layout and its alignment can each decide the order
+    if any(value(t).dtype != value(x).dtype for t in parameters) or symbolic(seen.storage_offset()) != 0:
+        return
+    if not (seen.is_contiguous() or was_channels_last(node)):
         return
     last, steps, terms = _epilogue(results(node)[0])
-    if not value(x).is_contiguous():
-        x = call(last, aten.clone.default, x, memory_format=torch.contiguous_format)
-    convolved = all(map(can_convolve, last.users))
+    layout = torch.contiguous_format if seen.is_contiguous() else FORMATS[seen.ndim]
+    if not value(x).is_contiguous(memory_format=layout):
+        x = call(last, aten.clone.default, x, memory_format=layout)
+    ends_last = all(map(can_convolve, last.users)) or (seen.ndim in FORMATS and not value(last).is_contiguous())
     replace(
-        last, call(last, _GROUPS, x, terms, ";".join(steps), convolved, a["weight"], a["bias"], a["group"], a["eps"])
+        last, call(last, _GROUPS, x, terms, ";".join(steps), ends_last, a["weight"], a["bias"], a["group"], a["eps"])
     )
 
 

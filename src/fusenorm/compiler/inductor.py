@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..dispatch.graph_operators import DIRECT_NAMES
 from ..eager.elementwise import ENTRIES
+from ..runtime.overrides import overridden
 from . import meanwhile, passes
 from .nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
 from .settings import kernel_settings
@@ -114,7 +115,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 class _Pass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         with unset_fake_temporarily():
-            meanwhile.await_table(graph)
+            meanwhile.await_forms(graph)
         passes.rewrite(graph)
         meanwhile.build_chains(graph)
         lowerings = {node: _lowering_of(node) for node in graph.nodes if node.op == "call_function"}
@@ -124,7 +125,7 @@ class _Pass(CustomGraphPass):
         _restore_output_strides(graph)
 
     def uuid(self) -> bytes:
-        return _source_hash() + repr(kernel_settings()).encode()
+        return _source_hash() + repr([kernel_settings(), sorted(overridden())]).encode()
 
 
 @functools.cache
@@ -211,7 +212,8 @@ def _pointwise(use: Use, fake: Tensor, stored: bool, /, *tensors: Any) -> Any:
             ops.to_dtype(load(index), torch.float32, src_dtype=t.get_dtype())
             for load, t in zip(loaders, tensors, strict=True)
         ]
-        result = ENTRIES[use.op].formula(m, *[m.number(x) if isinstance(x, float) else wide[x] for x in use.operands])
+        formula = ENTRIES[use.op].forms[use.detail or 0]
+        result = formula(m, *[m.number(x) if isinstance(x, float) else wide[x] for x in use.operands])
         if dtype == torch.int8:
             return ops.to_dtype(ops.to_dtype(result, torch.int32, torch.float32), dtype, torch.int32)
         return result if dtype == torch.float32 else ops.to_dtype(m.rounded(result), dtype, torch.float32)

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, map_arg
 
+from ..dispatch.norms import LAYER_NORM_FORM
+from ..dispatch.selfcheck import verdict_of
 from ..ops.chain.functions import OPERATOR
 from ..ops.chain.plan import builds
 from ..ops.chain.trial import proven_entries
 from ..runtime.device import capturing
 from ..runtime.threads import Calls, alongside
-from .nodes import calls, value
-from .table import has_cuda_arithmetic
+from .nodes import aten, calls, value
+from .table import complex_form, has_cuda_arithmetic
 
 _start: ContextVar[Callable[[Calls], None] | None] = ContextVar("start", default=None)
 
@@ -37,10 +39,15 @@ def building(inputs: Iterable[Any]) -> Iterator[None]:
             _start.reset(token)
 
 
-def await_table(graph: Graph) -> None:
-    """Finish the self-check that the passes depend on. Tensors must be real."""
-    for device in _devices(map(value, graph.nodes)):
+def await_forms(graph: Graph) -> None:
+    """Finish the self-checks that the passes depend on. Tensors must be real."""
+    values = [value(node) for node in graph.nodes]
+    for device in _devices(values):
         proven_entries(device)
+        if calls(graph, aten.native_layer_norm.default):
+            verdict_of(LAYER_NORM_FORM, device)
+        if any(isinstance(t, Tensor) and t.is_complex() for t in values):
+            complex_form(device)
 
 
 def build_chains(graph: Graph) -> None:

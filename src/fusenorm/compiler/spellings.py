@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from ..ops.rope.spec import COMPLEX_FORMS
 from .nodes import (
     END,
     RESHAPES,
@@ -25,7 +26,7 @@ from .nodes import (
     value,
     viewed,
 )
-from .table import elementwise, has_cuda_arithmetic, is_widening, reduction
+from .table import complex_form, elementwise, is_widening, reduction
 
 
 def respell(graph: Graph) -> None:
@@ -113,11 +114,12 @@ def _complex_products(graph: Graph) -> None:
         product: Any = node.args[0]
         if product.target is not aten.mul.Tensor or len(product.users) > 1:
             continue
-        if has_cuda_arithmetic(value(node).device) and all(_is_plain_complex(value(z)) for z in product.args):
+        if all(_is_plain_complex(value(z)) for z in product.args) and (form := complex_form(value(node).device)):
             (a, b), (c, d) = (_parts(node, z) for z in product.args)
             minus_bd = call(node, aten.neg.default, call(node, aten.mul.Tensor, b, d))
             real = call(node, aten.addcmul.default, minus_bd, a, c)
-            imaginary = call(node, aten.addcmul.default, call(node, aten.mul.Tensor, b, c), a, d)
+            fused, rounded = ((a, d), (b, c)) if form == COMPLEX_FORMS[0] else ((b, c), (a, d))
+            imaginary = call(node, aten.addcmul.default, call(node, aten.mul.Tensor, *rounded), *fused)
             replace(node, _stacked(node, real, imaginary))
 
 

@@ -14,19 +14,22 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..dispatch.selfcheck import verdict_of
 from ..dispatch.tiling import MOST_HELD
 from ..eager.elementwise import ENTRIES, FP8
 from ..eager.orders import MANY_ROWS, NoKernelOrder, fp32, order_of
 from ..ops.chain.program import ORDERS
 from ..ops.chain.trial import proven_entries
+from ..ops.rope.trial import form_check
 from ..runtime.device import DTYPES, facts, has_fp8
+from ..runtime.overrides import override_among
 from .nodes import RESHAPES, arguments, aten, is_tensor, is_view, memory_order, sizes, strides, symbolic, value
 
 
 class Use(NamedTuple):
     op: str  # an entry of the table, or a step of a chain
     operands: tuple[Any, ...]  # nodes, and fp32 numbers
-    detail: Any = None
+    detail: Any = None  # see `Step`
 
 
 def _same(op: str, *names: str) -> Callable[[dict[str, Any]], Use | None]:
@@ -113,8 +116,16 @@ def has_cuda_arithmetic(device: torch.device) -> bool:
 
 def elementwise(node: Node) -> Use | None:
     """The node as an entry that has passed its self-check, on a device where fusenorm's kernels run."""
-    use = _entry(node)
-    return use if use and has_cuda_arithmetic(at := value(node).device) and use.op in proven_entries(at) else None
+    if not (use := _entry(node)) or not has_cuda_arithmetic(device := value(node).device):
+        return None
+    form = proven_entries(device).get(use.op)
+    return None if form is None else use._replace(detail=form or None)
+
+
+def complex_form(device: torch.device) -> str | None:
+    """Which of `COMPLEX_FORMS` PyTorch's multiply has. None if it cannot be spelled with `addcmul` for the fmas."""
+    spellable = has_cuda_arithmetic(device) and "addcmul" in proven_entries(device)
+    return verdict_of(form_check("complex"), device) if spellable else None
 
 
 def elementwise_on_cpu(node: Node) -> Use | None:
@@ -139,6 +150,8 @@ def _entry(node: Node) -> Use | None:
     if not tensors or not all(map(_is_plain, numbers)) or any(n == 0 for n in sizes(node)):
         return None
     if any(value(t).device != result.device or value(t).dtype not in DTYPES or value(t).is_neg() for t in tensors):
+        return None
+    if _is_overridden(node, result.device):
         return None
     if use.op != "cast" and any(not value(t).ndim and value(t).dtype != result.dtype for t in tensors):
         return None  # such an operand is narrowed, where all others are widened
@@ -167,6 +180,8 @@ def reduction(node: Node) -> Use | None:
         return None
     if use is None or value(x := use.operands[0]).dtype not in DTYPES or not has_cuda_arithmetic(value(x).device):
         return None
+    if _is_overridden(node, value(x).device):
+        return None
     if not isinstance(width := sizes(x)[-1], int) or not 4 <= width <= MOST_HELD or 0 in sizes(x):
         return None
     try:
@@ -175,6 +190,11 @@ def reduction(node: Node) -> Use | None:
     except NoKernelOrder:
         return None
     return use
+
+
+def _is_overridden(node: Node, device: torch.device) -> bool:
+    target: Any = node.target
+    return bool(override_among(frozenset([target.overloadpacket.__name__]), device))
 
 
 def is_move(node: Node) -> bool:

@@ -7,7 +7,7 @@ PyTorch's operators are overridden. `dispatch` runs on every call, so it is writ
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,16 +19,17 @@ from ..runtime.device import DTYPES, facts
 from ..runtime.launch import CompileFailure
 from ..runtime.overrides import ARITHMETIC, overridden, override_among
 from ..runtime.private import STAND_INS, checkpointing, foreign_mode, interception, switched_off, transformed
-from ..runtime.trace import Call, listeners, record, record_fallback
+from ..runtime.trace import listeners, record, record_fallback
 from .autograd import recorded
 from .operands import Operands, Roles, present
-from .operation import OPERATIONS, Operation, Plan
+from .operation import Operation, Plan
 from .operator_call import call_text, through_operator
 from .outputs import OutputGuard
 from .saving import unseen_by_checkpoint
 from .selfcheck import Postponed
 from .sharded import has_dtensor, run_sharded
 from .steps import torch_plan
+from .twin import twin_failure
 
 _PLAIN = (Tensor, nn.Parameter)
 _NOT_STRIDED = "an operand is not a plain strided tensor"
@@ -76,7 +77,7 @@ def dispatch(
         plan = _plan(operation, operation.options(*options), operation.operands(*tensors))
         if plan.lasting:
             remember(_plans, key, plan)  # a plan is cheap to make again: the compiled kernels are kept elsewhere
-    call, step, _, guard, _, _ = plan
+    call, step, _, guard, _, _, _ = plan
     if guard is not None and (copied := guard.protect(tensors, addresses)) is not None:
         return dispatch(operation, options, copied, traced, inside)
     if listeners.get() and traced:
@@ -84,14 +85,17 @@ def dispatch(
     return step(tensors, addresses)
 
 
-def copying_plan(operation: Operation, options: Any, call: Call, slots: Container[int]) -> Plan:
+def copying_plan(operation: Operation, options: Any, operands: Operands, slots: Container[int]) -> Plan:
     """For strides that a kernel cannot follow: call again, with contiguous copies of the operands at `slots`."""
 
-    def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
-        copies = [t.contiguous() if slot in slots else t for slot, t in enumerate(tensors)]
-        return dispatch(operation, options, copies, traced=False)
+    def copied(tensors: Iterable[Any]) -> list[Any]:
+        return [t.contiguous() if slot in slots else t for slot, t in enumerate(tensors)]
 
-    return Plan(call, step, differentiable=True)
+    def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
+        return dispatch(operation, options, copied(tensors), traced=False)
+
+    inner = _plan(operation, options, operation.operands(*copied(operands)))
+    return Plan(inner.call, step, inner.lasting, differentiable=True)
 
 
 def in_pytorch(operation: Operation, options: Any, operands: Operands, reason: str) -> Any:
@@ -108,11 +112,12 @@ def _plan(operation: Operation, options: Any, operands: Operands) -> Plan:
     checked, roles = operation.check(options, operands), operation.roles
     gradient = _gradient(options.op, roles, operands)
     reason = (None if operation.backward else gradient) or _obstacle(roles, operands)
-    reason = reason or _override(operation, options, bool(gradient))
+    reason = reason or _override(operation, options, operands, bool(gradient))
     guard = OutputGuard.of(options.op, roles, operands)
     try:
-        reason = reason or _failed_device_check(roles.leader(operands).device)
         plan = torch_plan(operation, options, reason) if reason else operation.plan(options, operands, checked)
+        if reason := twin_failure(operation, options, operands, plan):
+            plan = torch_plan(operation, options, reason)
     except Postponed as why:
         plan = torch_plan(operation, options, str(why), lasting=False)
     except CompileFailure as failure:
@@ -139,7 +144,7 @@ def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[A
         operation.check(options, operands)
         if gradient := _gradient(options.op, roles, operands):
             reason = _obstacle(roles, operands) if operation.has_backward(options, operands) else gradient
-            fused_backward = not (reason := reason or _override(operation, options, True))
+            fused_backward = not (reason := reason or _override(operation, options, operands, True))
     if reason or (text := call_text(operation, options, operands)) is None:
         return in_pytorch(operation, options, operands, reason or foreign_mode() or "no operator can carry this call")
     _gradient(options.op, roles, operands)
@@ -153,13 +158,8 @@ def _unplanned(operation: Operation, given: tuple[Any, ...], tensors: Sequence[A
     return results
 
 
-def _override(operation: Operation, options: Any, gradient: bool) -> str | None:
-    return override_among(ARITHMETIC | operation.replaces(options, gradient))
-
-
-def _failed_device_check(device: torch.device) -> str | None:
-    checks = [operation.device_check for operation in OPERATIONS.values() if operation.device_check]
-    return next(filter(None, (check(device) for check in checks)), None)
+def _override(operation: Operation, options: Any, operands: Operands, gradient: bool) -> str | None:
+    return override_among(ARITHMETIC | operation.replaces(options, gradient), operation.roles.leader(operands).device)
 
 
 def _foreign(roles: Roles, operands: Operands) -> str | None:

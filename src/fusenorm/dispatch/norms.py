@@ -11,17 +11,22 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..eager.orders import NoKernelOrder, NormInput, is_misaligned, order_of
-from ..kernels.spec import Formula
+from ..eager.orders import MERGED_MEANS, NoKernelOrder, NormInput, is_misaligned, order_of
+from ..kernels.spec import Formula, Order
 from ..norm import FUSABLE, Kind, ModuleRMSNorm, NarrowedNorm, Norm, RoundedNorm, width_of
 from ..runtime.layout import Shape
 from ..runtime.overrides import ROW_NORMS, override_among
 from .errors import OperandError
+from .exactness import require
+from .selfcheck import Check, Random
 
 NORM_NAMES = {"weight": "norm.weight", "bias": "norm.bias"}  # for `Roles.names`
 
 
 class NormOperands(Protocol):
+    @property
+    def x(self) -> Tensor: ...
+
     @property
     def weight(self) -> Tensor | None: ...
 
@@ -92,7 +97,7 @@ def eager_dtype(options: Any, operands: NormOperands, dtype: torch.dtype) -> tor
 def formula_of(options: NormOptions, operands: NormOperands, seen: NormInput) -> Formula:
     """How the kernel reproduces a norm. Raises `NoKernelOrder` if it cannot."""
     norm, x, width = options.with_tensors(operands), seen.sources[0], seen.shape[-1]
-    if reason := override_among(ROW_NORMS[norm.kind]):
+    if reason := override_among(ROW_NORMS[norm.kind], operands.x.device):
         raise NoKernelOrder(reason)
     if options.autocast:
         raise NoKernelOrder("under autocast, nn.RMSNorm returns fp32 in some releases of PyTorch")
@@ -117,8 +122,25 @@ def formula_of(options: NormOptions, operands: NormOperands, seen: NormInput) ->
         passed_on = [None if seen.fresh else x, None if norm.unit_offset else norm.weight, norm.bias]
         if any(t is not None and t.dtype == given and is_misaligned(t) for t in passed_on):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
-    order = order_of(kind, width, math.prod(seen.shape[:-1]))
+    order = order_on(operands.x.device, kind, width, math.prod(seen.shape[:-1]))
     if isinstance(norm, NarrowedNorm):
         return Formula(order, round_before_weight=True, once=seen.once, narrowed=True)
     rounded = isinstance(norm, RoundedNorm)
     return Formula(order, norm.upcast, norm.unit_offset, norm.kind == "rms_unfused", rounded, seen.once)
+
+
+def order_on(device: torch.device, kind: str, width: int, rows: int) -> Order:
+    """`order_of`, in the form that PyTorch has on this device. The order still needs its own self-check."""
+    if kind != "layer":
+        return order_of(kind, width, rows)
+    return order_of(kind, width, rows, require(LAYER_NORM_FORM, device).verdict)
+
+
+def _find_merged_mean(random: Random) -> str | None:
+    """A row of eight fills two lanes. If each lane's four values are equal, the row's mean is one merge of the two."""
+    means = random(256, 2, mean=0.0)
+    found = torch.native_layer_norm(means.repeat_interleave(4, 1), [8], None, None, 1.0)[1].flatten()
+    return next((form for form, merge in MERGED_MEANS.items() if torch.equal(merge(*means.T), found)), None)
+
+
+LAYER_NORM_FORM = Check("LayerNorm's form", "LayerNorm", _find_merged_mean, assumed="weighted")

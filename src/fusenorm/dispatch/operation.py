@@ -6,14 +6,15 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from ..runtime.launch import Launch
 from ..runtime.layout import Memory
 from ..runtime.trace import Call
 from .dimensions import Dimensions
 from .operands import Operands, Roles
 from .outputs import OutputGuard
+from .samples import Shrink, keeping
 
 Step = Callable[[Sequence[Any], list[int]], Any]  # takes the operands, and the addresses of those that are given
 Keep = Callable[[Any, Sequence[Any], Any], None]  # takes autograd's context, the operands and the results
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
     guard: OutputGuard | None = None  # set by `dispatch`
     tiebreak: Hashable = None  # set by `dispatch`, from `Operation.tiebreak`
     differentiable: bool = False  # autograd sees what the step does, so it needs no node of its own
+    launches: Sequence[Launch] = ()  # those that the step makes itself, and not through another call
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +72,11 @@ class Operation:
         outputs: Takes the options, and gives those of `roles.outputs` that such a call writes. With None, it is all.
         tiebreak: Takes the options. It tells apart those that compare equal but need different plans, such as 0.0 and
             -0.0, and gives None for any others.
-        device_check: A self-check that the kernels of every operation depend on. It gives why a device fails, or None.
         replaces: Takes the options, and whether a gradient is needed. Gives the ATen operators, beyond plain
             arithmetic, that its kernels stand in for. While one is overridden, the call takes the "torch" path.
+        shrunk: Gives the options and layouts of a smaller call that needs the same kernels, for `twin`. By default,
+            every dimension but the last is cut.
+        exact: False if its kernels promise only the accuracy of its reference, and not its bits.
     """
 
     name: str
@@ -87,8 +91,9 @@ class Operation:
     dimensions: Callable[[Any, Any], Dimensions] | None = None
     outputs: Callable[[Any], tuple[str, ...]] | None = None
     tiebreak: Callable[[Any], Hashable] = lambda options: None
-    device_check: Callable[[torch.device], str | None] | None = None
     replaces: Callable[[Any, bool], frozenset[str]] = lambda options, gradient: frozenset()
+    shrunk: Shrink = keeping(-1)  # noqa: RUF009
+    exact: bool = True
 
     def __post_init__(self) -> None:
         if OPERATIONS.setdefault(self.name, self) is not self:

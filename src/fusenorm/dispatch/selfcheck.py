@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ _verdicts: dict[_Key, Hashable] = {}
 
 
 class Postponed(Exception):
-    """The check has not run and cannot now: it would synchronise inside a graph capture."""
+    """The check has not run and cannot now: it would synchronise inside a graph capture, or memory is short."""
 
 
 class Random:
@@ -37,8 +38,11 @@ class Random:
         self.device = device
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def __call__(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device).normal_(0.3, generator=self._generator)
+    def __call__(self, *shape: int, mean: float = 0.3) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device).normal_(mean, generator=self._generator)
+
+    def integers(self, count: int, end: int) -> Tensor:
+        return torch.randint(end, (count,), device=self.device, generator=self._generator)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Check:
             Any other is handed back to the operation, so it can say which of several known forms matched.
         assumed: The verdict where no trial runs: on the interpreter, and with `exact=False`.
         sums: It is about a summation order, so it cannot hold on a device whose orders are not known.
+        tuned: The trial takes the caller's launch shapes. Others take the default ones, unseen by `fusenorm tune`.
     """
 
     key: Hashable
@@ -59,6 +64,7 @@ class Check:
     trial: Callable[[Random], Hashable]
     assumed: Hashable = True
     sums: bool = True
+    tuned: bool = False
 
 
 def verdict_of(check: Check, device: torch.device) -> Any:
@@ -70,9 +76,11 @@ def verdict_of(check: Check, device: torch.device) -> Any:
         if key not in _verdicts:
             if capturing(device):
                 raise Postponed(f"the self-check of {check.name} cannot run inside a graph capture")
-            # `trying` gives the trial the default launch shapes, and hides it from a `fusenorm tune` in progress.
-            with torch.no_grad(), torch.autocast(device.type, enabled=False), trying({}):
+            shapes = nullcontext() if check.tuned else trying({})
+            with suppress(torch.OutOfMemoryError), torch.no_grad(), torch.autocast(device.type, enabled=False), shapes:
                 _verdicts[key] = check.trial(Random(device))
+            if key not in _verdicts:
+                raise Postponed(f"the self-check of {check.name} waits for free memory")
             if not _verdicts[key]:
                 warnings.warn(
                     f"fusenorm: on {device}, PyTorch's {check.name} differs from the kernel's, so PyTorch's runs in "

@@ -1,4 +1,4 @@
-"""The usual steps of a plan. They run on every call, so they are written for speed."""
+"""The usual plans. Their steps run on every call, so they are written for speed."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ..runtime.launch import Launch, launcher_of
 from ..runtime.layout import Memory
 from ..runtime.trace import Call
 from .operands import Operands, Roles, slots_of
-from .operation import Operation, Plan, Step
+from .operation import Operation, Plan
 
 
-def kernel_step(launch: Launch, roles: Roles, operands: Operands, results: dict[str, Memory]) -> Step:
+def kernel_plan(call: Call, launch: Launch, roles: Roles, operands: Operands, results: dict[str, Memory]) -> Plan:
     """Launch into the given outputs or new ones, and return them in the order of `results`."""
     leader, source = roles.leader(operands), operands._fields.index(roles.leading_field(operands))
     x, slots = Memory.of(leader), slots_of(operands)
@@ -41,7 +41,7 @@ def kernel_step(launch: Launch, roles: Roles, operands: Operands, results: dict[
         launcher(addresses)
         return result if single else tuple(written)
 
-    return step
+    return Plan(call, step, launches=[launch])
 
 
 def torch_plan(operation: Operation, options: Any, reason: str, lasting: bool = True) -> Plan:

@@ -45,6 +45,11 @@ class Entry(NamedTuple):
     eager: Callable[..., Any]
     formula: Callable[..., Any]  # takes an `Arithmetic` and the operands
     on_cpu: bool = False  # PyTorch's CPU kernel has the same arithmetic in fp32, if no operand is a number
+    other_forms: tuple[Callable[..., Any], ...] = ()  # the formulas of other releases. The self-check chooses
+
+    @property
+    def forms(self) -> tuple[Callable[..., Any], ...]:
+        return self.formula, *self.other_forms
 
 
 def _negated(m: Arithmetic, x: Any) -> Any:
@@ -84,6 +89,12 @@ def _clamp(m: Arithmetic, x: Any, low: Any, high: Any) -> Any:
     return m.if_less(high, raised, high, raised)
 
 
+def _clamp_by_comparing(m: Arithmetic, x: Any, low: Any, high: Any) -> Any:
+    """-0.0 counts as equal to 0.0, so it stays."""
+    raised = m.if_less(x, low, low, x)
+    return m.if_less(high, raised, high, raised)
+
+
 def _to_fp8(m: Arithmetic, x: Any) -> Any:
     """The hardware's conversion, which follows this, saturates."""
     return x if _FP8_SATURATES else m.if_less(m.number(_FP8_OVERFLOW), m.call("abs", x), m.number(math.nan), x)
@@ -106,7 +117,7 @@ ENTRIES: dict[str, Entry] = {
     "sqrt": Entry(torch.sqrt, lambda m, x: m.call("sqrt", x)),
     "rsqrt": Entry(torch.rsqrt, lambda m, x: m.call("rsqrt", x)),
     "round": Entry(torch.round, lambda m, x: m.call("rint", x)),
-    "clamp": Entry(torch.clamp, _clamp),
+    "clamp": Entry(torch.clamp, _clamp, other_forms=(_clamp_by_comparing,)),
     "sigmoid": Entry(torch.sigmoid, _sigmoid),
     "tanh": Entry(torch.tanh, _tanh),
     "silu": Entry(F.silu, lambda m, x: m.div(x, _one_plus_exp(m, x))),

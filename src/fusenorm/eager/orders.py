@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,12 @@ from ..kernels.spec import Merge, Order
 MANY_ROWS = 16  # with at least this many rows, the order of `mean` does not depend on how many
 _WIDEST_MEAN = 130_560  # beyond it, `mean` may spread a row over several blocks
 _WIDEST_FUSED = 2**24  # beyond it, PyTorch's fused norms use another kernel
+
+# The forms of LayerNorm, by how it merges the means of two lanes. Each is given for equal counts, where no fma rounds.
+MERGED_MEANS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "weighted": lambda low, high: low * 0.5 + high * 0.5,
+    "stepped": lambda low, high: (low - high) * 0.5 + high,
+}
 
 
 class NoKernelOrder(Exception):
@@ -63,10 +69,10 @@ def mean_factor(rows: int, width: int) -> float:
     return fp32(fp32(rows) / fp32(rows * width))
 
 
-def order_of(kind: str, width: int, rows: int) -> Order:
+def order_of(kind: str, width: int, rows: int, merged_mean: str = "weighted") -> Order:
     if kind == "rms_unfused":
         return _mean_order(width, floor_power(min(rows, MANY_ROWS)))
-    return _fused_order(kind, width)
+    return _fused_order(kind, width, merged_mean)
 
 
 def is_misaligned(t: Tensor) -> bool:
@@ -87,11 +93,12 @@ def _mean_order(width: int, rows: int) -> Order:
 
 
 @functools.cache
-def _fused_order(kind: str, width: int) -> Order:
+def _fused_order(kind: str, width: int, merged_mean: str) -> Order:
     if width % 4 or width > _WIDEST_FUSED:
         raise NoKernelOrder(f"the order of PyTorch's {kind}_norm at width {width} is not known")
     lanes = min(ceil_power(width) // 4, 128)
-    return Order(kind, width, lanes, 4 * lanes, min(lanes, 32), merges=_merges(width, lanes) if kind == "layer" else ())
+    merges = _merges(width, lanes) if kind == "layer" else ()
+    return Order(kind, width, lanes, 4 * lanes, min(lanes, 32), merges=merges, merged_mean=merged_mean)
 
 
 def _merges(width: int, lanes: int) -> tuple[Merge, ...]:

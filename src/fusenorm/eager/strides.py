@@ -37,3 +37,14 @@ def elementwise(*operands: Memory) -> Memory:
                 order[ahead], order[moving], moving = order[moving], order[ahead], ahead
     strides = {d: math.prod(shape[e] for e in order[:i]) for i, d in enumerate(order)}
     return Memory(shape[::-1], tuple(strides[d] for d in reversed(range(len(shape)))), operands[0].dtype)
+
+
+def suggests_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Whether PyTorch takes these strides for channels-last, dense or not. Its ties go to the contiguous format."""
+    if len(shape) not in (4, 5) or 0 in shape or not (least := strides[1]):
+        return False
+    for d in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[d] < least or (d == 0 and least == strides[1]):
+            return False
+        least = strides[d] * shape[d]
+    return True

@@ -157,4 +157,8 @@ def _merge(mean: tensor, total: tensor, order: "Order", level: tl.constexpr) -> 
         high_share = tl.where(reached, merge.weights[run][2], high_share)
         high_count = tl.where(reached, merge.weights[run][3], high_count)
     delta = low - high
-    return tl.fma(high_share, high, low_share * low), tl.fma(low_share, high_count * (delta * delta), total)
+    if order.merged_mean == "weighted":
+        mean = tl.fma(high_share, high, low_share * low)
+    else:
+        mean = tl.where(high_count != 0, tl.fma(delta, low_share, high), low)
+    return mean, tl.fma(low_share, high_count * (delta * delta), total)

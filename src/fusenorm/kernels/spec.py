@@ -57,6 +57,7 @@ class Order:
     group: int  # lanes are reduced in groups of this size, and then the groups are reduced
     strided: bool = False  # a lane's columns lie `lanes` apart, not side by side
     merges: tuple[Merge, ...] = ()
+    merged_mean: str = "weighted"  # LayerNorm's form: one of `eager.orders.MERGED_MEANS`
 
 
 @dataclass(frozen=True)

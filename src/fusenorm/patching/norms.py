@@ -19,7 +19,7 @@ from ..recognition.modules import is_pytorchs
 from ..runtime.cache import MOST_ENTRIES, remember
 from ..runtime.device import DTYPES
 from ..runtime.dynamo import autocasts, constant
-from ..runtime.overrides import overridden
+from ..runtime.overrides import ROW_NORMS, override_among
 from ..runtime.private import foreign_mode
 from ..runtime.trace import record_fallback
 from .slots import is_plain, members, parameters
@@ -117,7 +117,7 @@ def _usual_norm(module: Any, x: Tensor, cast: torch.dtype | None) -> Norm | None
         return None
     if cls is nn.RMSNorm:
         # Some rewrites go on to spell it in another way, which a mode or an override could tell.
-        plain = (cast is None or cast in DTYPES) and not (foreign_mode() or overridden())
+        plain = (cast is None or cast in DTYPES) and not (foreign_mode() or override_among(ROW_NORMS["rms"], x.device))
         return ModuleRMSNorm("rms", members(module, ("weight",))[0], None, eps) if plain else None
     weight, bias = members(module, ("weight", "bias"))
     alike = cast is None and (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)

@@ -12,7 +12,7 @@ import torch
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 NO_TRITON = "Triton is not installed"
-_TRIED_TRITON = "3.6."  # the release whose code has run on a GPU
+_TESTED = {((9, 0), "3.6")}  # the compute capabilities and releases of Triton with which the GPU tests have passed
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Facts:
     unknown_order: str | None = None  # why PyTorch's summation orders are not known here
     interpreted: bool = False
     packed_bf16: bool = True  # it has bf16x2 instructions, which Turing lacks
-    doubted_rounding: bool = False  # this GPU or Triton is untested, so even 16-bit adds need a self-check
+    untested: bool = False  # the tests have not run on this GPU with this Triton, so each kernel must prove itself
 
 
 @functools.cache
@@ -31,14 +31,14 @@ def facts(device: torch.device) -> Facts:
         return Facts(no_kernels=f"the tensors are on {device.type}" + (" under TRITON_INTERPRET" * interpreted))
     if failure := triton_failure():
         return Facts(no_kernels=failure)
-    tried = importlib.import_module("triton").__version__.startswith(_TRIED_TRITON)
     if interpreted:
         return Facts(interpreted=True)
     if device.type != "cuda" or torch.version.hip is not None:
         where = "AMD GPUs" if device.type == "cuda" else device.type
-        return Facts(unknown_order=f"PyTorch's summation order on {where} is not known", doubted_rounding=True)
-    native = torch.cuda.get_device_capability(device) >= (8, 0)
-    return Facts(packed_bf16=native, doubted_rounding=not (native and tried))
+        return Facts(unknown_order=f"PyTorch's summation order on {where} is not known", untested=True)
+    capability = torch.cuda.get_device_capability(device)
+    release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
+    return Facts(packed_bf16=capability >= (8, 0), untested=(capability, release) not in _TESTED)
 
 
 def triton_failure() -> str | None:
@@ -84,6 +84,15 @@ def shared_memory(device: torch.device) -> int:
 
 def _property(device: torch.device, name: str, default: int) -> int:
     return getattr(torch.cuda.get_device_properties(device), name, default) if device.type == "cuda" else default
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether this many more bytes can be allocated, within any limit that the process has set itself."""
+    if device.type != "cuda":
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    limit = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    return torch.cuda.memory_allocated(device) + size <= limit
 
 
 def capturing(device: torch.device) -> bool:

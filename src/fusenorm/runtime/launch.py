@@ -6,6 +6,7 @@ specialisation looks at every integer and would compile again for a new length.
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import logging
 import operator
@@ -22,6 +23,7 @@ from ..kernels.spec import Order, View
 from .device import facts, made_current
 from .direct import blank, load_directly
 from .private import current_device, current_stream
+from .ptx import with_scalar_multiplies
 
 logger = logging.getLogger("fusenorm")
 
@@ -127,6 +129,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     with _front_end:  # Triton's modules import each other, which is not safe on two threads at once
         import triton
         from triton.compiler import ASTSource
+        from triton.runtime.cache import get_cache_manager
 
         function = variant.kernel.load()
 
@@ -147,6 +150,12 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     for name, value in options.items():
         if getattr(compiled.metadata, name, None) != value:  # Triton silently drops an option that it does not know
             raise ValueError(f"it ignored {name}={value}")
+    if (ptx := compiled.asm.get("ptx")) and (scalar := with_scalar_multiplies(ptx)) != ptx:
+        # The file's name is part of the second build's key in Triton's cache, so it must follow from its text.
+        folder = get_cache_manager(hashlib.sha256(scalar.encode()).hexdigest())
+        compiled = triton.compile(source, target, options | {"ir_override": folder.put(scalar, "scalar.ptx")})
+        if compiled.asm["ptx"] != scalar:
+            raise ValueError("it ignored ir_override")
     return compiled
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .cache import MOST_ENTRIES
 
 Shape = tuple[int, ...]
 
@@ -39,3 +42,12 @@ class Memory(NamedTuple):
         """Its strides when broadcast to this rank: 0 for each dimension that is missing or has size 1."""
         own = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
         return [0] * (rank - len(own)) + own
+
+
+@functools.lru_cache(maxsize=MOST_ENTRIES)
+def channels_last(shape: Shape) -> Shape:
+    """The strides of a dense tensor whose channels are neighbours."""
+    strides, step = [1] * len(shape), shape[1]
+    for d in (*range(len(shape) - 1, 1, -1), 0):
+        strides[d], step = step, step * shape[d]
+    return tuple(strides)

@@ -6,14 +6,17 @@ could vouch for it, and it is simply called.
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import sys
-from collections.abc import Iterator
+from collections import Counter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from .device import DTYPES
 
 # The ATen operators behind each piece of the references, without their overloads.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "addcmul", "gather", "_to_copy", "copy_", "clone"})
@@ -32,7 +35,11 @@ REARRANGED = ARITHMETIC | {
     "cat", "constant_pad_nd", "replication_pad3d", "convolution", "cudnn_convolution",
     "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact2d",
 }  # fmt: skip
-_WATCHED = REARRANGED.union(*ROW_NORMS.values(), GROUP_NORMS, CHANNEL_NORMS, WEIGHT_NORMS, ACTIVATIONS)
+# What only a compiled graph fuses.
+_COMPILED = {
+    "sum", "amax", "abs", "rsub", "reciprocal", "round", "clamp", "clamp_max", "relu", "tanh", "silu_backward",
+}  # fmt: skip
+_WATCHED = REARRANGED.union(*ROW_NORMS.values(), GROUP_NORMS, CHANNEL_NORMS, WEIGHT_NORMS, ACTIVATIONS, _COMPILED)
 
 _FUNCTIONS = ("layer_norm", "rms_norm", "group_norm", "silu", "gelu")  # of `F`, which some libraries assign to
 _functional, _functions_in = vars(F), operator.itemgetter(*_FUNCTIONS)
@@ -45,6 +52,8 @@ _last: tuple[int, int, Any, set[str], frozenset[str]] = (-1, -1, None, set(), fr
 
 def overridden() -> frozenset[str]:
     """The names above that are overridden now. Every call asks, so it looks again only after a sign of change.
+
+    One that has several overrides is also there as "NAME again".
 
     A registration from C++ comes with an import. One from Python changes their count, unless another has gone.
     """
@@ -59,21 +68,42 @@ def overridden() -> frozenset[str]:
     return _look()
 
 
-def override_among(names: frozenset[str]) -> str | None:
-    """A reason for `trace`, if one of these operators is overridden."""
-    found = overridden()
-    return f"PyTorch's {min(both)} is overridden" if found and (both := found & names) else None
+def override_among(names: frozenset[str], device: torch.device | None = None) -> str | None:
+    """A reason for `trace`, if one of these operators is overridden. Given a device, only for calls on that."""
+    if not (found := overridden()):
+        return None
+    both = [name for name in found & names if device is None or not _always_declines(name, device)]
+    return f"PyTorch's {min(both)} is overridden" if both else None
+
+
+@functools.cache
+def _always_declines(name: str, device: torch.device) -> bool:
+    """Whether the only override is PyTorch's own, and hands every call on this device back to ATen's kernel.
+
+    RMSNorm's is registered for all GPUs, and serves a few. Its module has one function that decides by the device.
+    """
+    key = device.type.upper()
+    try:
+        routes = sys.modules["torch._native.registry"]._graphs.values()
+        own = [r for each in routes for r in each if (r.op_symbol, r.dispatch_key, r.active) == (name, key, True)]
+        gates = [route.cond_fn.__globals__["_is_supported"] for route in own]
+        probes = [torch.empty(0, dtype=dtype, device=device) for dtype in DTYPES]
+        served = [type(probe) is not torch.Tensor or gate(probe) for gate in gates for probe in probes]
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return bool(own) and not any(served) and f"{name} again" not in overridden()
 
 
 def _look() -> frozenset[str]:
     global _last
+    _always_declines.cache_clear()
     keys, modules, functions = _registered.copy(), len(sys.modules), _functions_in(_functional)
     backends = ("CPU",) if os.environ.get("TRITON_INTERPRET") == "1" else ("CUDA", "XPU")
     aten = {key for key in keys if key.startswith("aten/") and _reaches(key.rpartition("/")[2], backends)}
-    names = {key.split("/")[1].partition(".")[0] for key in aten}
-    names.update(name for name, function in zip(_FUNCTIONS, functions, strict=True) if not _is_pytorchs(function))
-    names.update(_displaced(backends))
-    _last = len(keys), modules, functions, aten, (found := _WATCHED & names)
+    counts = Counter(key.split("/")[1].partition(".")[0] for key in aten) | _displaced(backends)
+    counts.update(name for name, function in zip(_FUNCTIONS, functions, strict=True) if not _is_pytorchs(function))
+    names = _WATCHED.intersection(counts)
+    _last = len(keys), modules, functions, aten, (found := names | {f"{n} again" for n in names if counts[n] > 1})
     return found
 
 
@@ -88,10 +118,9 @@ def _is_pytorchs(function: Any) -> bool:
     return getattr(function, "__globals__", None) is _functional or type(function) is type(len)
 
 
-def _displaced(backends: tuple[str, ...]) -> Iterator[str]:
-    """The operators whose kernel for one of these back ends lies under a later one."""
-    overloads = {"pow": ".Tensor_Scalar", "mean": ".dim"} | dict.fromkeys(("add", "sub", "mul", "div"), ".Tensor")
-    for name in _WATCHED:
-        table = _dump(f"aten::{name}{overloads.get(name, '')}")
-        if any(f"\n{backend} (inactive)" in table for backend in backends):
-            yield name
+def _displaced(backends: tuple[str, ...]) -> Counter[str]:
+    """For each operator, how many of its kernels for these back ends lie under a later one."""
+    overloads = {"pow": ".Tensor_Scalar", "mean": ".dim", "sum": ".dim_IntList", "rsub": ".Scalar"}
+    overloads |= dict.fromkeys(("add", "sub", "mul", "div"), ".Tensor")
+    tables = {name: _dump(f"aten::{name}{overloads.get(name, '')}") for name in _WATCHED}
+    return Counter({name: sum(table.count(f"\n{b} (inactive)") for b in backends) for name, table in tables.items()})

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...dispatch.addressing import too_large
 from ...dispatch.operation import Operation, Plan
 from ...dispatch.selfcheck import Postponed
-from ...dispatch.steps import kernel_step, torch_plan
+from ...dispatch.steps import kernel_plan, torch_plan
 from ...runtime.device import capturing
 from ...runtime.layout import Memory
 from ...runtime.overrides import ACTIVATIONS
@@ -30,13 +30,13 @@ def _plan(options: ActivationOptions, o: ActivationOperands, checked: None) -> P
     table = _table(options.function, o.x.dtype, o.x.device) if options.function else None
     result = Memory.dense(tuple(o.x.shape), o.x.dtype, o.x) if o.out is None else Memory.of(o.out)
     o = o._replace(table=table)
-    launch = kernel_step(activation_launch(o, result), ROLES, o, {"out": result})
-    constants = [] if table is None else [table.data_ptr()]
+    plan = kernel_plan(Call(options.op, "kernel"), activation_launch(o, result), ROLES, o, {"out": result})
+    launch, constants = plan.step, [] if table is None else [table.data_ptr()]
 
     def step(tensors: Sequence[Any], addresses: list[int]) -> Any:
         return launch(tensors, addresses + constants)
 
-    return Plan(Call(options.op, "kernel"), step)
+    return plan._replace(step=step)
 
 
 def _table(function: str, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...dispatch.core import copying_plan
 from ...dispatch.operation import Operation, Plan, Step
+from ...dispatch.samples import Cut, Layouts, keeping
 from ...dispatch.steps import torch_plan
 from ...runtime.launch import launcher_of
 from ...runtime.layout import Memory, Shape
@@ -24,10 +25,11 @@ _STREAMS = ("out_grad", "sum_grad", "stream", "branch")
 def _plan(options: BackwardOptions, operands: BackwardOperands, checked: None) -> Plan:
     if reason := beyond_kernel(options, operands):
         return torch_plan(BACKWARD, options, reason)
-    call = Call(options.op, "kernel")
     if scattered := [slot for slot, t in enumerate(operands[: len(_STREAMS)]) if _is_scattered(options, t)]:
-        return copying_plan(BACKWARD, options, call, scattered)
-    return Plan(call, _kernel_step(backward_launches(options, operands), _results(options, operands), operands))
+        return copying_plan(BACKWARD, options, operands, scattered)
+    launches = backward_launches(options, operands)
+    step = _kernel_step(launches, _results(options, operands), operands)
+    return Plan(Call(options.op, "kernel"), step, launches=[each for each in (launches.main, launches.fold) if each])
 
 
 def _is_scattered(options: BackwardOptions, t: Tensor | None) -> bool:
@@ -74,7 +76,14 @@ def _layouts(options: BackwardOptions, operands: BackwardOperands) -> dict[str, 
     return {str(i): Memory.dense(*result) for i, result in enumerate(_results(options, operands))}
 
 
+def _shrunk(options: BackwardOptions, layouts: Layouts, cut: Cut) -> tuple[BackwardOptions, Layouts]:
+    """A rotation keeps its heads, and an indexed table its rows."""
+    shrunk = keeping(-2, -1) if "cos" in layouts else keeping(-1)
+    return shrunk(options, layouts, lambda size: size if size in options.entries else cut(size))
+
+
 # Exported programs know it as "gradient".
 BACKWARD = Operation(
-    "gradient", BackwardOptions, BackwardOperands, ROLES, check_backward, formulas.gradients, _plan, layouts=_layouts
-)
+    "gradient", BackwardOptions, BackwardOperands, ROLES, check_backward, formulas.gradients, _plan,
+    layouts=_layouts, shrunk=_shrunk, exact=False,
+)  # fmt: skip

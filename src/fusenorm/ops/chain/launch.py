@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ...dispatch.addressing import grid_of, merge, view_of
+from ...dispatch.norms import order_on
 from ...dispatch.tiling import row_tiling
-from ...eager.orders import mean_factor, order_of
+from ...eager.orders import mean_factor
 from ...kernels.spec import Order
 from ...runtime.launch import Kernel, Launch
 from ...runtime.layout import Memory
@@ -34,18 +37,20 @@ class _Written(Kernel):
         return _defined[self.source]
 
 
-def orders_of(loop: Loop, rows: int) -> list[Order]:
+def orders_of(loop: Loop, rows: int, device: torch.device) -> list[Order]:
     """For each step that sums. Raises `NoKernelOrder`."""
-    return [order_of(ORDERS[step.op], math.prod(loop.inner), rows) for step in loop.steps if step.op in ORDERS]
+    return [order_on(device, ORDERS[step.op], math.prod(loop.inner), rows) for step in loop.steps if step.op in ORDERS]
 
 
-def loop_launch(loop: Loop, sizes: Sequence[int], operands: Sequence[Memory], stored: Sequence[Memory]) -> Launch:
+def loop_launch(
+    loop: Loop, sizes: Sequence[int], operands: Sequence[Memory], stored: Sequence[Memory], device: torch.device
+) -> Launch:
     """Its views are the loop's loads and then its stores. `stored` describes where each of the latter goes."""
     tensors = {f"x{i}": (operands[slot], frame) for i, slot, frame in loop.loads()}
     tensors |= {f"y{n}": (m, store.frame) for n, (m, store) in enumerate(zip(stored, loop.stores, strict=True))}
     strides = {name: strides_by_axis(frame, m.strides, sizes) for name, (m, frame) in tensors.items()}
     leading, width = tuple(sizes[: loop.leading]), math.prod(loop.inner)
-    orders = orders_of(loop, rows := math.prod(leading))
+    orders = orders_of(loop, rows := math.prod(leading), device)
 
     # A piece must hold whole steps of every order, and whole pairs of sides.
     step = max(4, 2 * run_of(loop), *(order.step for order in orders))

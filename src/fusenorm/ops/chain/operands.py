@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...dispatch.operands import Roles
+from ...dispatch.samples import Cut, Layouts, resized
 from ...runtime.layout import Memory
-from .program import Chain, Frame, dtype_named
+from .program import Chain, Frame, chain_of, dtype_named
 
 MOST_OPERANDS = 24
 ROLES = Roles(leaders=("x0",))
@@ -53,6 +54,19 @@ def extents_of(chain: Chain, tensors: Sequence[Tensor | Memory | None]) -> Exten
         strides = {d: math.prod(whole[i][e] for e in order[place + 1 :]) for place, d in enumerate(order)}
         results.append(Memory(tuple(whole[i]), tuple(strides[d] for d in sorted(order)), dtype_named(dtype)))
     return Extents(sizes, results, starts)
+
+
+def shrunk_chain(options: ChainOptions, layouts: Layouts, cut: Cut) -> tuple[ChainOptions, Layouts]:
+    """For `Operation.shrunk`. A dimension of an operand can be the product of several axes, so the axes are cut."""
+    chain, loops, shapes = chain_of(options.text), [], dict[str, list[int]]()
+    for loop, sizes in zip(chain.loops, extents_of(chain, list(layouts.values())).sizes, strict=True):
+        sizes = [*map(cut, sizes[: loop.leading]), *loop.inner]
+        loops.append(loop._replace(sizes=tuple(sizes)))
+        for _, slot, frame in loop.loads():
+            if shapes.setdefault(_FIELDS[slot], shape_of(frame, sizes)) != shape_of(frame, sizes):
+                return options, layouts
+    smaller = {field: resized(m, shapes[field]) for field, m in layouts.items()}
+    return options._replace(text=chain._replace(loops=tuple(loops)).text), smaller
 
 
 def shape_of(frame: Frame, sizes: Sequence[int]) -> list[int]:

@@ -35,6 +35,7 @@ from .operands import (
     check_chain,
     extents_of,
     shape_of,
+    shrunk_chain,
     strides_by_axis,
 )
 from .program import NORMS, ORDERS, Chain, Frame, Loop, Step, chain_of
@@ -44,7 +45,7 @@ def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
     chain, tensors = chain_of(options.text), [t for _, t in present(operands)]
     extents, device, waived = extents_of(chain, tensors), tensors[0].device, ""
     try:
-        described = [_describe(chain, extents, n, [*map(Memory.of, tensors)]) for n in range(len(chain.loops))]
+        described = [_describe(chain, extents, n, [*map(Memory.of, tensors)], device) for n in range(len(chain.loops))]
         for loop, sizes in zip(chain.loops, extents.sizes, strict=True):
             waived = _require_orders(loop, math.prod(sizes[: loop.leading]), tensors) or waived
     except NoKernelOrder as why:
@@ -58,13 +59,13 @@ def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
             launcher([addresses[slot] + offset for slot, offset in places])
         return results
 
-    return Plan(Call(options.op, "kernel", waived), step)
+    return Plan(Call(options.op, "kernel", waived), step, launches=[launch for launch, _ in described])
 
 
 def _require_orders(loop: Loop, rows: int, tensors: list[Tensor]) -> str:
     """Raises `NoKernelOrder` unless PyTorch would sum as the kernel does. Returns the note for `trace`."""
     sums, waived = [step for step in loop.steps if step.op in ORDERS], ""
-    for step, order in zip(sums, orders_of(loop, rows), strict=True):
+    for step, order in zip(sums, orders_of(loop, rows, tensors[0].device), strict=True):
         given = [loop.steps[arg] for arg in step.args]
         if any(source.op == "load" and is_misaligned(tensors[source.detail[0]]) for source in given):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
@@ -87,12 +88,14 @@ def builds(text: str, fakes: Sequence[Tensor]) -> list[Callable[[], object]]:
     for n, (loop, sizes) in enumerate(zip(chain.loops, extents.sizes, strict=True)):
         rows = math.prod(sizes[: loop.leading])
         with contextlib.suppress(NoKernelOrder):
-            found.append(partial(compiled_for, _describe(chain, extents, n, operands)[0], device))
-            found += [partial(require, order_check(order, rows), device) for order in orders_of(loop, rows)]
+            found.append(partial(compiled_for, _describe(chain, extents, n, operands, device)[0], device))
+            found += [partial(require, order_check(order, rows), device) for order in orders_of(loop, rows, device)]
     return found
 
 
-def _describe(chain: Chain, extents: Extents, n: int, operands: list[Memory]) -> tuple[Launch, list[tuple[int, int]]]:
+def _describe(
+    chain: Chain, extents: Extents, n: int, operands: list[Memory], device: torch.device
+) -> tuple[Launch, list[tuple[int, int]]]:
     """A loop's launch. For each view: which tensor it is, counting results after operands, and a byte offset."""
     loop, sizes = chain.loops[n], extents.sizes[n]
     if reason := too_large((*sizes[: loop.leading], math.prod(loop.inner))):
@@ -103,7 +106,7 @@ def _describe(chain: Chain, extents: Extents, n: int, operands: list[Memory]) ->
         offset = 0 if along is None else extents.starts[n].get(result, 0) * m.strides[along] * m.dtype.itemsize
         stored.append(m._replace(address=offset))
         places.append((len(operands) + result, offset))
-    return loop_launch(loop, sizes, operands, stored), places
+    return loop_launch(loop, sizes, operands, stored, device), places
 
 
 def _reference(options: ChainOptions, operands: Any) -> list[Tensor]:
@@ -163,4 +166,6 @@ def _replaces(options: ChainOptions, gradient: bool) -> frozenset[str]:
     return frozenset(op.removesuffix("_tanh") for op in steps).union(*norms)
 
 
-CHAIN = Operation("chain", ChainOptions, ChainOperands, ROLES, check_chain, _reference, _plan, replaces=_replaces)
+CHAIN = Operation(
+    "chain", ChainOptions, ChainOperands, ROLES, check_chain, _reference, _plan, replaces=_replaces, shrunk=shrunk_chain
+)

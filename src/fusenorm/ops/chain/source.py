@@ -171,7 +171,7 @@ class _Writer:
         if step.op in _PACKED and all(source.dtype == step.dtype for _, source in operands):
             return m.let(f" {_PACKED[step.op]} ".join(value for value, _ in operands))
         wide, m.dtype = [self._wide(value, source.dtype) for value, source in operands], step.dtype
-        result = self._normalised(i, *wide) if step.op in NORMS else ENTRIES[step.op].formula(m, *wide)
+        result = self._normalised(i, *wide) if step.op in NORMS else ENTRIES[step.op].forms[step.detail or 0](m, *wide)
         return result if step.dtype == torch.float32 else m.cast(result, step.dtype)
 
     def _normalised(self, i: int, x: str, weight: str | None = None, bias: str | None = None) -> str:

@@ -15,28 +15,41 @@ from ...runtime.layout import Memory
 from .launch import loop_launch
 from .program import Loop, Step, Store
 
-# Those that call libdevice or depend on what the CUDA compiler fused, with their numbers of operands.
-_DOUBTED = {"addcmul": 3, "sigmoid": 1, "tanh": 1, "silu": 1, "silu_backward": 2, "gelu": 1, "gelu_tanh": 1}
+# Those that call libdevice, depend on what the CUDA compiler fused, or have several forms. Beside each are its
+# operands: 0 is x, 1 and 2 are random tensors, and 3 and 4 are the numbers.
+_DOUBTED = dict.fromkeys(("sigmoid", "tanh", "silu", "gelu", "gelu_tanh"), (0,)) | {
+    "addcmul": (2, 1, 0),
+    "silu_backward": (1, 0),
+    "clamp": (0, 3, 4),
+}
+_NUMBERS = 0.0, 1.0
 _WIDTH = 256
 
 
-def proven_entries(device: torch.device) -> frozenset[str]:
-    check = Check("table", "elementwise arithmetic", _try_entries, assumed=frozenset(ENTRIES), sums=False)
-    return verdict_of(check, device)  # type: ignore[no-any-return]
+def proven_entries(device: torch.device) -> dict[str, int]:
+    """For each entry that has PyTorch's bits here, the number of the form that has them."""
+    assumed = tuple((name, 0) for name in ENTRIES)
+    return dict(verdict_of(Check("table", "elementwise arithmetic", _try_entries, assumed, sums=False), device))
 
 
-def _try_entries(random: Random) -> frozenset[str]:
-    """In fp32, on every value of bf16 and of fp16, and on as many others. Those are each entry's last operand."""
+def _try_entries(random: Random) -> tuple[tuple[str, int], ...]:
+    """In fp32. x has every value of bf16 and of fp16, and as many others."""
     bits = torch.arange(2**16, device=random.device).to(torch.int16)
     x = torch.cat([bits.view(torch.bfloat16).float(), bits.view(torch.float16).float(), 3 * random(2**16)])
-    operands = [x.view(-1, _WIDTH), *random(2, len(x) // _WIDTH, _WIDTH)]
-    results, frame = [torch.empty_like(operands[0]) for _ in _DOUBTED], ((0,), (1,))
-    steps = [Step("load", (), "float32", (slot, frame)) for slot in range(3)]
-    steps += [Step(name, (2, 1, 0)[-count:], "float32") for name, count in _DOUBTED.items()]
-    loop = Loop((None, _WIDTH), 1, None, tuple(steps), tuple(Store(3 + i, i, frame) for i in range(len(results))))
-    launch = loop_launch(loop, operands[0].shape, [*map(Memory.of, operands)], [*map(Memory.of, results)])
-    launcher_of(launch, random.device, range(len(launch.views)))([t.data_ptr() for t in (*operands, *results)])
-    wanted = [ENTRIES[step.op].eager(*[operands[i] for i in step.args]) for step in steps[3:]]
-    return frozenset(ENTRIES) - {
-        name for name, *pair in zip(_DOUBTED, results, wanted, strict=True) if not same_bits(*pair)
-    }
+    tensors, frame = [x.view(-1, _WIDTH), *random(2, len(x) // _WIDTH, _WIDTH)], ((0,), (1,))
+    given = [Step("load", (), "float32", (slot, frame)) for slot in range(len(tensors))]
+    given += [Step("number", (), "float32", number.hex()) for number in _NUMBERS]
+    tried = [
+        Step(name, args, "float32", form) for name, args in _DOUBTED.items() for form in range(len(ENTRIES[name].forms))
+    ]
+    results = [torch.empty_like(tensors[0]) for _ in tried]
+    loop = Loop(
+        (None, _WIDTH), 1, None, (*given, *tried), tuple(Store(len(given) + i, i, frame) for i in range(len(tried)))
+    )
+    launch = loop_launch(loop, tensors[0].shape, [*map(Memory.of, tensors)], [*map(Memory.of, results)], random.device)
+    launcher_of(launch, random.device, range(len(launch.views)))([t.data_ptr() for t in (*tensors, *results)])
+    operands, proven = [*tensors, *_NUMBERS], {name: 0 for name in ENTRIES if name not in _DOUBTED}
+    for step, result in zip(tried, results, strict=True):
+        if same_bits(result, ENTRIES[step.op].eager(*[operands[i] for i in step.args])):
+            proven[step.op] = step.detail
+    return tuple(proven.items())

@@ -9,9 +9,10 @@ from torch import Tensor
 from ...dispatch.checks import check_output
 from ...dispatch.dimensions import Dimensions
 from ...dispatch.operands import Roles
+from ...dispatch.samples import Cut, Layouts, resized
 from ...reference import ChannelKind
 from ...runtime.layout import Shape
-from ..pointwise.operands import Steps, check_feature_map
+from ..pointwise.operands import Steps, check_feature_map, shrunk_maps
 
 KINDS: tuple[ChannelKind, ...] = ("l2", "l2_rounded", "rms", "rms_divided")
 ROLES = Roles(outputs=("out", "sum_out"), read_first=("x", "residual"), never_plain=("x",))
@@ -43,6 +44,16 @@ def check_channel(options: ChannelOptions, o: ChannelOperands) -> None:
         raise ValueError(f"{options.op}: kind must be one of {KINDS}, not {options.kind!r}")
     check_feature_map(options.op, ROLES, o)
     check_output(options.op, "out", o.out, tuple(o.x.shape), o.x.dtype)
+
+
+def shrunk_channel(options: ChannelOptions, layouts: Layouts, cut: Cut) -> tuple[ChannelOptions, Layouts]:
+    """For `Operation.shrunk`."""
+    smaller = shrunk_maps(options, layouts, cut)[1]
+    if options.strides is not None:
+        options = options._replace(
+            strides=resized(layouts["x"]._replace(strides=options.strides), smaller["x"].shape).strides
+        )
+    return options, smaller
 
 
 def channel_dimensions(options: ChannelOptions, o: ChannelOperands) -> Dimensions:

@@ -14,7 +14,7 @@ from ... import reference
 from ...dispatch.operands import memory_by_field
 from ...dispatch.operation import Operation, Plan, Step
 from ...dispatch.selfcheck import Postponed
-from ...dispatch.steps import kernel_step, torch_plan
+from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder
 from ...runtime.layout import Memory
 from ...runtime.overrides import CHANNEL_NORMS
@@ -24,7 +24,7 @@ from ..pointwise.operands import activations_in, apply_steps, sum_of, terms_of
 from ..pointwise.plan import too_many_pixels
 from ..pointwise.trial import require_silu
 from .launch import channel_launch, order_for
-from .operands import ROLES, ChannelOperands, ChannelOptions, channel_dimensions, check_channel
+from .operands import ROLES, ChannelOperands, ChannelOptions, channel_dimensions, check_channel, shrunk_channel
 from .trial import require_order
 
 
@@ -39,8 +39,8 @@ def _plan(options: ChannelOptions, o: ChannelOperands, checked: None) -> Plan:
         note = require_order(order, options.kind, o.x.dtype, o.x.device, [launch])
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
-    step = kernel_step(launch, ROLES, o, {"out": memory["out"]})
-    return Plan(Call(options.op, "kernel", note), step if o.sum_out is None else partial(_with_sum_out, step))
+    plan = kernel_plan(Call(options.op, "kernel", note), launch, ROLES, o, {"out": memory["out"]})
+    return plan if o.sum_out is None else plan._replace(step=partial(_with_sum_out, plan.step))
 
 
 def _with_sum_out(step: Step, tensors: Sequence[Any], addresses: list[int]) -> Any:
@@ -80,6 +80,6 @@ def _layouts(options: ChannelOptions, o: ChannelOperands) -> dict[str, Memory]:
 
 CHANNEL_NORM = Operation(
     "channel_norm", ChannelOptions, ChannelOperands, ROLES, check_channel, _reference, _plan, _layouts,
-    dimensions=channel_dimensions, outputs=lambda options: ("out",),
+    dimensions=channel_dimensions, outputs=lambda options: ("out",), shrunk=shrunk_channel,
     replaces=lambda options, gradient: CHANNEL_NORMS | activations_in(options.steps),
 )  # fmt: skip

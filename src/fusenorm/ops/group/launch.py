@@ -1,4 +1,4 @@
-"""GroupNorm's three launches. They read x if it is contiguous, and otherwise a new, contiguous copy."""
+"""GroupNorm's three launches. They read the dense tensor that PyTorch would: x, or a copy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from ...runtime.layout import Memory
 from ..pointwise.launch import pointwise_launch
 from ..pointwise.operands import PointwiseOperands, terms_of
 from .operands import GroupOperands, GroupOptions
-from .spec import Generation, LaneTiling
+from .order import order_of, source_of
+from .spec import GroupForm, GroupOrder, LaneTiling
 
 _MOMENTS = Kernel.beside(__name__, "moments_kernel")
 _COEFFICIENTS = Kernel.beside(__name__, "coefficients_kernel")
@@ -32,39 +33,34 @@ class GroupLaunches(NamedTuple):
     pointwise: Launch
     offsets: tuple[int, int]  # of a and b, in elements
     scratch: int
+    source: Memory  # the layout that they read, and that of a new result
 
 
-def lanes_of(count: int) -> int:
-    """PyTorch's threads for a group of this many elements."""
-    return 512 if count >= 512 else 32
-
-
-def group_launches(options: GroupOptions, o: GroupOperands, generation: Generation, silu: str) -> GroupLaunches:
-    shape, dtype = tuple(o.x.shape), o.x.dtype
+def group_launches(options: GroupOptions, o: GroupOperands, form: GroupForm, silu: str) -> GroupLaunches:
+    source, order = source_of(Memory.of(o.x), form), order_of(Memory.of(o.x), options.groups, form)
+    shape, dtype = source.shape, source.dtype
     (batch, channels), groups = shape[:2], shape[0] * options.groups
-    count = math.prod(shape) // groups
-    tiling, elements = _tiling(lanes_of(count)), Integer(count, math.gcd(count, 8))
-    source = Memory.of(o.x) if o.x.is_contiguous() else Memory.dense(shape, dtype)
+    count, tiling = math.prod(shape) // groups, _tiling(order)
     x, floats = view_of(source, [], 1, 1), view_of(_FLOATS, [], 1, 1)
-    programs = groups * tiling.lanes // tiling.taken
-    moments = Launch(_MOMENTS, (x, floats), (elements, tiling), programs, tiling.taken // 32)
+    arguments: tuple[Any, ...] = Integer(count, math.gcd(count, 8)), Integer(options.groups), order, tiling
+    moments = Launch(_MOMENTS, (x, floats), arguments, groups * order.lanes // tiling.taken, tiling.taken // 32)
 
     weight, bias = (t if t is None else view_of(Memory.of(t), [], t.stride(0), 1) for t in (o.weight, o.bias))
     sizes = (Integer(count), Integer(options.groups), Integer(channels // options.groups))
     eps = float(torch.tensor(options.eps, dtype=dtype, device="cpu"))  # PyTorch passes it in x's dtype
-    arguments = (*sizes, eps, *map(Integer, map(int, generation)), tiling.lanes)
+    standardises = o.weight is None and o.bias is None and not order.channels
+    arguments = (*sizes, eps, Integer(int(form.rounded)), Integer(int(form.fused)), standardises, order)
     coefficients = Launch(
-        _COEFFICIENTS, (x, floats, weight, bias, floats, floats), arguments, groups, tiling.lanes // 32
+        _COEFFICIENTS, (x, floats, weight, bias, floats, floats), arguments, groups, order.lanes // 32
     )
 
     table = Memory.dense((batch, channels, *(1,) * (len(shape) - 2)), torch.float32)
     terms = [table, table, *map(Memory.of, terms_of(o))]
-    memory = {"x": source, "out": Memory.dense(shape, dtype) if o.out is None else Memory.of(o.out)}
+    memory = {"x": source, "out": source._replace(address=0) if o.out is None else Memory.of(o.out)}
     memory |= {f"term{i}": m for i, m in enumerate(terms)}
-    first = "standardise" if o.weight is None and o.bias is None else "fma"
-    pointwise = pointwise_launch(memory, (first, *options.steps), silu)
-    a, aligned = 2 * groups * tiling.lanes, -(-batch * channels // 4) * 4
-    return GroupLaunches(moments, coefficients, pointwise, (a, a + aligned), a + 2 * aligned)
+    pointwise = pointwise_launch(memory, ("standardise" if standardises else "fma", *options.steps), silu)
+    a, aligned = 2 * groups * order.lanes, -(-batch * channels // 4) * 4
+    return GroupLaunches(moments, coefficients, pointwise, (a, a + aligned), a + 2 * aligned, source)
 
 
 def group_step(launches: GroupLaunches, o: GroupOperands) -> Callable[[Sequence[Any], list[int]], Tensor]:
@@ -77,11 +73,12 @@ def group_step(launches: GroupLaunches, o: GroupOperands) -> Callable[[Sequence[
     coefficients = launcher_of(launches.coefficients, device, [0, *parameters, 1, 4, 5])
     pointwise = launcher_of(launches.pointwise, device, [0, *range(out_slot, out_slot + 3 + terms)])
     (a, b), size, inputs = (4 * offset for offset in launches.offsets), launches.scratch, 1 + len(parameters)
+    shape, strides = launches.source[:2]
 
     def step(tensors: Sequence[Any], addresses: list[int]) -> Tensor:
         x, out = tensors[0], tensors[3]
         if out is None:
-            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+            out = x.new_empty_strided(shape, strides)
         else:
             increment_version(out)
         at = (_scratch := x.new_empty(size, dtype=torch.float32)).data_ptr()  # kept to the end
@@ -93,6 +90,6 @@ def group_step(launches: GroupLaunches, o: GroupOperands) -> Callable[[Sequence[
     return step
 
 
-def _tiling(lanes: int) -> LaneTiling:
+def _tiling(order: GroupOrder) -> LaneTiling:
     """A chain is serial, so the lanes are spread over the whole GPU, and each loads far ahead."""
-    return LaneTiling(lanes, 32, 32 if lanes > 32 else 4, 8)
+    return LaneTiling(32, 32 if order.lanes > 32 else max(4, order.vector), 8)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import reference
@@ -15,16 +14,18 @@ from ...dispatch.operation import Operation, Plan, Step
 from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import torch_plan
 from ...eager.orders import NoKernelOrder
+from ...eager.strides import suggests_channels_last
 from ...runtime.layout import Memory
 from ...runtime.overrides import GROUP_NORMS
 from ...runtime.trace import Call
 from ..pointwise.functions import pointwise
-from ..pointwise.operands import activations_in, apply_steps, terms_of
+from ..pointwise.operands import activations_in, apply_steps, shrunk_maps, terms_of
 from ..pointwise.plan import too_many_pixels
 from ..pointwise.trial import require_silu
 from .launch import group_launches, group_step
 from .operands import ROLES, GroupOperands, GroupOptions, check_group, group_dimensions
-from .trial import require_generation
+from .order import has_strides
+from .trial import require_form
 
 
 def _plan(options: GroupOptions, o: GroupOperands, checked: None) -> Plan:
@@ -35,18 +36,20 @@ def _plan(options: GroupOptions, o: GroupOperands, checked: None) -> Plan:
             raise NoKernelOrder("PyTorch has another formula for a single pixel")
         if any(t is not None and t.dtype != o.x.dtype for t in (o.weight, o.bias)):
             raise NoKernelOrder("the weight or bias has another dtype than the input")
-        generation, silu = require_generation(options, o), require_silu(options.steps, o.x.dtype, o.x.device)
+        form, silu = require_form(options, o), require_silu(options.steps, o.x.dtype, o.x.device)
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
-    call = Call(options.op, "kernel", generation.note or silu.note)
-    step = group_step(group_launches(options, o, generation.verdict, silu.verdict), o)
-    return Plan(call, step if o.x.is_contiguous() else partial(_on_a_contiguous_copy, step))
+    launches = group_launches(options, o, form.verdict, silu.verdict)
+    step = group_step(launches, o)
+    if not has_strides(Memory.of(o.x), launches.source):
+        step = partial(_on_a_copy, step, launches.source)
+    return Plan(Call(options.op, "kernel", form.note or silu.note), step, launches=launches[:3])
 
 
-def _on_a_contiguous_copy(step: Step, tensors: Sequence[Any], addresses: list[int]) -> Any:
+def _on_a_copy(step: Step, source: Memory, tensors: Sequence[Any], addresses: list[int]) -> Any:
     """With no destination, the result overwrites the copy."""
     x, weight, bias, out = tensors[:4]
-    copy = pointwise((x, None, None, None), torch.empty_like(x, memory_format=torch.contiguous_format), traced=False)
+    copy = pointwise((x, None, None, None), x.new_empty_strided(source.shape, source.strides), traced=False)
     return step((copy, weight, bias, copy if out is None else out), [copy.data_ptr(), *addresses[1:]])
 
 
@@ -69,12 +72,18 @@ def _norm(options: GroupOptions, o: GroupOperands) -> Tensor:
 
 
 def _layouts(options: GroupOptions, o: GroupOperands) -> dict[str, Memory]:
-    """On a CPU, PyTorch keeps a channels-last layout."""
-    kept = o.x.is_cpu and o.x.ndim in (4, 5) and o.x.movedim(1, -1).is_contiguous()
-    return {"out": Memory.dense(tuple(o.x.shape), o.x.dtype, o.x if kept else None)}
+    """Whether PyTorch keeps a channels-last layout depends on the device and the release, so it is asked."""
+    shape = tuple(o.x.shape)
+    if suggests_channels_last(shape, o.x.stride()):
+        probe = o.x.new_empty((1, 2, 2, 2)).movedim(-1, 1)
+        if not reference.group_norm(probe, 1).is_contiguous():
+            last = Memory.dense((shape[0], *shape[2:], shape[1]), o.x.dtype).strides
+            return {"out": Memory(shape, (last[0], 1, *last[1:-1]), o.x.dtype)}
+    return {"out": Memory.dense(shape, o.x.dtype)}
 
 
 GROUP_NORM = Operation(
     "group_norm", GroupOptions, GroupOperands, ROLES, check_group, _reference, _plan, _layouts,
     dimensions=group_dimensions, replaces=lambda options, gradient: GROUP_NORMS | activations_in(options.steps),
+    shrunk=shrunk_maps,
 )  # fmt: skip

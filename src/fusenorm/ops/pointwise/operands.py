@@ -13,6 +13,7 @@ from torch import Tensor
 from ...dispatch.checks import check_operands
 from ...dispatch.errors import OperandError
 from ...dispatch.operands import Roles
+from ...dispatch.samples import Cut, Layouts, cut_except
 from ...runtime.overrides import ACTIVATIONS
 
 # A step is "silu"; "add", "mul" or "div", which take the next term; or "add 0.5" or "mul 0.5". The number is text
@@ -50,6 +51,12 @@ def check_feature_map(op: str, roles: Roles, operands: Any) -> None:
     check_operands(op, roles, operands, ("x",))
     if operands.x.ndim < 2:
         raise OperandError(f"{op}: {roles.name('x')} must be [N, C, ...], but its shape is {list(operands.x.shape)}")
+
+
+def shrunk_maps(options: Any, layouts: Layouts, cut: Cut) -> tuple[Any, Layouts]:
+    """For `Operation.shrunk`: all but the channels are cut. A vector is a GroupNorm's weight or bias."""
+    channels = 1 - len(layouts["x"].shape)
+    return options, {f: cut_except(m, cut, [channels if len(m.shape) > 1 else -1]) for f, m in layouts.items()}
 
 
 def activations_in(steps: Steps) -> frozenset[str]:

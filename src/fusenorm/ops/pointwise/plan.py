@@ -7,7 +7,7 @@ from torch import Tensor
 from ...dispatch.addressing import too_large
 from ...dispatch.operands import memory_by_field
 from ...dispatch.operation import Operation, Plan
-from ...dispatch.steps import kernel_step, torch_plan
+from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder
 from ...runtime.trace import Call
 from .launch import pointwise_launch
@@ -18,6 +18,7 @@ from .operands import (
     activations_in,
     apply_steps,
     check_pointwise,
+    shrunk_maps,
     sum_of,
     terms_of,
 )
@@ -37,7 +38,7 @@ def _plan(options: PointwiseOptions, o: PointwiseOperands, checked: None) -> Pla
         return torch_plan(POINTWISE, options, str(why))
     memory = memory_by_field(o)
     launch = pointwise_launch(memory, options.steps, silu.verdict)
-    return Plan(Call(options.op, "kernel", silu.note), kernel_step(launch, ROLES, o, {"out": memory["out"]}))
+    return kernel_plan(Call(options.op, "kernel", silu.note), launch, ROLES, o, {"out": memory["out"]})
 
 
 def _reference(options: PointwiseOptions, o: PointwiseOperands) -> Tensor:
@@ -47,5 +48,5 @@ def _reference(options: PointwiseOptions, o: PointwiseOperands) -> Tensor:
 
 POINTWISE = Operation(
     "pointwise", PointwiseOptions, PointwiseOperands, ROLES, check_pointwise, _reference, _plan,
-    replaces=lambda options, gradient: activations_in(options.steps),
+    replaces=lambda options, gradient: activations_in(options.steps), shrunk=shrunk_maps,
 )  # fmt: skip

@@ -14,7 +14,8 @@ from ...dispatch.checks import check_operands
 from ...dispatch.core import dispatch
 from ...dispatch.dimensions import Dimensions
 from ...dispatch.operation import Operation, Plan
-from ...dispatch.steps import kernel_step, torch_plan
+from ...dispatch.samples import keeping
+from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder
 from ...kernels.spec import Formula
 from ...runtime.layout import Memory
@@ -70,14 +71,14 @@ def _plan(options: AxisOptions, o: RopeOperands, checked: None) -> Plan:
     if reason := too_large(o.x.shape) or too_large([(options.first_head + heads) * size + options.pad]):
         return torch_plan(AXIS_ROPE, options, reason)
     try:
-        waived = require_arithmetic("addcmul", o.x)
+        waived = require_arithmetic("addcmul", o.x).note
     except NoKernelOrder as why:
         return torch_plan(AXIS_ROPE, options, str(why))
     axes = Axes(len(_tables(o)), options.pad, options.pad_every)
     rotation = Rotation(heads, size, size // 2, False, "addcmul", across_heads=False, shared_tables=False, axes=axes)
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
     launch = rope_launch(o, result, Formula(), rotation, 0.0, options.first_head)
-    return Plan(Call(options.op, "kernel", waived), kernel_step(launch, ROLES, o, {"out": result}))
+    return kernel_plan(Call(options.op, "kernel", waived), launch, ROLES, o, {"out": result})
 
 
 def _reference(options: AxisOptions, o: RopeOperands) -> Tensor:
@@ -116,4 +117,5 @@ AXIS_ROPE = Operation(
     _plan,
     layouts=rope_layouts,
     dimensions=_dimensions,
+    shrunk=keeping(HEADS, -1),
 )

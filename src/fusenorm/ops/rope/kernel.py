@@ -173,9 +173,11 @@ def _rotate(a: tensor, b: tensor, angles: "Angles", rotation: "Rotation") -> "tu
     cos_a, sin_a, cos_b, sin_b = [
         tl.broadcast_to(t, a.shape).to(tl.float32 if rotation.widened else t.dtype) for t in angles
     ]
-    if rotation.arithmetic == "complex":
+    if rotation.arithmetic == "complex, a*sin fused":
         wide = b.to(tl.float32)
         u, v = fma(a, cos_a, negate(mul(wide, sin_a))), fma(a, sin_b, mul(wide, cos_b))
+    elif rotation.arithmetic == "complex, b*cos fused":
+        u, v = fma(a, cos_a, negate(mul(b.to(tl.float32), sin_a))), fma(b, cos_b, mul(a.to(tl.float32), sin_b))
     elif rotation.arithmetic == "addcmul":
         u, v = fma(negate(sin_a.to(tl.float32)), b, mul(a, cos_a)), fma(sin_b, a, mul(b, cos_b))
     else:

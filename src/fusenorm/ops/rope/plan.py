@@ -15,8 +15,9 @@ from ...dispatch.addressing import too_large
 from ...dispatch.core import dispatch
 from ...dispatch.norms import NormOptions, differentiated_norm, formula_of, norm_of
 from ...dispatch.operation import FusedBackward, Operation, Plan
+from ...dispatch.samples import keeping
 from ...dispatch.selfcheck import Postponed
-from ...dispatch.steps import kernel_step, torch_plan
+from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder, NormInput
 from ...kernels.spec import Formula
 from ...runtime.launch import Launch
@@ -25,7 +26,7 @@ from ...runtime.trace import Call
 from ..backward.functions import gradients, keeper
 from ..row.trial import require_order
 from .launch import rope_launch, rotation_of
-from .operands import ROLES, RopeOperands, RopeOptions, check_rope, rope_dimensions, rope_layouts
+from .operands import HEADS, ROLES, RopeOperands, RopeOptions, check_rope, rope_dimensions, rope_layouts
 from .trial import require_arithmetic
 
 
@@ -34,19 +35,19 @@ def _plan(options: RopeOptions, operands: RopeOperands, checked: None) -> Plan:
     if reason := too_large(x.shape):
         return torch_plan(ROPE, options, reason)
     try:
-        waived = require_arithmetic(options.arithmetic, x)
+        form, waived = require_arithmetic(options.arithmetic, x)
     except NoKernelOrder as why:
         return torch_plan(ROPE, options, str(why))
     try:
-        launch, results = _describe(options, operands)
+        launch, results = _describe(options, operands, form)
         rows = x.shape[: 2 if options.across_heads else 3].numel()
         waived = require_order(launch, options, operands, rows, x.dtype) or waived
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
-    return Plan(Call(options.op, "kernel", waived), kernel_step(launch, ROLES, operands, results))
+    return kernel_plan(Call(options.op, "kernel", waived), launch, ROLES, operands, results)
 
 
-def _describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, Memory]]:
+def _describe(options: RopeOptions, o: RopeOperands, form: str) -> tuple[Launch, dict[str, Memory]]:
     """The one launch that does the whole operation, and the result that it writes."""
     norm = norm_of(options, o)
     across, formula = bool(norm and options.across_heads), Formula()
@@ -58,7 +59,7 @@ def _describe(options: RopeOptions, o: RopeOperands) -> tuple[Launch, dict[str, 
         seen = seen.flatten(2) if across else seen
         formula = formula_of(NormOptions(*options.norm), o, NormInput([seen], tuple(seen.shape), fresh=copied))
     rotation = rotation_of(o.x, o.cos, o.sin, bool(options.interleaved), across, options.per_channel)
-    rotation = replace(rotation, arithmetic=options.arithmetic, widened=options.widened)
+    rotation = replace(rotation, arithmetic=form, widened=options.widened)
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
     return rope_launch(o, result, formula, rotation, norm.eps if norm else 0.0), {"out": result}
 
@@ -90,5 +91,5 @@ def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
 ROPE = Operation(
     "rope", RopeOptions, RopeOperands, ROLES, check_rope, _reference, _plan,
     layouts=rope_layouts, backward=FusedBackward(keeper, gradients), dimensions=rope_dimensions,
-    replaces=differentiated_norm,
+    replaces=differentiated_norm, shrunk=keeping(HEADS, -1),
 )  # fmt: skip

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# The imaginary part of (a + ib)(cos + i sin) is a*sin + b*cos. PyTorch's compiler fuses either product into the add.
+COMPLEX_FORMS = ("complex, a*sin fused", "complex, b*cos fused")
+
 
 @dataclass(frozen=True)
 class Axes:
@@ -20,7 +23,7 @@ class Rotation:
     head_size: int
     pairs: int
     interleaved: bool
-    arithmetic: str
+    arithmetic: str  # "separate", "addcmul", or one of `COMPLEX_FORMS`
     across_heads: bool
     shared_tables: bool  # all heads read the same cos and sin
     widened: bool = False  # compute in fp32, whatever the dtypes

@@ -17,7 +17,7 @@ from ...dispatch.core import dispatch
 from ...dispatch.norms import NormOptions, differentiated_norm, formula_of, norm_of
 from ...dispatch.operation import FusedBackward, Operation, Plan
 from ...dispatch.selfcheck import Postponed
-from ...dispatch.steps import kernel_step, torch_plan
+from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder, NormInput
 from ...kernels.spec import Formula
 from ...runtime.launch import Launch
@@ -37,7 +37,7 @@ from .operands import (
     stream_of,
 )
 from .strides import row_results
-from .trial import require_order, rounding_failure
+from .trial import require_order
 
 
 def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan:
@@ -49,7 +49,7 @@ def _plan(options: RowOptions, operands: RowOperands, shapes: RowShapes) -> Plan
         waived = require_order(launch, options, operands, math.prod(shapes.stream[:-1]), dtype)
     except (NoKernelOrder, Postponed) as why:
         return Plan(Call(options.op, "split", str(why)), partial(_split, options), not isinstance(why, Postponed))
-    return Plan(Call(options.op, "kernel", waived), kernel_step(launch, ROLES, operands, results))
+    return kernel_plan(Call(options.op, "kernel", waived), launch, ROLES, operands, results)
 
 
 def _describe(options: RowOptions, o: RowOperands, shapes: RowShapes) -> tuple[Launch, dict[str, Memory]]:
@@ -141,6 +141,5 @@ ROW = Operation(
     dimensions=row_dimensions,
     outputs=outputs_of,
     tiebreak=sign_of_zero_offset,
-    device_check=rounding_failure,
     replaces=differentiated_norm,
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The self-checks that run on the row kernel: each summation order, and 16-bit rounding."""
+"""The self-checks that run on the row kernel: one for each summation order."""
 
 from __future__ import annotations
 
@@ -9,17 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import reference
 from ...dispatch.exactness import require
 from ...dispatch.norms import eager_dtype
-from ...dispatch.selfcheck import Check, Random, run_once, verdict_of
+from ...dispatch.selfcheck import Check, Random, run_once
 from ...eager.equality import same_bits
 from ...eager.orders import MANY_ROWS
 from ...kernels.powers import floor_power
 from ...kernels.spec import Formula, Order
 from ...norm import Norm
-from ...runtime.device import facts
-from ...runtime.launch import CompileFailure, Launch
+from ...runtime.launch import Launch
 from .launch import row_launch
 from .operands import RowOperands
 
@@ -65,17 +63,22 @@ def _call_check(order: Order, rows: int, dtype: torch.dtype, affine: tuple[bool,
     return Check((name, affine), name, partial(_try_call, order, counts, dtype, affine))
 
 
-def rounding_failure(device: torch.device) -> str | None:
-    """Where it is in doubt, try whether a kernel runs at all, and rounds 16-bit adds and multiplies as PyTorch does."""
-    check = Check("rounding", "16-bit rounding", _try_rounding)
-    failed = facts(device).doubted_rounding and not verdict_of(check, device)
-    return f"the self-check of {check.name} failed" if failed else None
+def order_sensitive_rows(width: int, random: Random) -> Tensor:
+    """Every other row lies about zero, so that its lanes' means differ in size and merging them rounds.
+
+    Its first column is zero. With no bias there, that result is a multiple of the mean, and shows its last bit.
+    """
+    x = random(_ROWS, width)
+    x[::2] -= 0.3
+    x[::2, 0] = 0
+    return x
 
 
 def _try_order(order: Order, batch: int, random: Random) -> bool:
     kind: Any = order.kind
-    x, weight = random(_ROWS, order.width), random(order.width)
-    norm = Norm(kind, weight, random(order.width) if kind == "layer" else None)
+    x, weight, bias = order_sensitive_rows(order.width, random), random(order.width), random(order.width)
+    bias[0] = 0
+    norm = Norm(kind, weight, bias if kind == "layer" else None)
     # Both counts are powers of two, so one launch over all the rows has the mean's factor of each batch.
     operands = RowOperands(None, x, weight=weight, bias=norm.bias, out=(out := torch.empty_like(x)))
     run_once(row_launch(operands, {}, tuple(x.shape), Formula(order), norm.eps, 1.0), operands)
@@ -107,20 +110,3 @@ def _rows_near_ties(wide: Norm, width: int, dtype: torch.dtype, random: Random) 
     distance = wide(drawn).view(torch.int32).bitwise_and_(step - 1).sub_(step // 2).abs_()
     nearest = distance.flatten(1).argmin(1) // width
     return drawn.gather(1, nearest.view(-1, 1, 1).expand(-1, 1, width)).squeeze(1)
-
-
-def _try_rounding(random: Random) -> bool:
-    def holds(dtype: torch.dtype) -> bool:
-        magnitude = torch.finfo(dtype).tiny ** torch.linspace(0, 1.1, _ROWS, device=random.device)[:, None]
-        residual, x = (random(2, _ROWS, 256) * magnitude).to(dtype)  # down into the subnormals
-        gate, scale, shift = random(_ROWS, 256).to(dtype), random(_ROWS, 256).to(dtype), random(_ROWS, 256) * magnitude
-        y, h = torch.empty_like(x), torch.empty_like(x)
-        operands = RowOperands(residual, x, gate, scale=scale, shift=shift, out=y, residual_out=h)
-        run_once(row_launch(operands, {}, tuple(x.shape), Formula(), 0.0, 1.0), operands)
-        want = reference.add_norm_modulate(residual, x, None, gate=gate, scale=scale, shift=shift)
-        return same_bits((y, h), want)
-
-    try:
-        return holds(torch.bfloat16) and holds(torch.float16)
-    except (TypeError, ValueError) as error:  # this back end's launcher takes other arguments
-        raise CompileFailure(f"Triton could not launch the kernel: {error}") from error

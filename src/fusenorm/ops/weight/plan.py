@@ -34,13 +34,12 @@ def _plan(options: WeightOptions, operands: WeightOperands, checked: None) -> Pl
         return torch_plan(WEIGHT, options, reason)
     launches = weight_launches(operands, last=dim != 0)
     if launches is None:
-        inner = _plan(options, WeightOperands._make(t if t is None else t.contiguous() for t in operands), None)
-        return copying_plan(WEIGHT, options, inner.call, slots_of(operands))
+        return copying_plan(WEIGHT, options, operands, slots_of(operands))
     try:
         waived = require_weight_norm(operands, dim != 0, launches.launches)
     except NoKernelOrder as why:
         return torch_plan(WEIGHT, options, str(why))
-    return Plan(Call(options.op, "kernel", waived), weight_step(launches, operands))
+    return Plan(Call(options.op, "kernel", waived), weight_step(launches, operands), launches=launches.launches)
 
 
 def _is_fused(options: WeightOptions, v: Tensor) -> bool:
@@ -106,5 +105,5 @@ def _has_backward(options: WeightOptions, operands: WeightOperands) -> bool:
 WEIGHT = Operation(
     "weight", WeightOptions, WeightOperands, ROLES, check_weight, _reference, _plan,
     layouts=_layouts, backward=FusedBackward(_keeper, _gradients, _has_backward), dimensions=weight_dimensions,
-    replaces=_replaces,
+    replaces=_replaces, shrunk=lambda options, layouts, cut: (options, layouts),  # its kernels follow both sizes
 )  # fmt: skip

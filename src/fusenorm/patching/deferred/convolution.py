@@ -18,9 +18,9 @@ from torch.backends import cudnn
 from ...eager.equality import same_bits
 from ...runtime.cache import remember
 from ...runtime.device import capturing
-from ...runtime.layout import Memory, Shape
+from ...runtime.layout import Memory, Shape, channels_last
 from ...runtime.trace import Call, record
-from .layouts import NotDeferred, allocate, channels_last, layout_of, outcome_of
+from .layouts import NotDeferred, allocate, layout_of, outcome_of
 from .values import Padded, Pads, Value
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cache import MOST_ENTRIES, remember
-from ...runtime.layout import Memory, Shape
+from ...runtime.layout import Memory
 
 ALIGNMENT = 64  # bytes. No kernel of PyTorch's or cuDNN's asks for more
 
@@ -47,15 +47,6 @@ def allocate(m: Memory, device: torch.device) -> Tensor:
         return torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=device)
     offset, span = m.address // m.dtype.itemsize, sum((n - 1) * s for n, s in zip(m.shape, m.strides, strict=True))
     return torch.empty(offset + span + 1, dtype=m.dtype, device=device).as_strided(m.shape, m.strides, offset)
-
-
-@functools.lru_cache(maxsize=MOST_ENTRIES)
-def channels_last(shape: Shape) -> Shape:
-    """The strides of a dense tensor whose channels are neighbours."""
-    strides, step = [1] * len(shape), shape[1]
-    for d in (*range(len(shape) - 1, 1, -1), 0):
-        strides[d], step = step, step * shape[d]
-    return tuple(strides)
 
 
 def outcome_of(device: torch.device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Outcome:

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.layout import Memory
+from ...runtime.layout import Memory, channels_last
 from ...runtime.private import without_function_modes
-from .layouts import allocate, channels_last
+from .layouts import allocate
 from .values import Value
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

@@ -18,8 +18,8 @@ from ...ops.group.functions import group_norm_into
 from ...ops.pointwise.functions import pointwise
 from ...ops.pointwise.operands import Steps
 from ...reference import ChannelKind
-from ...runtime.layout import Memory, Shape
-from .layouts import ALIGNMENT, allocate, channels_last
+from ...runtime.layout import Memory, Shape, channels_last
+from .layouts import ALIGNMENT, allocate
 
 Addends = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, x_bias, residual and residual_bias
 Pads = tuple[tuple[int, int], ...]  # before and after, for each dimension from 2 on

@@ -1,0 +1,69 @@
+"""The kernels that Inductor writes for fusenorm's entries, compiled for a GPU that is not there."""
+
+import ast
+import contextlib
+import functools
+import re
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+import triton
+from machine_code import erased_roundings
+from torch._inductor import config
+from torch._inductor.graph import GraphLowering
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from fusenorm.compiler import inductor, table
+from fusenorm.ops.chain.kernel import define
+
+
+def products_and_sums(x, wide, half):
+    """Each way in which an entry's last step is a product, followed by an add, in fp32 and in 16 bits."""
+    ends = [
+        wide * x,
+        wide**2,
+        wide**3,
+        -wide,
+        F.silu(wide),
+        F.gelu(wide),
+        F.gelu(wide, approximate="tanh"),
+        wide.tanh(),
+    ]
+    return sum(ends, wide) - wide * 0.3, x * x + x - x / 3, half * half + half, torch.addcmul(wide, x, half)
+
+
+@functools.cache
+def written():
+    """The module that Inductor's Triton back end writes, with the arithmetic that fusenorm gives it on a GPU."""
+    modules = []
+
+    def keep(graph):
+        modules.append(graph.codegen()[0].value)
+        raise InterruptedError
+
+    with (
+        config.patch(cpu_backend="triton", fx_graph_cache=False),
+        mock.patch.object(GraphLowering, "compile_to_module", keep),
+        mock.patch.object(inductor, "_Plain", inductor._Cuda),
+        mock.patch.object(inductor, "elementwise_on_cpu", table._entry),
+        mock.patch("torch.utils._triton.triton_hash_with_backend", str),
+        contextlib.suppress(torch._dynamo.exc.TorchDynamoException),
+    ):
+        inputs = [torch.zeros(64, 1024, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.float16)]
+        torch.compile(products_and_sums, backend=lambda *graph: inductor.compiled(*graph), dynamic=False)(*inputs)
+    (module,) = modules
+    return module
+
+
+def erased(arch):
+    """With Inductor's own options, which let the compiler fuse."""
+    (types,) = re.findall(r"'signature': (\{.*?\})", written())
+    ((source, name),) = re.findall(r"(@triton\.jit\ndef (\w+).*?)\'\'\'", written(), re.DOTALL)
+    assert source.count("mul.rn.f32") > 10
+    types = ast.literal_eval(types)
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types) - 1)}
+    kernel = ASTSource(define(name, source.replace("tl_math.", "tl.")), types, {"XBLOCK": 1024}, aligned)
+    compiled = triton.compile(kernel, GPUTarget("cuda", arch, 32), {"num_warps": 4, "enable_fp_fusion": True})
+    return erased_roundings(compiled.asm["ptx"], compiled.asm["cubin"])
