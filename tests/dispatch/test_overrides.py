@@ -142,7 +142,7 @@ def test_an_override_of_sum_is_honoured_in_a_compiled_graph():
     """As `PYTORCH_SUM_INNER_TREE=1` makes one."""
 
     def first_column(x, *args, **named):
-        return x[:, :1].clone() if x.is_floating_point() else x.count_nonzero()
+        return x[:, :1].clone() if x.is_floating_point() else torch.tensor(len(x.nonzero()), device=x.device)
 
     x, backend = rand(4, 16, dtype=FP32), Backend(strict=True)
     compiled = torch.compile(lambda x: x * (x * x).sum(-1, True), backend=backend, dynamic=False)
@@ -174,6 +174,8 @@ def test_pytorchs_own_rms_norm_counts_only_on_a_device_that_it_serves(serves, pa
     monkeypatch.setattr(registry, "_graphs", {"any key": [route]})
     x, original = rand(4, 16), lambda x, shape, weight, eps: (x, x[:, :1].float())
     with registered("_fused_rms_norm", original):
+        with torch._subclasses.FakeTensorMode():  # as when a compile is the first to ask
+            assert bool(overrides.override_among(overrides.ROW_NORMS["rms"], x.device)) == serves
         assert paths_of(fusenorm.norm_modulate, x, Norm("rms"))[1] == [path]
         with registered("_fused_rms_norm", original, f"Autograd{KEY}"):  # someone else's as well
             assert paths_of(fusenorm.norm_modulate, x, Norm("rms"))[1] == ["split"]

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from compiling import back_end
 from support import BF16, DEVICE, FP32, GPU, as_tuple, assert_same_bits, check, cuda_arithmetic, rand
+from torch.utils.checkpoint import checkpoint
 
 import fusenorm
 from fusenorm import Norm
@@ -215,6 +216,29 @@ def test_a_backward_need_only_be_close(doubted, monkeypatch):
     torch.testing.assert_close(got, want)
 
 
+def test_made_up_indices_are_valid(doubted):
+    """A backward has no shift among its operands, and an index can be too narrow for the number of rows."""
+    shift, index = wide(1, 2, 16).requires_grad_(), torch.zeros(1, 200, dtype=torch.int8, device=DEVICE)
+    with torch.autograd.set_multithreading_enabled(False), fusenorm.trace() as calls:
+        fusenorm.norm_modulate(wide(1, 8, 16), None, shift=shift, index=index[:, :8]).backward(wide(1, 8, 16))
+    check("gated_add", *wide(3, 1, 200, 2), index=index)
+    assert [each.path for each in calls] == ["kernel"] * 2
+
+
+def test_a_smaller_call_that_needs_a_copy_does_not_wait_for_itself(doubted, monkeypatch):
+    monkeypatch.setattr(twin, "_RESULTS", 64)
+    x, scale = wide(56).requires_grad_().unfold(0, 17, 1), wide(17).requires_grad_()
+    with torch.autograd.set_multithreading_enabled(False), fusenorm.trace() as calls:
+        fusenorm.norm_modulate(x, None, scale=scale).backward(wide(*x.shape))
+    assert [each.path for each in calls] == ["kernel"] * 2
+
+
+def test_where_the_twin_overflows_any_result_is_close():
+    want = torch.tensor([1.0, torch.inf, torch.nan, 6e4])
+    assert twin.is_close(torch.tensor([1.0, 6e4, torch.nan, torch.inf]), want)
+    assert not twin.is_close(torch.tensor([torch.nan, 6e4, 0, 6e4]), want)
+
+
 def test_a_kernel_is_compared_once_and_leaves_no_trace(doubted):
     calls = [(rand(rows, 64), rand(rows, 64)) for rows in (65, 66, 80)]
     state = torch.cuda.get_rng_state() if GPU else torch.get_rng_state()
@@ -326,6 +350,7 @@ def test_a_graph_is_compared_on_values_that_show_a_lost_rounding(imitate, monkey
         (lambda x: x[x[0].long()], 0),
         (lambda x: F.binary_cross_entropy(x, x), 0),
         (lambda x: x.bernoulli(), 0),
+        (lambda x: checkpoint(lambda t: t[t[0].long()], x, use_reentrant=False), 0),
     ],
 )
 def test_no_values_are_made_up_that_could_fail_an_assertion(function, draws, imitate):

@@ -167,9 +167,13 @@ class _Checked:
                 self._run = run = self._with_eagers_autograd(inputs, trial.effects(want), trial.reach)
             verdict = trial.compare(run, graph, want)
             for made_up in untested.revealing_inputs(graph, inputs, {*self._written, *dynamo.resident_inputs(graph)}):
+                other = Trial(made_up, self._written, dynamo.devices_of(graph))
+                try:
+                    want = other.outcome(graph)
+                except RuntimeError:  # such as a singular matrix
+                    continue
                 if not verdict.differing:
-                    trial = Trial(made_up, self._written, dynamo.devices_of(graph))
-                    verdict = verdict._replace(differing=trial.compare(run, graph, trial.outcome(graph)).differing)
+                    trial, verdict = other, verdict._replace(differing=other.compare(run, graph, want).differing)
         except Exception as error:
             self._owner.give_up(outcome, f"its compiled code failed: {_first_line(error)}", error)
             return outcome.reason

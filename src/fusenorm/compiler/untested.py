@@ -26,8 +26,9 @@ _ASSERTING = ("bernoulli", "binary_cross_entropy", "multinomial", "normal", "poi
 
 def revealing_inputs(graph: GraphModule, inputs: Sequence[Any], kept: Collection[int]) -> Iterator[list[Any]]:
     """Inputs with new values in each float tensor but those at `kept`. There are none if that is not safe."""
+    nodes = [node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
     for device in filter(is_doubted, devices_of(graph)):
-        if all(map(_takes_any_floats, graph.graph.nodes)):
+        if all(map(_takes_any_floats, nodes)):
             for kind in (samples.few_values, samples.normal):
                 draw = kind(Random(device))
                 yield [t if i in kept else _redrawn(t, draw, device) for i, t in enumerate(inputs)]

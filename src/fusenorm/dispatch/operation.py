@@ -76,6 +76,7 @@ class Operation:
             arithmetic, that its kernels stand in for. While one is overridden, the call takes the "torch" path.
         shrunk: Gives the options and layouts of a smaller call that needs the same kernels, for `twin`. By default,
             every dimension but the last is cut.
+        table_rows: Takes the options. Gives the rows of each indexed table that is not an operand, for `twin`.
         exact: False if its kernels promise only the accuracy of its reference, and not its bits.
     """
 
@@ -93,6 +94,7 @@ class Operation:
     tiebreak: Callable[[Any], Hashable] = lambda options: None
     replaces: Callable[[Any, bool], frozenset[str]] = lambda options, gradient: frozenset()
     shrunk: Shrink = keeping(-1)  # noqa: RUF009
+    table_rows: Callable[[Any], Sequence[int]] = lambda options: ()
     exact: bool = True
 
     def __post_init__(self) -> None:

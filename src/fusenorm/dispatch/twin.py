@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ _BYTES_PER_ELEMENT = 24  # that the twin's intermediate results and the comparis
 _TOLERANCE = 0.02  # of the norm of a result that need not have the twin's bits
 
 _everywhere = False
+_planning = ContextVar("fusenorm_planning_a_sample", default=False)  # so its plan needs no comparison of its own
 
 
 @contextlib.contextmanager
@@ -52,7 +54,7 @@ def is_doubted(device: torch.device) -> bool:
 def twin_failure(operation: Operation, options: Any, operands: Operands, plan: Plan) -> str | None:
     """Why the plan's kernels must not run, if so. Raises `Postponed` if they cannot be compared now."""
     device = operation.roles.leader(operands).device
-    if not (plan.launches and is_doubted(device)):
+    if not (plan.launches and is_doubted(device)) or _planning.get():
         return None
     call = _Sample(operation, options, memory_by_field(operands), plan, operation.exact and not plan.call.reason)
     thorough = _size(call.layouts) * _MOST_DRAWS >= _RESULTS  # if not, a larger call compares them again
@@ -71,12 +73,14 @@ class _Sample:
     exact: bool  # False for a backward, and under `exact=False`
 
     def operands(self, draw: Draw, random: Random) -> Any:
-        """An index is valid for a table of any operand's shape."""
         roles = self.operation.roles
-        rows = min(
-            [m.shape[-2] for f, m in self.layouts.items() if f not in roles.integers and len(m.shape) > 1] or [1]
-        )
-        draws: dict[str, Draw] = dict.fromkeys(roles.integers, lambda count, dtype: random.integers(count, rows))
+        rows = [m.shape[-2] for field, m in self.layouts.items() if field not in roles.integers and len(m.shape) > 1]
+
+        def indices(count: int, dtype: torch.dtype) -> Tensor:
+            """They are valid for a table of any operand's shape, and in any dtype."""
+            return random.integers(count, min([127, *rows, *self.operation.table_rows(self.options)]))
+
+        draws: dict[str, Draw] = dict.fromkeys(roles.integers, indices)
         given = {field: samples.drawn(m, draws.get(field, draw)) for field, m in self.layouts.items()}
         return self.operation.operands(*map(given.get, self.operation.operands._fields))
 
@@ -139,7 +143,11 @@ def _smaller(call: _Sample, random: Random) -> _Sample | None:
     if not has_room(random.device, _bytes(layouts)):
         return None
     operands = _Sample(operation, options, layouts, call.plan, call.exact).operands(samples.normal(random), random)
-    plan = operation.plan(options, operands, operation.check(options, operands))
+    token = _planning.set(True)
+    try:
+        plan = operation.plan(options, operands, operation.check(options, operands))
+    finally:
+        _planning.reset(token)
     return _Sample(operation, options, layouts, plan, call.exact) if _kernels(plan) == _kernels(call.plan) else None
 
 
@@ -159,6 +167,7 @@ def _bytes(layouts: Layouts) -> int:
 
 
 def is_close(got: Tensor, want: Tensor) -> bool:
-    """The operands are of about 1, so a result that is far smaller is the noise of a cancellation."""
+    """The operands are of about 1, so a result that is far smaller is noise, and one that is far larger overflows."""
     floor = _TOLERANCE * math.sqrt(want.numel())
-    return bool((got.float() - want.float()).norm() <= _TOLERANCE * (want.float().norm() + floor))
+    got, want = (t.float().where(want.isfinite(), 0).clamp(-1e4, 1e4) for t in (got, want))
+    return bool((got - want).norm() <= _TOLERANCE * (want.norm() + floor))

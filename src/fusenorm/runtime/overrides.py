@@ -11,6 +11,7 @@ import operator
 import os
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -87,8 +88,9 @@ def _always_declines(name: str, device: torch.device) -> bool:
         routes = sys.modules["torch._native.registry"]._graphs.values()
         own = [r for each in routes for r in each if (r.op_symbol, r.dispatch_key, r.active) == (name, key, True)]
         gates = [route.cond_fn.__globals__["_is_supported"] for route in own]
-        probes = [torch.empty(0, dtype=dtype, device=device) for dtype in DTYPES]
-        served = [type(probe) is not torch.Tensor or gate(probe) for gate in gates for probe in probes]
+        with ThreadPoolExecutor(1) as clean:  # a tracer's modes belong to its thread, and would make these fake
+            probes = clean.map(lambda dtype: torch.empty(0, dtype=dtype, device=device), DTYPES)
+        served = [gate(probe) for probe in probes for gate in gates]
     except (AttributeError, KeyError, TypeError):
         return False
     return bool(own) and not any(served) and f"{name} again" not in overridden()

@@ -85,5 +85,5 @@ def _shrunk(options: BackwardOptions, layouts: Layouts, cut: Cut) -> tuple[Backw
 # Exported programs know it as "gradient".
 BACKWARD = Operation(
     "gradient", BackwardOptions, BackwardOperands, ROLES, check_backward, formulas.gradients, _plan,
-    layouts=_layouts, shrunk=_shrunk, exact=False,
+    layouts=_layouts, shrunk=_shrunk, table_rows=lambda options: options.entries, exact=False,
 )  # fmt: skip
