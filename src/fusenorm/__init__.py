@@ -1,12 +1,12 @@
 """Fused norms, modulation and RoPE with the same bits as eager PyTorch."""
 
 from . import nn
-from .compiler import compile
 from .dispatch.exactness import configure
+from .entry import compile, patch, unpatch
 from .norm import Norm
 from .ops import add_norm_modulate, channel_norm, gated_add, group_norm, norm_modulate, norm_rope, weight_norm
-from .patching import Report, patch, unpatch
 from .runtime.trace import trace
+from .sites.report import Report
 from .verification import verify
 
 __version__ = "0.1.0"

@@ -14,7 +14,7 @@ import fusenorm
 from fusenorm import cli
 from fusenorm.comfyui import blocks
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
-from fusenorm.patching.deferred import convolution
+from fusenorm.ops.convolution import launch
 
 pytest.importorskip("comfy.cli_args")
 
@@ -137,7 +137,7 @@ def test_a_tiled_decode(as_for_users):
 @torch.no_grad()
 def test_the_kernels_take_the_norms_of_a_vae(name, kernel, monkeypatch):
     if not GPU:  # inside an operator, the mode that gives CUDA's arithmetic is off
-        monkeypatch.setattr(convolution, "_run", functools.partial(written_orders.convolution, convolution._run))
+        monkeypatch.setattr(launch, "run_cudnn", functools.partial(written_orders.convolution, launch.run_cudnn))
     build, shape, _ = VAES[name]
     vae, latent = build(), torch.randn(shape)
     decoder = vae.first_stage_model.decoder

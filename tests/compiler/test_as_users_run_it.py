@@ -16,7 +16,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
-from fusenorm.compiler import check
+from fusenorm.compiler.checking.trial import Trial
+from fusenorm.compiler.tracing.graphs import Effects
+from fusenorm.sites.attachment import attached
 from fusenorm.compiler.backend import backend
 from fusenorm.ops.chain.source import _offset
 
@@ -230,33 +232,27 @@ def test_a_lazy_module():
 
 
 def test_without_dynamos_names_the_model_runs_as_it_is(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fusenorm.compiler.dynamo", None)
+    monkeypatch.setitem(sys.modules, "fusenorm.compiler.tracing.scope", None)
     with pytest.warns(UserWarning, match="no block is compiled, since this release of PyTorch lacks"):
         stock, model, report = pair(Block, strict=False)
     assert paths_of(stock, model, rand(8, 32)) == set() and list(report.skipped) == ["layers.0", "layers.1"]
 
 
 def test_unpatch_frees_the_compiled_code():
-    stock, model, report = pair(Block)
+    stock, model, _ = pair(Block)
     paths_of(stock, model, rand(8, 32))
-    (graph,) = report._backends[0]._graphs
+    (graph,) = attached(model.layers[0]).ways[0].backend._graphs
     code = weakref.ref(graph._compiled)
     fusenorm.unpatch(model)
     gc.collect()
-    assert not vars(graph) and code() is None
+    assert code() is None
 
 
-def test_the_check_rewinds_only_the_generators_of_the_graphs_devices():
+def test_the_check_rewinds_only_the_generators_that_the_graph_draws_from():
     before = torch.get_rng_state()
-    check.Trial([], [], [torch.device("meta")]).outcome(lambda: [torch.rand(1)])
+    Trial([], Effects([], [])).outcome(lambda: [torch.rand(1)])
     assert not torch.equal(torch.get_rng_state(), before)
 
-
-class WithAnFp32Router(Block):
-    def forward(self, x):
-        with torch.autocast(DEVICE, enabled=False):
-            gate = self.a(x.float()).sigmoid()
-        return self.b(gate).float()
 
 
 def test_real_inductor_keeps_an_fp32_regions_gradients_and_can_retain_the_graph():

@@ -7,7 +7,7 @@ from compiling import check_compiled
 from diffusers.models.resnet import ResnetBlock2D
 from support import BF16, DEVICE, DTYPES, GPU, rand
 
-from fusenorm.patching.deferred import convolution
+from fusenorm.ops.convolution import plan, trial
 
 CONVOLVE, NORMALISE = "fusenorm.convolve.default", "fusenorm.normalise_groups.default"
 C, SIDE = (64, 32) if GPU else (4, 4)
@@ -24,8 +24,8 @@ def test_a_resnet():
 
 
 def test_where_no_spelling_has_eagers_bits_its_own_call_runs(monkeypatch):
-    monkeypatch.setattr(convolution, "_choices", {})
-    monkeypatch.setattr(convolution, "same_bits", lambda got, want: False)
+    monkeypatch.setattr(plan, "_choices", {})
+    monkeypatch.setattr(trial, "same_bits", lambda got, want: False)
     assert CONVOLVE in check_compiled(*resnet(), paths=("kernel", "torch"))
 
 

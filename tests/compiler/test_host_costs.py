@@ -12,9 +12,10 @@ from support import BF16, DEVICE, FP16, FP32, assert_same_bits, rand, tensor
 from torch import nn
 
 import fusenorm
-from fusenorm.compiler import casts, inductor, meanwhile
+from fusenorm.compiler import inductor, parallel_build
 from fusenorm.compiler.backend import Backend
-from fusenorm.patching.slots import watches_a_part
+from fusenorm.compiler.passes import casts
+from fusenorm.sites.slots import watches_a_part
 
 CASTS, CAST = "fusenorm.casts.default", "aten._to_copy.default"
 
@@ -104,7 +105,7 @@ def test_chains_are_built_while_inductor_works_and_leave_no_trace(monkeypatch):
         warnings.simplefilter("ignore", BytesWarning)  # as when two threads swap the filters out of turn
         overlapped.append(lowered.wait(60))
 
-    monkeypatch.setattr(meanwhile, "builds", lambda text, operands: [build])
+    monkeypatch.setattr(parallel_build, "builds", lambda text, operands: [build])
     monkeypatch.setattr(inductor, "_in_aten", lambda *args, **kwargs: lowered.set() or lower(*args, **kwargs))
     check_compiled(lambda x: F.layer_norm(x, (64,)), rand(3, 64), real=True)
     assert overlapped == [True]

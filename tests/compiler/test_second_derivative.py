@@ -18,7 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fusenorm
-from fusenorm.compiler import backward_node, inductor, second_derivative
+from fusenorm.compiler import inductor
+from fusenorm.compiler.autograd import backward_node, second_derivative
 from fusenorm.compiler.backend import backend
 
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, rand
 
 import fusenorm
-from fusenorm.compiler import inductor, table
+from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import Backend
+from fusenorm.compiler.passes import allow_list
 from fusenorm.eager.elementwise import ENTRIES, FP8
 from fusenorm.eager.equality import differing
 from fusenorm.ops.chain.trial import proven_entries
@@ -224,7 +225,7 @@ def test_a_move_whose_offset_may_become_zero_stays_atens(name, monkeypatch):
 
 
 def test_no_move_is_an_entry_that_rounds():
-    assert set(table._MOVES) & set(table._ELEMENTWISE) == {aten.clone.default}
+    assert set(allow_list._MOVES) & set(allow_list._ELEMENTWISE) == {aten.clone.default}
 
 
 REDUCTIONS = [

@@ -15,8 +15,8 @@ from support import DEVICE, FP32, assert_same_bits, check, rand
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.compat import flaggems
-from fusenorm.compiler import table
 from fusenorm.compiler.backend import Backend
+from fusenorm.compiler.passes import allow_list
 from fusenorm.ops.activation.functions import activation
 from fusenorm.runtime import overrides
 from fusenorm.runtime.private import interference
@@ -157,7 +157,7 @@ def test_an_override_of_sum_is_honoured_in_a_compiled_graph():
 
 
 def test_every_operator_that_a_graph_fuses_is_watched():
-    names = {op.overloadpacket.__name__ for op in table._ELEMENTWISE if op.namespace == "aten"}
+    names = {op.overloadpacket.__name__ for op in allow_list._ELEMENTWISE if op.namespace == "aten"}
     assert names | {"sum", "mean", "amax"} <= overrides._WATCHED
 
 

@@ -20,8 +20,9 @@ import fusenorm
 from fusenorm import Norm
 from fusenorm.bench.case import Maker
 from fusenorm.bench.cases import CASES
-from fusenorm.compiler import inductor, untested
+from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import Backend
+from fusenorm.compiler.checking import untested
 from fusenorm.dispatch import core, samples, selfcheck, twin
 from fusenorm.dispatch.operands import memory_by_field
 from fusenorm.ops.activation.functions import activation

@@ -15,7 +15,7 @@ from compiling import check_compiled
 from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, affine, assert_same_bits, check, cuda_arithmetic, rand
 
 import fusenorm
-from fusenorm.compiler import table
+from fusenorm.compiler.passes import allow_list
 from fusenorm.dispatch import norms, selfcheck
 from fusenorm.dispatch.exactness import Allowed
 from fusenorm.eager.elementwise import ENTRIES
@@ -117,7 +117,7 @@ def test_so_does_a_compiled_graph(form, monkeypatch):
         return torch.view_as_real(torch.view_as_complex(pairs) * turn).flatten(-2)
 
     monkeypatch.setattr(written, "FUSED_PRODUCT", (form or COMPLEX_FORMS[1]).split()[1])
-    monkeypatch.setattr(table, "verdict_of", lambda check, device: form)
+    monkeypatch.setattr(allow_list, "verdict_of", lambda check, device: form)
     operators = check_compiled(rotated, rand(4, 64, dtype=FP32), torch.view_as_complex(rand(4, 32, 2, dtype=FP32)))
     assert ("aten.mul.Tensor" in operators) == (form is None)
 
@@ -143,7 +143,7 @@ def test_the_self_check_finds_what_clamp_makes_of_a_negative_zero(form, imitate,
 @imitated
 def test_a_graph_clamps_in_that_form(monkeypatch):
     """A CPU keeps -0.0, as torch 2.14 does on a GPU."""
-    monkeypatch.setattr(table, "proven_entries", lambda device: dict.fromkeys(ENTRIES, 0) | {"clamp": 1})
+    monkeypatch.setattr(allow_list, "proven_entries", lambda device: dict.fromkeys(ENTRIES, 0) | {"clamp": 1})
     x = torch.tensor([[-0.0, 0.0, -1.0, 2.0]])
     assert CLAMPS[1](x, 0.0, 1.0).signbit().tolist() == [[True, False, False, False]]
     assert check_compiled(lambda x: (x / x.abs().amax(-1, True)).clamp(0, 1), x) == ["fusenorm.chain.default"]

@@ -8,7 +8,7 @@ import offline
 import torch
 import torch.nn.functional as F
 
-from fusenorm.compiler import table
+from fusenorm.compiler.passes import allow_list
 from fusenorm.ops.chain import functions
 from fusenorm.runtime import device
 
@@ -72,7 +72,7 @@ def calls_in(function, *inputs, arch=90):
     with contextlib.ExitStack() as stack:
         if inputs[0].is_cpu:
             stack.enter_context(offline.kernels_on_cpu())
-            stack.enter_context(mock.patch.object(table, "has_fp8", has_fp8))
+            stack.enter_context(mock.patch.object(allow_list, "has_fp8", has_fp8))
         stack.enter_context(mock.patch.object(functions, "graph_call", noting))
         stack.enter_context(compiling.back_end())
         torch.compile(function, backend=compiling._without_inductor, fullgraph=True, dynamic=False)(*inputs)

@@ -21,11 +21,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fusenorm
-from fusenorm.compiler import inductor, passes
-from fusenorm.compiler.backend import Backend, _Checked
-from fusenorm.compiler.nodes import eager_arguments, is_view
+from fusenorm.compiler import graph as graph_module
+from fusenorm.compiler import inductor
+from fusenorm.compiler.backend import Backend
+from fusenorm.compiler.graph import CompiledGraph
+from fusenorm.compiler.passes import sequence
+from fusenorm.compiler.passes.nodes import eager_arguments, is_view
+from fusenorm.compiler.tracing import gate
 from fusenorm.ops.chain.trial import proven_entries
-from fusenorm.patching.deferred import convolution
+from fusenorm.ops.convolution import launch
 from fusenorm.recognition.blocks import repeated_blocks
 from fusenorm.runtime.trace import Call
 
@@ -121,7 +125,7 @@ def _without_inductor(graph, inputs):
             context.fw_metadata.bw_donated_idxs = []  # as `inductor.compiled` does, for `retain_graph=True`
         view_to_reshape(module)
         with detect_fake_mode(examples) or contextlib.nullcontext():
-            passes.rewrite(module.graph)
+            sequence.rewrite(module.graph)
         module.graph.lint()
 
         def run(inputs):
@@ -139,9 +143,13 @@ def _without_inductor(graph, inputs):
 
 
 @contextlib.contextmanager
-def back_end(real=GPU, emulated=True):
-    """Yields a list that receives each graph as the passes leave it: its operators' names, in order."""
-    seen, rewrite, call = [], passes.rewrite, _Checked.__call__
+def back_end(real=GPU, emulated=True, stock_first=False):
+    """Yields a list that receives each graph as the passes leave it: its operators' names, in order.
+
+    Users' first calls run the stock code. Without `stock_first`, every graph is checked as one is that ends at a graph
+    break, so that even a first call gives the compiled code's own results.
+    """
+    seen, rewrite, call = [], sequence.rewrite, CompiledGraph.__call__
 
     def noting(graph):
         rewrite(graph)
@@ -153,15 +161,23 @@ def back_end(real=GPU, emulated=True):
         with arithmetic(emulated):
             return call(self, *inputs)
 
+    def emulating_python(*args, run=gate._uncompiled):
+        with arithmetic(emulated):
+            return run(*args)
+
     torch.compiler.reset()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(gate, "_uncompiled", torch.compiler.disable(emulating_python)))
+        if not stock_first:
+            settings = graph_module.Settings
+            stack.enter_context(mock.patch.object(graph_module, "Settings", lambda _, *rest: settings(False, *rest)))
         stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
-        stack.enter_context(mock.patch.object(passes, "rewrite", noting))
-        stack.enter_context(mock.patch.object(_Checked, "__call__", emulating))
+        stack.enter_context(mock.patch.object(sequence, "rewrite", noting))
+        stack.enter_context(mock.patch.object(CompiledGraph, "__call__", emulating))
         if emulated and not GPU:  # inside an operator, the mode that gives CUDA's arithmetic is off
-            like_cudnn = functools.partial(written.convolution, convolution._run)
-            stack.enter_context(mock.patch.object(convolution, "_run", like_cudnn))
+            like_cudnn = functools.partial(written.convolution, launch.run_cudnn)
+            stack.enter_context(mock.patch.object(launch, "run_cudnn", like_cudnn))
         if not real:
             stack.enter_context(mock.patch.object(inductor, "compiled", _without_inductor))
         yield seen

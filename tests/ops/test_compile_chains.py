@@ -10,7 +10,7 @@ from compiling import check_compiled
 from support import rand
 
 from fusenorm.bench.case import Maker
-from fusenorm.compiler import table
+from fusenorm.compiler.passes import allow_list
 from fusenorm.ops.chain.functions import chain
 from fusenorm.ops.chain.program import chain_of
 
@@ -65,6 +65,6 @@ def test_with_that_cast_in_pytorch_the_bits_are_eagers(monkeypatch):
     def quantised(*inputs):
         return tuple(map(chains.comparable, chains.to_fp8(*inputs)))
 
-    monkeypatch.setattr(table, "has_fp8", lambda device: False)
+    monkeypatch.setattr(allow_list, "has_fp8", lambda device: False)
     chained, cast = check_compiled(quantised, *chains.rows(rand, 3, 40))
     assert chained == "fusenorm.chain.default" and cast.startswith(("aten._to_copy", "prims.convert_element_type"))

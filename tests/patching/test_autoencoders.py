@@ -13,7 +13,7 @@ from tiny import assert_same_results, run
 from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
 
 import fusenorm
-from fusenorm.patching.deferred import convolution
+from fusenorm.ops.convolution import launch
 from fusenorm.patching.deferred.scope import run_deferred
 from fusenorm.patching.families import autoencoders, unet_resnet, wan_vae
 from fusenorm.patching.leaves import group_norm
@@ -334,10 +334,10 @@ def wan_block():
 @torch.no_grad()
 def test_wans_block_lets_go_of_the_old_frames_before_its_second_convolution(monkeypatch):
     """There, a decoder's memory peaks."""
-    (_, patched, x, cache), alive, convolve = wan_block(), [], convolution._run
+    (_, patched, x, cache), alive, convolve = wan_block(), [], launch.run_cudnn
     patched(x, cache.copy(), [0])  # which tries the convolutions
     old = [weakref.ref(frames) for frames in cache]
-    monkeypatch.setattr(convolution, "_run", lambda *a: alive.append([r() is not None for r in old]) or convolve(*a))
+    monkeypatch.setattr(launch, "run_cudnn", lambda *a: alive.append([r() is not None for r in old]) or convolve(*a))
     patched(x, cache, [0])
     assert alive == [[True, True], [False, False]]
 

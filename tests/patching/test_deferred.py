@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import BF16, DEVICE, FP16, FP32, GPU, as_tuple, assert_same_bits, cuda_arithmetic, rand
 
 import fusenorm
-from fusenorm.patching.deferred import convolution
+from fusenorm.ops.convolution import launch, plan
 from fusenorm.patching.deferred.scope import OPEN, run_deferred
 from fusenorm.patching.deferred.tensor import Deferred
 
@@ -156,11 +156,11 @@ def test_a_spelling_with_another_order_is_refused(monkeypatch):
         return y if bias is None else y + bias.view(-1, 1, 1, 1)
 
     x, weight = rand(1, 64, 2, 4, 4), rand(8, 64, 1, 1, 1)
-    monkeypatch.setattr(convolution, "_run", in_fp32)
+    monkeypatch.setattr(launch, "run_cudnn", in_fp32)
     for flipped in (False, True):
-        monkeypatch.setattr(convolution, "_choices", {})
+        monkeypatch.setattr(plan, "_choices", {})
         spelled = lambda _, x, w, dims=[1] * flipped: in_fp32(x.flip(dims), w.flip(dims), None, None)  # noqa: E731
-        monkeypatch.setattr(convolution, "_spelled", spelled)
+        monkeypatch.setattr(launch, "run_variant", spelled)
         with fusenorm.trace() as calls:
             got = run_deferred(F.conv3d, x.device, (x, weight), {})
         assert [call.op for call in calls if call.path != "kernel"] == ["convolution"] * flipped
@@ -187,7 +187,7 @@ def test_another_order_of_taps_is_refused_with_few_channels(channels, filters, k
 
     x, weight = rand(1, channels, 3 - zero_frames, 4, 6, dtype=dtype), rand(filters, channels, *kernel, dtype=dtype)
     for order in (list, reversed):
-        monkeypatch.setattr(convolution, "_choices", {})
+        monkeypatch.setattr(plan, "_choices", {})
         monkeypatch.setattr(
             convolution,
             "_run",

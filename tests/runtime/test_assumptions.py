@@ -26,11 +26,11 @@ import fusenorm
 from fusenorm import Norm
 from fusenorm.dispatch import core
 from fusenorm.eager import aten
-from fusenorm.patching import slots
 from fusenorm.patching.registry import FUNCTIONS
 from fusenorm.recognition import attributes
 from fusenorm.runtime import device, dynamo, private
 from fusenorm.runtime.launch import CompileFailure, Integer, Pointer
+from fusenorm.sites import slots
 
 mocks_the_driver = pytest.mark.skipif(GPU or not shutil.which("cc"), reason="builds a mock of the GPU's driver")
 

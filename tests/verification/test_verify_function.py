@@ -18,9 +18,9 @@ from torch import nn
 
 import fusenorm
 from fusenorm import verify
-from fusenorm.patching.attachment import attached
 from fusenorm.patching.families import wan
 from fusenorm.patching.leaves import norm
+from fusenorm.sites.attachment import attached
 from fusenorm.verification import measuring, state
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -296,7 +296,7 @@ def test_compile_on_a_model_that_is_compiled_already():
     first = fusenorm.compile(model := Model())
     before, entry = attributes(model), attached(model.blocks[0]).compiled
     with back_end(emulated=False), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fusenorm.compiler.table.has_cuda_arithmetic", lambda device: GPU)
+        patch.setattr("fusenorm.compiler.passes.sequence.allow_list.has_cuda_arithmetic", lambda device: GPU)
         result = verify.using(fusenorm.compile, strict=True)(model, sample())
     assert result and [call.path for call in result.calls if call.op == "graph"] == ["kernel"] * 2
     assert [graph.state for graph in result.report.graphs] == ["equal"]

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ..compiler import compile
 from ..compiler.backend import backend
-from ..patching import patch
+from ..entry import compile, patch
 from ..recognition.blocks import repeated_blocks
 from .case import Arguments, Case
 from .peers import PEERS

@@ -6,9 +6,8 @@ import argparse
 
 import torch
 
-from .. import compiler
 from ..bench.checkpoints import NoCheckpoint, load
-from ..patching import patch
+from ..entry import compile, patch
 from ..verification import FusedRunFailed, compare
 
 HELP = "run your own checkpoint stock and fused, and compare every bit"
@@ -52,7 +51,7 @@ def verify(
     try:
         model, run = load(checkpoint, subfolder, dtype, device, steps, offload)
         print(f"{type(model).__name__} from {checkpoint}, in {dtype} on {device}", flush=True)
-        result = compare(model, run, compiler.compile if compiled else patch)
+        result = compare(model, run, compile if compiled else patch)
     except FusedRunFailed:
         raise
     except NoCheckpoint as error:

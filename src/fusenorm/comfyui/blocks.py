@@ -7,6 +7,7 @@ and another checkpoint of the same architecture can use the same graphs.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,16 +16,18 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import config, maybe_mark_dynamic
+from torch._dynamo import maybe_mark_dynamic
 
-from ..compiler.backend import Backend, Outcome
+from ..compiler.backend import Backend
 from ..compiler.blocks import CompiledBlocks
-from ..patching import slots
-from ..patching.rewrite import run_stock
 from ..recognition.blocks import repeated_blocks
 from ..runtime.private import switched_off
-from ..runtime.trace import record_fallback
-from .layers import Layers
+from ..runtime.trace import Tally, record_fallback
+from ..sites import slots
+from ..sites.outcomes import Outcome
+from ..sites.site import Site
+from ..sites.way import Declined
+from .layers import Layers, without_polling
 from .overlay import Overlay
 
 _MOST_GRAPHS = 32  # for each kind of block. A server sees more kinds of call than Dynamo's 8
@@ -75,8 +78,12 @@ def compiled(model: nn.Module, find: Finder) -> Iterator[None]:
                 block = model.get_submodule(name)  # a patcher may have replaced it since
             except AttributeError:
                 continue
-            if not isinstance(getattr(block.forward, "__self__", None), _Site):
-                overlay.put(block, forward=_Site(block, shared, denoises=find is of_denoiser).forward)
+            if slots.is_original(block, block.forward):
+                way = functools.partial(_run, shared, find is of_denoiser)
+                overlay.put(block, forward=Site(block, [way]).forward)
+            elif not isinstance(getattr(block.forward, "__self__", None), Site):
+                record_fallback(type(block).__name__, reason := "something has replaced its forward")
+                warnings.warn(f"fusenorm: {type(block).__name__} runs eagerly, since {reason}", stacklevel=1)
         yield
     for graph in graphs():
         if graph.state == "equal" and not any(graph is known for known in settled):
@@ -86,39 +93,29 @@ def compiled(model: nn.Module, find: Finder) -> Iterator[None]:
 def _shared(block: nn.Module) -> CompiledBlocks:
     kind = type(block), *[weight.shape for weight in block.parameters()]
     if kind not in _by_kind:
-        with config.patch(recompile_limit=max(config.recompile_limit, _MOST_GRAPHS)):
-            _by_kind[kind] = CompiledBlocks(Backend(type(block).__name__))
+        _by_kind[kind] = CompiledBlocks(backend := Backend(type(block).__name__), _MOST_GRAPHS)
+        backend.while_tracing.append(without_polling)
     return _by_kind[kind]
 
 
-class _Site:
-    def __init__(self, block: nn.Module, shared: CompiledBlocks, denoises: bool) -> None:
-        self.block, self.shared, self.denoises, self.stock = block, shared, denoises, block.forward
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # by another compile node
-            return self.stock(*args, **kwargs)
-        block, name = self.block, type(self.block).__name__
-        if not slots.is_original(block, self.stock):
-            record_fallback(name, reason := "something has replaced its forward")
-            warnings.warn(f"fusenorm: {name} runs eagerly, since {reason}", stacklevel=1)
-            return self.stock(*args, **kwargs)
-        if torch.is_grad_enabled():
-            return run_stock(block, "gradients are on", *args, **kwargs)
-        if off := switched_off():
-            return run_stock(block, off, *args, **kwargs)
-        like = next((t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.is_floating_point()), None)
-        if like is None:
-            return run_stock(block, "none of its arguments is a floating-point tensor", *args, **kwargs)
-        layers = Layers(block)
-        if layers.bytes_to_cast() > _MOST_CAST:
-            reason = "too many of its weights are offloaded"
-            warnings.warn(f"fusenorm: {name} runs eagerly, since {reason}", stacklevel=1)
-            return run_stock(block, reason, *args, **kwargs)
-        if self.denoises:
-            args, kwargs = tuple(map(_general, args)), {key: _general(value) for key, value in kwargs.items()}
-        with layers.traceable(like):
-            return self.shared(block, args, kwargs)
+def _run(
+    shared: CompiledBlocks, denoises: bool, block: nn.Module, args: tuple[Any, ...], kwargs: Any, tally: Tally
+) -> Any:
+    """A `Way`, once it is given its first two arguments."""
+    if reason := "gradients are on" if torch.is_grad_enabled() else switched_off():
+        return Declined(reason)
+    like = next((t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.is_floating_point()), None)
+    if like is None:
+        return Declined("none of its arguments is a floating-point tensor")
+    layers = Layers(block)
+    if layers.bytes_to_cast() > _MOST_CAST:
+        reason = "too many of its weights are offloaded"
+        warnings.warn(f"fusenorm: {type(block).__name__} runs eagerly, since {reason}", stacklevel=1)
+        return Declined(reason)
+    if denoises:
+        args, kwargs = tuple(map(_general, args)), {key: _general(value) for key, value in kwargs.items()}
+    with layers.traceable(like):
+        return shared(block, args, kwargs, tally)
 
 
 def _general(argument: Any) -> Any:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch.graph_operators import graph_operator
-from ..patching import slots
+from ..sites import slots
 from .overlay import Overlay
 
 _OPS = "comfy.ops"
@@ -59,7 +59,6 @@ class Layers:
         """Weights are cast to the dtype and the device of `like`."""
         if (poll := getattr(sys.modules.get(_OPS), "run_every_op", None)) is not None:
             poll()  # raises if the user has cancelled
-            torch.compiler.assume_constant_result(poll)  # it takes a lock, which would break the graph at each layer
         token = _linears.set({name: layer.forward for name, layer in self._linears.items()})
         try:
             with Overlay() as overlay:
@@ -78,6 +77,19 @@ class Layers:
             raise carrier.error from carrier.error.__cause__
         finally:
             _linears.reset(token)
+
+
+@contextlib.contextmanager
+def without_polling() -> Iterator[None]:
+    """Each layer asks whether the user has cancelled. That takes a lock, which would break the graph there."""
+    attributes = getattr(getattr(sys.modules.get(_OPS), "run_every_op", None), "__dict__", {})
+    before = dict(attributes)
+    attributes.update(vars(torch.compiler.assume_constant_result(lambda: None)))
+    try:
+        yield
+    finally:
+        attributes.clear()
+        attributes.update(before)
 
 
 def _casts_as_comfyui(module: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from ..ops.rope.by_axes import MOST_TABLES, axis_rope
 from ..ops.rope.functions import general_rope
 from ..ops.row.functions import norm_modulate_as
 from ..patching.norms import norm_for
-from ..patching.slots import is_plain
+from ..sites.slots import is_plain
 from ._segments import index_of, layers_of
 from ._shapes import by_frames, require_integers, require_rank, require_writable
 

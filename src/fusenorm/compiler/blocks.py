@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..patching.rewrite import run_stock
-from ..patching.slots import is_plain, watches_a_part
 from ..runtime.private import running_transform, switched_off
-from ..runtime.trace import Call, record
-from . import dynamo
-from .backend import Backend, Outcome
+from ..runtime.trace import Call, Tally, counted_in, record
+from ..sites.outcomes import Cause
+from ..sites.slots import is_plain, watches_a_part
+from ..sites.way import Declined
+from .backend import Backend
+from .tracing import scope
 
 _GRAPHS_PER_LAYER = 6  # a prompt into a new cache or a used one, and a token, each at its first length and then at any
 _UNWATCHED = nn.Identity()  # only a global hook can watch it
@@ -24,41 +25,44 @@ _numbers = itertools.count()
 
 
 class CompiledBlocks:
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self._limit = backend, dynamo.recompile_limit()
+    """A `Way`."""
+
+    def __init__(self, backend: Backend, least_limit: int = 0) -> None:
+        self.backend, backend.limit = backend, max(scope.recompile_limit(), least_limit)
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._codes: list[CodeType] = []
         weakref.finalize(self, _release, backend, self._codes).atexit = False
 
     def add(self, block: nn.Module) -> None:
         """A layer that finds its cache by its own number needs graphs of its own. Inductor's work is still shared."""
-        if any(isinstance(vars(module).get("layer_idx"), int) for module in block.modules()):
-            self._limit += _GRAPHS_PER_LAYER
+        if self.backend.limit and any(isinstance(vars(module).get("layer_idx"), int) for module in block.modules()):
+            self.backend.limit += _GRAPHS_PER_LAYER
 
-    def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
-            return run_stock(block, reason, *args, **kwargs)
+            return Declined(reason)
         forward, calls = type(block).forward, self.backend.calls
         if (compiled := self._compiled.get(forward)) is None:
             self._codes.append((entry := _entry(forward, self.backend.name)).__code__)
-            compiled = torch.compile(entry, backend=self.backend)
-            compiled = self._compiled[forward] = dynamo.block_caller(compiled, self._limit, self.backend.strict)
-        result = compiled(block, *args, **kwargs)
+            compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
+        result = counted_in(tally, compiled, block, *args, **kwargs)
         if self.backend.calls == calls:
-            self._ran_no_graph()
+            counted_in(tally, self._ran_no_graph)
         return result
 
     def _ran_no_graph(self) -> None:
         """Warn once, unless the back end has said why already."""
-        outcomes, name, reason = self.backend.outcomes, self.backend.name, "Dynamo could not trace it"
-        if len(outcomes) >= self._limit:
-            reason = f"Dynamo has reached its limit of {self._limit} graphs, which is its recompile_limit setting"
-        elif outcomes and outcomes[-1].state == "eager":
-            reason = outcomes[-1].reason
-        if all(outcome.reason != reason for outcome in outcomes):
-            self.backend.give_up(outcome := Outcome(f"a kind of call of {name}"), reason)
-            outcomes.append(outcome)
-        record(Call(name, "torch", reason))
+        backend, cause, reason = self.backend, Cause.UNTRACEABLE, "Dynamo could not trace it"
+        if backend.limit and len(backend.outcomes) >= backend.limit:
+            cause = Cause.LIMIT
+            reason = f"Dynamo has reached its limit of {backend.limit} graphs, which is its recompile_limit setting"
+        elif backend.outcomes and backend.outcomes[-1].cause is cause:
+            reason = backend.outcomes[-1].reason
+        elif breaks := backend.history.breaks:
+            reason += f": {breaks[-1].reason}, at {breaks[-1].where}"
+        if all(outcome.reason != reason for outcome in backend.outcomes):
+            backend.leave_eager(f"a kind of call of {backend.name}", cause, reason)
+        record(Call(backend.name, "torch", reason))
 
 
 def _obstacle(block: nn.Module, arguments: Iterable[Any]) -> str | None:
@@ -86,4 +90,4 @@ def _entry(forward: Callable[..., Any], name: str) -> FunctionType:
 def _release(backend: Backend, codes: list[CodeType]) -> None:
     backend.release()
     for code in codes:
-        dynamo.forget(code)
+        scope.forget(code)

@@ -16,10 +16,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.fx import GraphModule
 
 from ..runtime.device import capturing
 from ..runtime.private import current_stream
-from .check import Graph
+from .checking.trial import Graph
+from .tracing.graphs import Effects, example
+from .tracing.settings import replay_settings
 
 _MOST_RECORDINGS = 1024  # of one graph. Offloaded weights may land on a new address each time
 _MOST_SIZES = 8  # a cache that grows has a new length on every call
@@ -46,9 +49,10 @@ _streams = WeakValueDictionary[tuple[torch.device, int], _Stream]()  # a pool ca
 
 
 class Replayed:
-    """`resident` are the positions of the inputs that stay where they are, and `written` those that it writes to."""
+    """`resident` are the positions of the inputs that stay where they are, besides those that it writes to."""
 
-    def __init__(self, run: Graph, inputs: Sequence[Any], resident: Collection[int], written: Collection[int]) -> None:
+    def __init__(self, run: Graph, inputs: Sequence[Any], resident: Collection[int], effects: Effects) -> None:
+        written = effects.written
         tensors = [i for i, t in enumerate(inputs) if isinstance(t, Tensor)]
         self._run, self._device, self._written = run, inputs[tensors[0]].device, list(written)
         self._resident = [i for i in tensors if i in resident or i in written]
@@ -61,7 +65,7 @@ class Replayed:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         shared = current_stream(self._device.index), *[inputs[i] for i in self._sizes]
-        key = shared, *[inputs[i].data_ptr() for i in self._resident]
+        key = shared, *replay_settings(), *[inputs[i].data_ptr() for i in self._resident]
         if capturing(self._device):
             return self._run(*inputs)
         with _lock:
@@ -108,6 +112,22 @@ class Replayed:
             return None
         self._spare_bytes -= sum(y.untyped_storage().nbytes() for y in outputs if isinstance(y, Tensor))
         return _Recording(graph, self._buffers[shared], outputs, stream)
+
+
+def can_replay(graph: GraphModule, inputs: Sequence[Any]) -> bool:
+    """All its work is on one GPU, autograd records none of it, and each result can be copied without a change."""
+    tensors = [t for node in graph.graph.nodes if isinstance(t := example(node), Tensor)]
+    outputs = [t for node in graph.graph.output_node().all_input_nodes if isinstance(t := example(node), Tensor)]
+    given = [t for node in graph.graph.nodes if node.op == "placeholder" and isinstance(t := example(node), Tensor)]
+    storages = [id(t.untyped_storage()) for t in outputs]
+    return (
+        bool(given)
+        and {t.device for t in tensors} == {given[0].device}
+        and given[0].is_cuda
+        and all(type(t) in (Tensor, torch.nn.Parameter) for t in inputs if isinstance(t, Tensor))
+        and not any(t.requires_grad for t in outputs)
+        and len(set(storages) - {id(t.untyped_storage()) for t in given}) == len(outputs)
+    )
 
 
 def _like(t: Tensor) -> Tensor:

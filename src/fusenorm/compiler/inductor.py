@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V, ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
@@ -29,10 +31,12 @@ from torch.utils._pytree import tree_leaves
 from ..dispatch.graph_operators import DIRECT_NAMES
 from ..eager.elementwise import ENTRIES
 from ..runtime.overrides import overridden
-from . import meanwhile, passes
-from .nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
-from .settings import kernel_settings
-from .table import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
+from . import parallel_build
+from .passes import sequence
+from .passes.allow_list import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
+from .passes.nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
+from .tracing import composites
+from .tracing.settings import kernel_settings
 
 _SETTINGS = {
     # Each of these rewrites arithmetic, or changes a layout that decides how PyTorch sums.
@@ -72,12 +76,27 @@ _SHORTCUTS = {
 
 
 def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    known = config.get_config_copy()
-    settings = {name: setting for name, setting in _SETTINGS.items() if name in known}
-    patches = settings | {"post_grad_custom_post_pass": _Pass()}
-    with meanwhile.building(inputs):
+    if missing := _SETTINGS.keys() - config.get_config_copy().keys():
+        raise LookupError(f"this release of Inductor has no setting {min(missing)}")
+    patches = _SETTINGS | {"post_grad_custom_post_pass": _Pass()}
+    with composites.as_aten_has_them(), parallel_build.building(inputs):
         run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
     return run  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """Yields a list that receives each module that Inductor writes, or finds in its cache."""
+    modules, before = list[str](), GraphLowering.save_output_code
+    GraphLowering.save_output_code = modules.append
+    try:
+        yield modules
+    finally:
+        GraphLowering.save_output_code = before
+
+
+def has_own_kernel(module: str) -> bool:
+    return bool(re.search(r"= async_compile\.|^@triton\.jit|torch\.ops\.fusenorm\.", module, re.MULTILINE))
 
 
 def autograd_settings() -> contextlib.AbstractContextManager[Any]:
@@ -115,9 +134,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 class _Pass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         with unset_fake_temporarily():
-            meanwhile.await_forms(graph)
-        passes.rewrite(graph)
-        meanwhile.build_chains(graph)
+            parallel_build.await_forms(graph)
+        sequence.rewrite(graph)
+        parallel_build.build_chains(graph)
         lowerings = {node: _lowering_of(node) for node in graph.nodes if node.op == "call_function"}
         for node, lower in lowerings.items():
             if lower is not None:
@@ -132,7 +151,7 @@ class _Pass(CustomGraphPass):
 def _source_hash() -> bytes:
     """What Inductor's caches know these passes by."""
     root = Path(__file__).parents[1]
-    files = sorted(path for folder in ("compiler", "eager", "ops/chain") for path in (root / folder).glob("*.py"))
+    files = sorted(path for folder in ("compiler", "eager", "ops/chain") for path in (root / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops.activation.functions import activation
 from ..ops.activation.operands import FUNCTIONS
 from ..recognition.modules import is_pytorchs
-from .slots import is_plain
+from ..sites.slots import is_plain
 from .streams import are_plain
 
 

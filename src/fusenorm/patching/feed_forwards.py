@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from ..ops.activation.functions import activation
 from ..reference import Modulation
 from ..runtime.overrides import ACTIVATIONS, override_among
+from ..sites.slots import is_plain
 from .activations import activated
 from .rewrite import Rewrite, knows_method
-from .slots import is_plain
 from .streams import add, add_and_normalise, are_plain
 
 _FEED_FORWARD = "diffusers.models.attention.FeedForward.forward"

@@ -22,7 +22,7 @@ from ..runtime.dynamo import autocasts, constant
 from ..runtime.overrides import ROW_NORMS, override_among
 from ..runtime.private import foreign_mode
 from ..runtime.trace import record_fallback
-from .slots import is_plain, members, parameters
+from ..sites.slots import is_plain, members, parameters
 
 
 class _Recipe(NamedTuple):

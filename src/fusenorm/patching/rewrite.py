@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.cache import remember
-from ..runtime.dynamo import constant, constant_object
-from ..runtime.trace import record_fallback
-from . import slots
+from ..runtime.dynamo import constant
+from ..sites import slots
+from ..sites.stock import name_of, run_stock
 from .fingerprints import is_known
 
 SMALL = "PyTorch's own kernel is as quick at this size"
@@ -79,9 +79,9 @@ class Rewrite:
         """Why it cannot replace this module's `forward` now, or None if it can."""
         method, helper = (knows_method, _knows_function) if is_dynamo_compiling() else (_knows_method, _knows)
         if not method(type(module), "forward", self._methods[0]):
-            return f"the source of {_name(type(module))}.forward is not one that this fusenorm knows"
+            return f"the source of {name_of(type(module))}.forward is not one that this fusenorm knows"
         if self.processor and not method(cls := type(module.processor), "__call__", self._methods[1]):
-            return f"the source of its processor, {_name(cls)}, is not one that this fusenorm knows"
+            return f"the source of its processor, {name_of(cls)}, is not one that this fusenorm knows"
         for name, owner, attribute in self._helpers:
             function = getattr(module if owner is None else sys.modules.get(owner), attribute, None)
             function = function.__func__ if isinstance(function, MethodType) else function
@@ -123,19 +123,6 @@ class OptionalRewrite(Rewrite):
         return slots.is_reachable(module) and not self.obstacle(module) and not self.unfit(module)
 
 
-def run_stock(module: nn.Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the module's own `forward`, and tell `trace` why."""
-    cls = type(module)
-    if is_dynamo_compiling():
-        record_fallback(_name(cls), reason)
-        return traced_forward(cls)(module, *args, **kwargs)
-    record_fallback(cls.__name__, reason)
-    return cls.forward(module, *args, **kwargs)
-
-
-# Dynamo cannot read the attributes of a class that diffusers marks `allow_in_graph`, and cannot trace a fingerprint.
-_name = constant(lambda cls: cls.__name__)
-traced_forward = constant_object(lambda cls: cls.forward)
 _verdicts: dict[tuple[Any, str], tuple[Any, bool]] = {}  # for a function and a name: its code, and `is_known`
 
 
@@ -151,4 +138,5 @@ def _knows_method(cls: type, attribute: str, name: str) -> bool:
     return _knows(getattr(cls, attribute), name)
 
 
+# Dynamo cannot trace a fingerprint.
 _knows_function, knows_method = constant(_knows), constant(_knows_method)

@@ -15,8 +15,8 @@ from ..ops import add_norm_modulate, gated_add, norm_modulate
 from ..ops.row.functions import norm_modulate_as
 from ..reference import Modulation
 from ..runtime.private import interference
+from ..sites.slots import is_plain
 from .norms import bypass
-from .slots import is_plain
 
 
 @dataclass(eq=False)  # Dynamo in 2.10 cannot read a property of a named tuple

@@ -36,7 +36,7 @@ class _Hidden:
     __bool__ = __eq__ = __ne__ = __hash__ = __getattr__ = _refuse
 
 
-def apart(function: Callable[[], _Result]) -> _Result:
+def run_in_clean_thread(function: Callable[[], _Result]) -> _Result:
     """Call it in a thread of its own, where none of the caller's modes, transforms or autocast applies.
 
     An executor would refuse the work once the main thread has ended.
@@ -66,7 +66,7 @@ def expression_of(
     function: Callable[..., Any], inputs: Mapping[str, Tensor | None], strict: bool = False,
     reads: Reads | None = None, classes: Iterable[type] = (),
 ) -> Expression:  # fmt: skip
-    """Run `function(*inputs.values())` on stand-ins, and record its operations. Call it through `apart`.
+    """Run `function(*inputs.values())` on stand-ins, and record its operations. Call it through `run_in_clean_thread`.
 
     The tree holds for all inputs of those dtypes, ranks and last sizes, for as long as `reads` do. A function that
     depends on anything else, such as a tensor's length or the grad mode, raises `ValueError`.

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..runtime.dynamo import constant, fixed
 from .attributes import Reads, tensor_names
-from .expressions import apart
+from .expressions import run_in_clean_thread
 from .replica import traced_search
 from .search import Candidates, search
 
@@ -73,4 +73,6 @@ def recognise(
             return found
         if shape is not None:
             raise ValueError("norm: the module cannot be recognised while it is compiled")
-    return apart(partial(search, module, names, candidates, dtype, shape, width, {} if reads is None else reads))
+    return run_in_clean_thread(
+        partial(search, module, names, candidates, dtype, shape, width, {} if reads is None else reads)
+    )

@@ -17,7 +17,7 @@ from torch import nn
 from ..runtime.cache import remember
 from ..runtime.dynamo import constant_object, fixed
 from .attributes import OPAQUE, PLAIN, Outside, Reads, tensors_of
-from .expressions import apart, stand_in
+from .expressions import run_in_clean_thread, stand_in
 from .search import search
 
 
@@ -69,7 +69,7 @@ def _search_replica(cls: Any, *description: Any) -> _Outcome:
     known = _outcomes.get(key := (cls, *methods, description))  # some libraries replace a method
     if known is not None and all(place.setting() == value for place, value in known.outside):
         return known
-    return remember(_outcomes, key, apart(partial(_outcome, cls, *description)))
+    return remember(_outcomes, key, run_in_clean_thread(partial(_outcome, cls, *description)))
 
 
 def _outcome(cls: Any, names: tuple[str, str], kinds: Any, state: Any, *given: Any) -> _Outcome:

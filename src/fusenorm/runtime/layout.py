@@ -1,4 +1,4 @@
-"""A tensor's layout, apart from its data."""
+"""A tensor's layout, apart from its data, and allocating a tensor in one."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from .cache import MOST_ENTRIES
 
 Shape = tuple[int, ...]
+ALIGNMENT = 64  # bytes. No kernel of PyTorch's or cuDNN's asks for more
 
 
 class Memory(NamedTuple):
@@ -42,6 +43,18 @@ class Memory(NamedTuple):
         """Its strides when broadcast to this rank: 0 for each dimension that is missing or has size 1."""
         own = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
         return [0] * (rank - len(own)) + own
+
+
+def layout_of(t: Tensor) -> Memory:
+    """Its address is only the offset from an aligned one."""
+    return Memory(t.shape, t.stride(), t.dtype, t.data_ptr() % ALIGNMENT)
+
+
+def allocate(m: Memory, device: torch.device) -> Tensor:
+    if not m.address:
+        return torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=device)
+    offset, span = m.address // m.dtype.itemsize, sum((n - 1) * s for n, s in zip(m.shape, m.strides, strict=True))
+    return torch.empty(offset + span + 1, dtype=m.dtype, device=device).as_strided(m.shape, m.strides, offset)
 
 
 @functools.lru_cache(maxsize=MOST_ENTRIES)

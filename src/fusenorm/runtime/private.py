@@ -6,6 +6,7 @@ If a name is gone, the public one takes over. If there is none, every operation 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
 import os
 import pkgutil
@@ -150,6 +151,19 @@ def checkpointing() -> bool:
     """Whether what autograd saves now goes to a non-reentrant checkpoint, in either of its passes."""
     hooks = _top_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def checkpoint_pass() -> tuple[Any, Any]:
+    """The object that stands for the innermost non-reentrant checkpoint, and in its recomputation a key for that."""
+    if (hooks := saving_hooks()) is None or not checkpointing():
+        return None, None
+    pack = inspect.unwrap(hooks[0])
+    known = dict(zip(pack.__code__.co_freevars, (cell.cell_contents for cell in pack.__closure__ or ()), strict=True))
+    return (
+        (known["target_frame_ref"](), known.get("gid", 0))
+        if "target_frame_ref" in known
+        else (known.get("frame"), None)
+    )
 
 
 def version_witness(wrapper: torch.Tensor) -> torch.Tensor:

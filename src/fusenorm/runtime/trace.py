@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .dynamo import constant
 
@@ -49,6 +49,15 @@ def trace() -> Iterator[list[Call]]:
     token = listeners.set((*(listeners.get() or [Tally()]), calls))
     try:
         yield calls
+    finally:
+        listeners.reset(token)
+
+
+def counted_in(tally: Tally, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function, whose operations count in this tally."""
+    token = listeners.set((tally, *listeners.get()[1:]))
+    try:
+        return function(*args, **kwargs)
     finally:
         listeners.reset(token)
 

@@ -22,8 +22,10 @@ from typing import Any
 from torch import nn
 
 from ..eager.equality import differing
-from ..patching import Report, modules_of, patch, unpatch
+from ..entry import patch, unpatch
 from ..runtime.trace import trace
+from ..sites.objects import modules_of
+from ..sites.report import Report
 from .blame import first_difference
 from .result import Verification, any_fused
 from .runs import Side, is_under_torch_compile, left_as_found

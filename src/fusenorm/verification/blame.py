@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..recognition.modules import is_scripted
-from .objects import tensors_of
+from ..sites.objects import tensors_of
 from .runs import comparable
 
 Run = Callable[[AbstractContextManager[Any]], object]  # runs the model inside the context

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..patching import Report
 from ..runtime.trace import Call
+from ..sites.report import Report
 
 
 @dataclass(frozen=True, repr=False)

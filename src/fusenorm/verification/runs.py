@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..eager.equality import as_numbers
+from ..sites.objects import plain_values_of, reachable, tensors_of
 from .measuring import measured
-from .objects import plain_values_of, reachable, tensors_of
 from .state import Attributes, Contents
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.generators import all_devices, random_states, set_random_states
-from ..runtime.private import version_of
-from .objects import reachable
+from ..sites.memory import Saved, has_storage
+from ..sites.objects import reachable
 
 MOST_BYTES = 2**28  # of the model's own tensors that are copied. All of its weights may not fit twice
 
@@ -71,25 +71,21 @@ class Contents:
     def __init__(self, model: Any, arguments: Any) -> None:
         given, own = list(reachable(arguments, modules=False)), list(reachable((model, arguments), modules=True))
         self._generators = [*_generator_states(own)]
-        self._copies: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}  # a storage's bytes, and their copy
+        self._memory = Saved("cpu")
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and an alias that keeps its layout
-        self._watched: list[tuple[Tensor, int]] = []
-        for t in filter(_has_storage, given):
+        for t in filter(has_storage, given):
             self._save(t)
         room = MOST_BYTES
-        for t in sorted(filter(_has_storage, own), key=lambda t: (isinstance(t, nn.Parameter), t.nbytes)):
-            if (size := 0 if _place(t) in self._copies else t.untyped_storage().nbytes()) <= room:
+        for t in sorted(filter(has_storage, own), key=lambda t: (isinstance(t, nn.Parameter), t.nbytes)):
+            if (size := 0 if t in self._memory else t.untyped_storage().nbytes()) <= room:
                 room -= size
                 self._save(t)
-            elif not t.is_inference():
-                self._watched.append((t, version_of(t)))
+            else:
+                self._memory.watch(t)
 
     def _save(self, t: Tensor) -> None:
         self._tensors[id(t)] = t, t.detach()
-        if _place(t) not in self._copies:
-            with torch.inference_mode(False):
-                live = torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
-                self._copies[_place(t)] = live, live.to("cpu", copy=True)
+        self._memory.copy(t)
 
     def restore(self) -> None:
         for restore in self._generators:
@@ -97,30 +93,17 @@ class Contents:
         for t, alias in self._tensors.values():
             if t.device == alias.device and _layout(t) != _layout(alias):
                 t.data = alias
-        for live, copy in self._copies.values():
-            if live.untyped_storage().nbytes() >= len(copy) and not torch.equal(live.cpu(), copy):
-                live.copy_(copy)
+        self._memory.restore()
 
     def is_as_saved(self, t: Tensor) -> bool:
         """False for a tensor that has been made or written to since."""
-        if id(t) not in self._tensors or _place(t) not in self._copies:
-            return not _has_storage(t)
-        live, copy = self._copies[_place(t)]
-        return torch.equal(live.cpu(), copy)
+        if id(t) not in self._tensors or t not in self._memory:
+            return not has_storage(t)
+        return self._memory.is_unchanged(t)
 
     def lost(self) -> int:
         """How many tensors that were too large to copy have been written to."""
-        return sum(version_of(t) != version for t, version in self._watched)
-
-
-def _has_storage(t: Any) -> bool:
-    if type(t) not in (Tensor, nn.Parameter) or t.layout != torch.strided or t.is_nested or t.is_meta:
-        return False
-    return bool(t.untyped_storage().nbytes())
-
-
-def _place(t: Tensor) -> tuple[torch.device, int]:
-    return t.device, t.untyped_storage().data_ptr()
+        return len(self._memory.written())
 
 
 def _layout(t: Tensor) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ straight into its input. Any other call gets real tensors with eager's strides, 
     scope.py        the mode that intercepts calls, and what it does about writes and at its end
     rules.py        the table from a PyTorch function to the value that it makes
     tensor.py       `Deferred`
-    convolution.py  the spellings of a convolution, and the trial that chooses one
+    convolution.py  a convolution of a deferred value, through `ops/convolution`
     values.py       the kinds of pending work, and how each is written into a destination
     layouts.py      the strides that eager gives a result
 

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.cache import MOST_ENTRIES, remember
-from ...runtime.layout import Memory
-
-ALIGNMENT = 64  # bytes. No kernel of PyTorch's or cuDNN's asks for more
+from ...runtime.layout import Memory, allocate, layout_of
 
 
 class NotDeferred(Exception):
@@ -32,21 +30,9 @@ class Outcome(NamedTuple):
 _outcomes: dict[Any, Outcome] = {}
 
 
-def layout_of(t: Tensor) -> Memory:
-    """Its address is only the offset from an aligned one."""
-    return Memory(t.shape, t.stride(), t.dtype, t.data_ptr() % ALIGNMENT)
-
-
 def can_be_new(m: Memory) -> bool:
     """Whether a new tensor can have this layout."""
     return not m.address and 0 not in m.strides
-
-
-def allocate(m: Memory, device: torch.device) -> Tensor:
-    if not m.address:
-        return torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=device)
-    offset, span = m.address // m.dtype.itemsize, sum((n - 1) * s for n, s in zip(m.shape, m.strides, strict=True))
-    return torch.empty(offset + span + 1, dtype=m.dtype, device=device).as_strided(m.shape, m.strides, offset)
 
 
 def outcome_of(device: torch.device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Outcome:

@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ops.convolution.operands import Pads
 from ...runtime.cache import MOST_ENTRIES
-from ...runtime.layout import Memory, Shape
-from .layouts import can_be_new, layout_of
+from ...runtime.layout import Memory, Shape, layout_of
+from .layouts import can_be_new
 from .tensor import Deferred, real
 from .values import (
     ChannelNorm,
@@ -27,7 +28,6 @@ from .values import (
     GroupNorm,
     Normalised,
     Padded,
-    Pads,
     Permuted,
     Reshaped,
     Sliced,

@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from ...ops.convolution.operands import Convolution, Geometry, cudnn_settings
 from ...runtime.cache import MOST_ENTRIES, remember
 from ...runtime.device import DTYPES
-from ...runtime.layout import Memory
-from .convolution import Convolution, Geometry, convolve, cudnn_settings
-from .layouts import NotDeferred, Outcome, Span, layout_of, outcome_of
+from ...runtime.layout import Memory, layout_of
+from .convolution import convolve
+from .layouts import NotDeferred, Outcome, Span, outcome_of
 from .rules import RULES, Rule, memory_of, value_of
 from .tensor import Deferred, call_on_real, real
 from .values import Stored, Value, View

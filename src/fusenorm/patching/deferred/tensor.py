@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.layout import Memory, channels_last
+from ...runtime.layout import Memory, allocate, channels_last
 from ...runtime.private import without_function_modes
-from .layouts import allocate
 from .values import Value
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

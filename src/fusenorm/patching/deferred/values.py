@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 
 from ...ops.channel.functions import channel_norm_into
+from ...ops.convolution.operands import Pads
 from ...ops.group.functions import group_norm_into
 from ...ops.pointwise.functions import pointwise
 from ...ops.pointwise.operands import Steps
 from ...reference import ChannelKind
-from ...runtime.layout import Memory, Shape, channels_last
-from .layouts import ALIGNMENT, allocate
+from ...runtime.layout import ALIGNMENT, Memory, Shape, allocate, channels_last
 
 Addends = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, x_bias, residual and residual_bias
-Pads = tuple[tuple[int, int], ...]  # before and after, for each dimension from 2 on
 
 
 @dataclass(eq=False)

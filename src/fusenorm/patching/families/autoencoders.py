@@ -15,9 +15,10 @@ from ...dispatch.operands import needs_gradient
 from ...runtime.device import DTYPES, facts
 from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
+from ...sites.slots import descendants, is_plain
+from ...sites.stock import run_stock
 from ..deferred.scope import run_deferred
-from ..rewrite import OptionalRewrite, Rewrite, run_stock
-from ..slots import descendants, is_plain
+from ..rewrite import OptionalRewrite, Rewrite
 from .wan_vae import BLOCKS
 
 # Deferring about doubles the host's work, so it pays only where the GPU has enough to do. Each class has its own least

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...sites.slots import is_plain
 from ..activations import Activated, activated
 from ..feed_forwards import feed_forward
 from ..fingerprints import home_of
 from ..heads import attend, diffusers_rope, projected, rotated
 from ..rewrite import Rewrite
-from ..slots import is_plain
 from ..streams import add, clipped, normed
 from .flux import attend_jointly
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...sites.slots import is_plain
+from ...sites.stock import run_stock
 from ..activations import activated
 from ..feed_forwards import steps_of
 from ..heads import (
@@ -27,8 +29,7 @@ from ..heads import (
 )
 from ..leaves.adaln import tables as adaln_tables
 from ..masks import among
-from ..rewrite import Rewrite, run_stock
-from ..slots import is_plain
+from ..rewrite import Rewrite
 from ..streams import add, add_and_normalise, concatenated_unless_adjacent, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_hunyuan_video"

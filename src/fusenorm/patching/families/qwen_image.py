@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...sites.stock import run_stock
 from ..feed_forwards import feed_forward
 from ..heads import ADAPTER_KEYWORDS, DEFAULTS, SHARED_ATTENTION, attend, complex_rope, concatenated
-from ..rewrite import Rewrite, run_stock
+from ..rewrite import Rewrite
 from ..streams import clipped, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_qwenimage"

@@ -14,17 +14,19 @@ from torch import Tensor, nn
 
 from ...dispatch.held import HeldCall
 from ...dispatch.operands import needs_gradient
+from ...ops.convolution.operands import Convolution, Geometry, cudnn_settings
 from ...ops.group.operands import GroupOptions
 from ...ops.group.plan import GROUP_NORM
 from ...ops.pointwise.operands import PointwiseOptions
 from ...ops.pointwise.plan import POINTWISE
 from ...recognition.modules import is_pytorchs
 from ...runtime.cache import remember
-from ...runtime.layout import Memory
-from ..deferred.convolution import Convolution, Geometry, Planned, cudnn_settings
-from ..deferred.layouts import ALIGNMENT, NotDeferred, allocate, layout_of, outcome_of
-from ..rewrite import OptionalRewrite, run_stock
-from ..slots import convolves_as_pytorch, is_plain, members
+from ...runtime.layout import ALIGNMENT, Memory, allocate, layout_of
+from ...sites.slots import convolves_as_pytorch, is_plain, members
+from ...sites.stock import run_stock
+from ..deferred.convolution import Planned
+from ..deferred.layouts import NotDeferred, outcome_of
+from ..rewrite import OptionalRewrite
 from .autoencoders import call_obstacle
 
 # Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
 from ...runtime.trace import record_fallback
+from ...sites.slots import is_plain, members
+from ...sites.stock import run_stock
 from ..heads import ADAPTER_KEYWORDS, SHARED_ATTENTION
 from ..norms import own_forward
-from ..rewrite import SMALL, OptionalRewrite, run_stock
-from ..slots import is_plain, members
+from ..rewrite import SMALL, OptionalRewrite
 from ..streams import add_and_normalise, normed
 
 # Of the stream. Below this, a fused add and norm costs the host more than it saves the GPU.

@@ -12,10 +12,11 @@ from torch import Tensor
 from ...norm import Norm
 from ...ops import add_norm_modulate, gated_add, norm_modulate
 from ...reference import Modulation
+from ...sites.stock import run_stock
 from ..feed_forwards import steps_of
 from ..heads import DEFAULTS, Rope, attend, helpers, projected, rotated
 from ..norms import bypass
-from ..rewrite import Rewrite, run_stock
+from ..rewrite import Rewrite
 from ..streams import normed
 from ..warmup import FEW, Rehearsal, warm_up
 

@@ -16,13 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
+from ...sites.slots import convolves_as_pytorch
 from ..deferred.layouts import NotDeferred, can_be_new, layouts_of
 from ..deferred.rules import value_of
 from ..deferred.scope import Scope, in_one_call
 from ..deferred.tensor import Deferred
 from ..deferred.values import ChannelNorm, Concatenated, Normalised, Padded, Sliced
 from ..rewrite import Rewrite, knows_method
-from ..slots import convolves_as_pytorch
 
 CACHED_FRAMES = 2
 _PADS = (1, 1, 1, 1, CACHED_FRAMES, 0)  # as `F.pad` takes them

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...sites.stock import run_stock
 from ..feed_forwards import gated
 from ..heads import ADAPTER_KEYWORDS, DEFAULTS, SHARED_ATTENTION, attend, complex_rope, rotated
-from ..rewrite import Rewrite, run_stock
+from ..rewrite import Rewrite
 from ..streams import add_normed, normed
 
 UPSTREAM = "diffusers.models.transformers.transformer_z_image"

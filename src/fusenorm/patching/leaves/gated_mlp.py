@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
 from ...runtime.trace import count_fallback
+from ...sites.slots import is_plain, members
+from ...sites.stock import run_stock
 from ..activations import activated
-from ..rewrite import Rewrite, run_stock
-from ..slots import is_plain, members
+from ..rewrite import Rewrite
 from .glu import unfused_gate
 
 # Of the input. Below this, the host limits a language model, and PyTorch's two calls cost it less than a fused one.

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime.trace import count_fallback
+from ...sites.stock import run_stock
 from ..activations import activated
-from ..rewrite import OptionalRewrite, Rewrite, run_stock
+from ..rewrite import OptionalRewrite, Rewrite
 from ..streams import are_plain
 
 UPSTREAM = "diffusers.models.activations"

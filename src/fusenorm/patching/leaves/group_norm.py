@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ...dispatch.operands import needs_gradient
 from ...ops import group_norm
 from ...recognition.modules import is_pytorchs
-from ..rewrite import OptionalRewrite, run_stock
+from ...sites.stock import run_stock
+from ..rewrite import OptionalRewrite
 
 # Below this, PyTorch's kernels lose less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**21

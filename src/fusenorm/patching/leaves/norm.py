@@ -13,9 +13,10 @@ from ...norm import Norm, result_dtype, saves_a_copy, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
 from ...runtime.cache import remember
+from ...sites.slots import members
+from ...sites.stock import run_stock
 from ..norms import norm_for, own_forward, recognised
-from ..rewrite import SMALL, Rewrite, run_stock
-from ..slots import members
+from ..rewrite import SMALL, Rewrite
 
 # Below this, PyTorch's single kernel loses less on the GPU than a patched call costs the host.
 LEAST_ELEMENTS = 2**23

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.rope.functions import general_rope
-from ...recognition.expressions import apart, expression_of, stand_in
+from ...recognition.expressions import expression_of, run_in_clean_thread, stand_in
 from ...runtime.cache import remember
 from ...runtime.dynamo import fixed
 from ...runtime.private import STAND_INS
 from ...runtime.trace import record_fallback
+from ...sites.slots import has_hub_kernels
 from ..rewrite import Rewrite
-from ..slots import has_hub_kernels
 from ..streams import are_plain
 
 NAME = "apply_rotary_pos_emb"
@@ -48,7 +48,7 @@ def _is_formula(function: Any, dtype: torch.dtype, size: int, *code: Any) -> boo
         return expression_of(function, inputs, strict=True) == expression_of(_formula, inputs)
 
     try:
-        return apart(compare)
+        return run_in_clean_thread(compare)
     except Exception:
         return False
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ...ops import weight_norm
+from ...sites.slots import pre_hooks
 from ..rewrite import Rewrite, knows_method
-from ..slots import pre_hooks
 
 HOOK = "torch.nn.utils.weight_norm.WeightNorm.compute_weight"
 

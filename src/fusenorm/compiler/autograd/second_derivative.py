@@ -1,0 +1,224 @@
+"""Second derivatives, which a compiled backward does not have.
+
+A compiled call is one node of autograd's graph. Each call keeps its inputs, and puts hooks on that node. In an ordinary
+backward the hooks only let go of them. Under `create_graph=True` they run the graph again, eagerly, and replace the
+node's gradients with those of that run, which can be differentiated.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.backends import cuda
+from torch.fx import GraphModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...dispatch.autograd import recomputed_gradients
+from ...runtime.device import capturing
+from ...runtime.generators import random_states, rewinding, set_random_states
+from ...runtime.private import checkpointing, saving_hooks, version_of
+from ..inductor import backward_retains_graph, base_of
+from ..tracing import graphs
+from ..tracing.graphs import Effects
+from ..tracing.settings import kernel_settings
+from .backward_node import Hooking, Sources
+
+_MOST_COPIED = 2**20  # bytes, of a buffer that the graph writes to
+_ATTENTIONS: dict[SDPBackend, Callable[[], bool]] = {
+    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: cuda.math_sdp_enabled,
+}
+_TRACED_FUNCTION = (
+    "Dynamo traces the backward of a torch.autograd.Function for first derivatives only. "
+    "Put @torch.compiler.disable on the code that calls its `apply`"
+)
+_USE_PATCH = "Use fusenorm.patch for this model, and not the compiler"
+
+Gradients = Sequence[Tensor | None]
+
+
+class _Refusal(Exception):
+    """The graph cannot run again as it ran. The message says why, and what the user can do."""
+
+
+class TwiceDifferentiable:
+    """A graph that can run again. It notes autocast and the attention's settings once, since Dynamo guards on them."""
+
+    def __init__(self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> None:
+        self.name, self._graph, self.drawn_on = name, graphs.as_reference(graph), effects.drawn_on
+        tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
+        # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
+        self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
+        self.weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
+        self.saved = [i for i in tensors if i not in self.weights]
+        self.obstacle = _obstacle(graph, [tensors[i] for i in self.copied])
+        self._grad_enabled, self._settings = torch.is_grad_enabled(), kernel_settings()
+        self._attentions = [backend for backend, enabled in _ATTENTIONS.items() if enabled()]
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
+            for kind in {device.type for device in graphs.devices_of(graph)}
+            if torch.amp.is_autocast_available(kind)
+        ]
+
+    def keep(self, inputs: Sequence[Any]) -> Hooking:
+        return _KeptCall(self, inputs).watch
+
+    def run_again(self, inputs: Sequence[Any], states: dict[torch.device, Tensor]) -> list[Any]:
+        """The outputs of an eager run, and then its inputs. The real inputs and generators stay as they are."""
+        inputs = [t.clone() if i in self.copied else t for i, t in enumerate(inputs)]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(rewinding(states))
+            stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            stack.enter_context(sdpa_kernel([*self._attentions, SDPBackend.OVERRIDEABLE]))
+            for autocast in self._autocasts:
+                stack.enter_context(torch.autocast(*autocast))
+            if states and kernel_settings() != self._settings:  # another kernel would draw other numbers
+                raise _Refusal("the attention's or cuDNN's settings have changed. Keep them until the backward has run")
+            set_random_states(states)
+            return [*self._graph(*inputs), *inputs]
+
+
+class _KeptCall:
+    """What it takes to repeat one call, which is about to be made."""
+
+    def __init__(self, graph: TwiceDifferentiable, inputs: Sequence[Any]) -> None:
+        self._graph, self._obstacle = graph, graph.obstacle
+        self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other, under `create_graph`
+        self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
+        # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
+        self._weights = {i: (weakref.ref(inputs[i]), version_of(inputs[i])) for i in graph.weights}
+        self._states: dict[torch.device, Tensor] = {}
+        if any(map(capturing, graph.drawn_on)):
+            self._obstacle = f"it drew random numbers inside a CUDA graph capture. {_USE_PATCH}"
+        else:
+            self._states = random_states(graph.drawn_on)
+        if saving_hooks() and not checkpointing():  # an offloader expects the backward to take back all that is saved
+            self._obstacle = f"it ran under saved_tensors_hooks. {_USE_PATCH}"
+        copies = None if self._obstacle else [i in graph.copied for i in graph.saved]
+        with torch.enable_grad():
+            anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
+            self._saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
+
+    def watch(self, node: Any, sources: Sources) -> None:
+        self._node, self._sources = weakref.ref(node), sources  # the node owns this object
+        node.register_prehook(self._before_backward)
+        node.register_hook(self._after_backward)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_backward(self, incoming: Gradients) -> Gradients | None:
+        """The compiled backward gets its gradients detached. It fails on one that has a graph and other strides."""
+        saved, self._under_way = self._saved, None
+        if not backward_retains_graph():
+            self._saved = None
+        if saved is None or not torch.is_grad_enabled():
+            return None
+        self._under_way = saved, incoming
+        return tuple(None if g is None else g.detach() for g in incoming)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_backward(self, gradients: Gradients, _: Gradients) -> Gradients | None:
+        if self._under_way is None:
+            return None
+        (saved, incoming), self._under_way = self._under_way, None
+        try:
+            return self._eager_gradients(saved.grad_fn, gradients, incoming)
+        except _Refusal as refusal:
+            message = f"fusenorm: {self._graph.name} has no second derivative, since {refusal}"
+            weights = [weight() for weight, _ in self._weights.values()]
+            return _refuse(message, gradients, saved, *weights, *incoming)
+
+    def _eager_gradients(self, save: Any, gradients: Gradients, incoming: Gradients) -> Gradients:
+        """`save` is the node of `_Save`. It and the compiled node have the same edges to the inputs."""
+        inputs = self._inputs(save)
+        positions = dict(zip(save.next_functions[1:], self._graph.saved, strict=True))
+        positions |= {get_gradient_edge(inputs[i])[:2]: i for i in self._weights if inputs[i].requires_grad}
+        node: Any = self._node()
+        wanted = [None if g is None else positions.get(e) for g, e in zip(gradients, node.next_functions, strict=True)]
+        given = {result: g for result, g in enumerate(incoming) if g is not None}
+        unknown = _Refusal(f"its inputs or results share memory in a way that fusenorm cannot follow. {_USE_PATCH}")
+        if given.keys() - self._sources.keys() or wanted.count(None) != sum(g is None for g in gradients):
+            raise unknown
+
+        def results(*inputs: Any) -> tuple[Tensor, ...]:
+            tensors = self._graph.run_again(inputs, self._states)
+            sources = [self._sources[result] for result in given]
+            found = tuple(base_of(tensors[i]) if is_base else tensors[i] for i, is_base in sources)
+            if [y.shape for y in found] != [g.shape for g in given.values()]:
+                raise unknown
+            return found
+
+        found = recomputed_gradients(results, inputs, [i in wanted for i in range(len(inputs))], [*given.values()])
+        return tuple(None if i is None else found[i] for i in wanted)
+
+    def _inputs(self, save: Any) -> list[Any]:
+        if self._obstacle:
+            raise _Refusal(self._obstacle)
+        changed = _Refusal(
+            "one of its inputs or weights was written to or freed after it ran. Write `x = x + y` for `x += y`, "
+            "and change weights after the backward"
+        )
+        inputs = list(self._numbers)
+        for i, (reference, version) in self._weights.items():
+            inputs[i] = weight = reference()
+            if weight is None or version_of(weight) != version:
+                raise changed
+        try:
+            tensors = save.saved_tensors
+        except RuntimeError as error:
+            raise changed from error
+        for i, t in zip(self._graph.saved, tensors, strict=True):
+            inputs[i] = t
+        return inputs
+
+
+class _Save(torch.autograd.Function):
+    """Saves tensors as any operator does, so that checkpointing drops them.
+
+    `copies` says which to copy first, or is None to save nothing. The first result is empty, and keeps the node alive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, copies: list[bool] | None, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        # As results, they keep their present place in autograd's graph if the caller goes on to write to its own.
+        results = [t.clone() if copy else t.detach() for t, copy in zip(tensors, copies or (), strict=False)]
+        ctx.mark_non_differentiable(*[y for y, t in zip(results, tensors, strict=False) if not t.requires_grad])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results)
+        return anchor.detach(), *results
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, *incoming: Any) -> Any:
+        return None, None, *(incoming or [None] * len(ctx.needs_input_grad[2:]))
+
+
+class _Refuse(torch.autograd.Function):
+    """Gives the gradients as they are, and raises if they are differentiated for any of the tensors that follow."""
+
+    @staticmethod
+    def forward(ctx: Any, message: str, gradients: Gradients, *tensors: Any) -> Any:
+        ctx.message = message
+        return tuple(None if g is None else g.detach() for g in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        raise RuntimeError(ctx.message)
+
+
+_save: Callable[..., Gradients] = _Save.apply
+_refuse: Callable[..., Gradients] = _Refuse.apply
+
+
+def _obstacle(graph: GraphModule, copied: list[Tensor]) -> str | None:
+    if graphs.has_autograd_function(graph):
+        return _TRACED_FUNCTION
+    if any(t.is_leaf and t.numel() * t.element_size() > _MOST_COPIED for t in copied):
+        return f"a buffer that it writes to, or an input from inference mode, is too large to copy. {_USE_PATCH}"
+    return None

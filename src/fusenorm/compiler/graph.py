@@ -1,0 +1,278 @@
+"""A call of a compiled graph. It runs the compiled code, or hands the call back to the user's Python.
+
+On the calls that its `Schedule` names, the Python runs and the caller gets its result. The compiled code is then
+compared with that. A graph that ends at a graph break has no result of the Python's to be held against, so it is
+compared with the traced graph before it runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ..runtime.device import capturing
+from ..runtime.generators import random_states, set_random_states
+from ..runtime.overrides import overridden
+from ..runtime.private import running_transform, switched_off
+from ..runtime.trace import Call, record
+from ..sites.memory import Saved, has_storage
+from ..sites.outcomes import Cause, History, Outcome, summary
+from ..sites.schedule import Schedule
+from . import inductor
+from .autograd.backward_node import Hooked
+from .autograd.second_derivative import TwiceDifferentiable
+from .autograd.unused import Unreached
+from .checking import blame, checkpoints, stock, untested
+from .checking.aliasing import SHARED, Aliasing
+from .checking.operators import Recording
+from .checking.trial import Found, Trial, Verdict
+from .cuda_graphs import Replayed, can_replay
+from .tracing import graphs
+from .tracing.gate import Python, RunPython
+from .tracing.graphs import Effects
+from .tracing.refusals import computes_with_sizes
+
+CHECKING = Call("graph", "torch", "its stock code ran, to check the compiled code against")
+_FUSED = Call("graph", "kernel")
+_UNFUSED = Call("graph", "torch", "its compiled code has nothing but PyTorch's own kernels")
+_POSTPONED = "it cannot be checked while memory is short, or inside a CUDA graph capture"
+_MOST_UNDONE = 2**20  # bytes that are copied on every call, so that its writes can be undone
+
+
+class Settings(NamedTuple):
+    is_complete: bool  # its frame has no graph break
+    handles_errors: bool  # it is called through a function that has an `except`
+    cuda_graphs: bool
+
+
+def cannot_be_undone(inputs: Sequence[Any], effects: Effects) -> bool:
+    return any(
+        not has_storage(t) or t.untyped_storage().nbytes() > _MOST_UNDONE for t in (inputs[i] for i in effects.written)
+    )
+
+
+class CompiledGraph:
+    def __init__(
+        self, graph: GraphModule, inputs: Sequence[Any], effects: Effects, settings: Settings,
+        history: History, outcome: Outcome, count_call: Callable[[], None],
+    ) -> None:  # fmt: skip
+        self._graph, self._effects, self._settings = graph, effects, settings
+        self._history, self._outcome, self._count_call = history, outcome, count_call
+        self._has_backward = graphs.has_backward(graph, effects.written)
+        self._aliasing = Aliasing(inputs, effects.written, self._has_backward) if effects.written else None
+        if self._aliasing and self._aliasing.found_in(inputs):  # PyTorch would build their layout into the code
+            raise ValueError(SHARED)
+        with inductor.autograd_settings(), inductor.generated_code() as modules:
+            self._compiled = self._run = inductor.compiled(graphs.copy_of(graph), inputs)
+        self._call = _FUSED if not modules or any(map(inductor.has_own_kernel, modules)) else _UNFUSED
+        self._reference, self._foreign = graphs.as_reference(graph), graphs.foreign_operators(graph)
+        self._sizes = [i for i, x in enumerate(inputs) if not isinstance(x, Tensor)]
+        self._aligned, self._overridden = list[int](), overridden()
+        self._schedule = Schedule(every_size=computes_with_sizes(graph))
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        self._count_call()
+        if not torch.is_grad_enabled():
+            self._choose(inputs)
+        elif (compiled := checkpoints.forwards_way()) is None:
+            try:
+                self._choose(inputs)
+            except RunPython:
+                checkpoints.note_way(compiled=False)
+                raise
+            checkpoints.note_way(compiled=True)
+        elif not compiled:
+            _hand_back("its checkpoint's forward ran the stock code")
+        undo = self._undoer(inputs) if self._settings.handles_errors else None
+        try:
+            outputs: Sequence[Any] = self._run(*inputs)
+        except Exception as error:
+            if undo is not None:
+                undo()
+            elif self._effects.written or self._effects.drawn_on:
+                raise
+            failure = None if isinstance(error, torch.OutOfMemoryError) else summary(error)
+        else:
+            record(self._call)
+            return outputs
+        raise RunPython(functools.partial(self._after_failure, failure))
+
+    def release(self) -> None:
+        """Free the compiled code and its CUDA graphs. Dynamo's caches would keep them, and may still call this."""
+        kept = {name: vars(self)[name] for name in ("_history", "_outcome", "_count_call")}
+        vars(self).clear()
+        vars(self).update(kept, _choose=lambda inputs: _hand_back("its model is gone"))
+
+    def _choose(self, inputs: Sequence[Any]) -> None:
+        """Returns if the compiled code is to run."""
+        if self._outcome.state == "eager":
+            _hand_back(self._outcome.reason)
+        if (
+            reason := switched_off()
+            or running_transform()
+            or (self._aliasing and self._aliasing.found_in(inputs) and SHARED)
+        ):
+            _hand_back(reason)
+        for i in self._aligned:
+            if inputs[i].data_ptr() & 15:  # Inductor would copy it, and PyTorch may sum a copy in another order
+                _hand_back("an input is not aligned as it was when the graph was compiled")
+        if overridden() != self._overridden:
+            self._overridden, self._schedule = overridden(), Schedule(computes_with_sizes(self._graph))
+        sizes = tuple([inputs[i] for i in self._sizes])
+        if self._schedule.is_due(sizes) and not self._check(inputs, sizes) and not self._schedule.is_trusted(sizes):
+            _hand_back(self._outcome.reason if self._outcome.cause else _POSTPONED)
+        if self._outcome.cause:
+            _hand_back(self._outcome.reason)
+
+    def _check(self, inputs: Sequence[Any], sizes: tuple[Any, ...]) -> bool:
+        """Whether it could be made. Where it takes the real call for its reference, it hands that back."""
+        if self._schedule.is_waiting() or any(capturing(t.device) for t in inputs if isinstance(t, Tensor)):
+            return False
+        recording, trial = Recording(self._foreign) if self._foreign else None, None
+        with contextlib.suppress(torch.OutOfMemoryError):
+            trial = Trial(inputs, self._effects, recording)
+        if trial is None:
+            self._schedule.postpone()
+            return False
+        if self._settings.is_complete or recording:
+            raise RunPython(functools.partial(self._check_against_python, trial, recording, sizes))
+        return self._judge(trial, sizes, lambda traced: traced)
+
+    def _check_against_python(
+        self, trial: Trial, recording: Recording | None, sizes: tuple[Any, ...], python: Python, arguments: Any
+    ) -> Any:
+        record(CHECKING)
+        before, grad_enabled = stock.tensors_in(arguments), torch.is_grad_enabled()
+        with recording.recording() if recording else contextlib.nullcontext():
+            result = python()
+        stored = {key: t for key, t in stock.tensors_in(arguments).items() if key not in before}
+        results = list((stock.tensors_in(result) | stored).values())
+
+        def wanted(traced: Found) -> Found:
+            left = trial.left_by_the_real_call()
+            if self._settings.is_complete:
+                return stock.with_stock_results(traced, trial.inputs, results) | left
+            return traced | {place: t for place, t in left.items() if place.kind == "operand" and place in traced}
+
+        with torch.set_grad_enabled(grad_enabled):  # the Python may have left it changed
+            self._judge(trial, sizes, wanted)
+        return result
+
+    def _judge(self, trial: Trial, sizes: tuple[Any, ...], wanted: Callable[[Found], Found]) -> bool:
+        """Compare, and note the outcome. False if memory was short."""
+        try:
+            trial, verdict = self._compare(trial, wanted)
+        except torch.OutOfMemoryError:
+            self._schedule.postpone()
+            return False
+        except _BadInput as failure:
+            raise RunPython(functools.partial(self._after_failure, str(failure))) from None
+        except Exception as error:
+            self._give_up(Cause.RUN_FAILED, f"its compiled code failed: {summary(error)}", error)
+            return True
+        if verdict.differing:
+            where = blame.first_fault(
+                self._graph, verdict.differing[0], trial, lambda g: inductor.compiled(g, trial.inputs)
+            )
+            self._give_up(Cause.DIFFERS, f"its compiled code differs from eager, first in {where}")
+            return True
+        if self._outcome.state == "unchecked":
+            self._prepare(trial.inputs)
+            self._outcome.state = "equal"
+        if verdict.unrepeatable:
+            reason = f"eager does not repeat its own {verdict.unrepeatable[0].kind}s, and this is as close"
+            self._outcome.state, self._outcome.reason = "close", reason
+        self._schedule.passed(sizes, on_zeros=_is_on_zeros(trial.inputs, graphs.resident_inputs(self._graph)))
+        return True
+
+    def _compare(self, trial: Trial, wanted: Callable[[Found], Found]) -> tuple[Trial, Verdict]:
+        """The verdict, and the trial that gave it."""
+        try:
+            traced = trial.outcome(self._reference)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or self._settings.is_complete or self._foreign:
+                raise
+            raise _BadInput(summary(error)) from None
+        is_first, run = self._outcome.state == "unchecked", self._compiled
+        if is_first:
+            self._effects = self._effects._replace(written=trial.written(traced))
+        if self._has_backward:
+            self._run = run = self._with_eagers_autograd(trial) if is_first else self._run
+        verdict = trial.compare(run, self._reference, traced, wanted(traced))
+        kept = {*self._effects.written, *graphs.resident_inputs(self._graph)}
+        for made_up in untested.revealing_inputs(self._graph, trial.inputs, kept) if is_first else ():
+            other = Trial(made_up, self._effects)
+            try:
+                traced = other.outcome(self._reference)
+            except RuntimeError:  # such as a singular matrix
+                continue
+            if not verdict.differing:
+                differing = other.compare(run, self._reference, traced, traced).differing
+                trial, verdict = other if differing else trial, verdict._replace(differing=differing)
+        return trial, verdict
+
+    def _prepare(self, inputs: Sequence[Any]) -> None:
+        """For the calls that follow the first pass."""
+        resident = graphs.resident_inputs(self._graph)
+        plain = [i for i, t in enumerate(inputs) if type(t) is Tensor and i not in resident]
+        self._aligned = [i for i in plain if not inputs[i].data_ptr() & 15]
+        if self._settings.cuda_graphs and can_replay(self._graph, inputs):
+            staying = {*resident, *set(plain) - set(self._aligned)}
+            self._run = Replayed(self._compiled, inputs, staying, self._effects)
+
+    def _with_eagers_autograd(self, trial: Trial) -> Hooked:
+        twice = TwiceDifferentiable(self._outcome.name, self._graph, trial.inputs, self._effects)
+        preparers: list[Any] = [twice.keep]
+        if len(set(trial.reach.values())) > 1:
+            preparers.append(functools.partial(Unreached, trial.reach))
+        return Hooked(self._compiled, trial.inputs, self._effects.written, preparers)
+
+    def _undoer(self, inputs: Sequence[Any]) -> Callable[[], None]:
+        """After an error, the Python's own `except` must find things as the Python would have left them."""
+        memory, drawn_on = Saved(), [device for device in self._effects.drawn_on if not capturing(device)]
+        states = random_states(drawn_on)
+        for i in self._effects.written:
+            memory.copy(inputs[i])
+
+        def undo() -> None:
+            memory.restore()
+            set_random_states(states)
+
+        return undo
+
+    def _after_failure(self, failure: str | None, python: Python, arguments: Any) -> Any:
+        """Bad input raises eager's own error here. Otherwise the graph is at fault, unless an `except` ran."""
+        record(Call("graph", "torch", "its compiled code raised an error"))
+        result = python()
+        if failure and not self._settings.handles_errors:
+            self._give_up(Cause.RUN_FAILED, f"its compiled code failed: {failure}")
+        return result
+
+    def _give_up(self, cause: Cause, reason: str, error: Exception | None = None) -> None:
+        self._history.give_up(self._outcome, cause, reason, error)
+
+
+class _BadInput(Exception):
+    """The traced graph raised, ahead of the real call."""
+
+
+def _run_python(reason: str, python: Python, arguments: Any) -> Any:
+    """A `Handler`, once it is given its reason."""
+    record(Call("graph", "torch", reason))
+    return python()
+
+
+def _hand_back(reason: str) -> NoReturn:
+    raise RunPython(functools.partial(_run_python, reason))
+
+
+def _is_on_zeros(inputs: Sequence[Any], resident: Sequence[int]) -> bool:
+    """Whether the largest activation is all zeros, as in a warm-up."""
+    given = [t for i, t in enumerate(inputs) if i not in resident and has_storage(t) and t.is_floating_point()]
+    return bool(given) and not max(given, key=Tensor.numel).detach().ne(0).any()

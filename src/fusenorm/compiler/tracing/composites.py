@@ -1,0 +1,115 @@
+"""Keeping tracing from rewriting an operator before the allow-list has seen it.
+
+While it traces, PyTorch puts Python functions in place of some of ATen's composite operators. They compute the same
+thing from other kernels, or return a copy where ATen returns its input. So they are taken out meanwhile, but for those
+that only arrange ATen's own calls.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._decomp.decompositions import upsample_compute_output_size
+
+from ...dispatch.graph_operators import graph_operator
+from ..passes.nodes import aten
+
+_KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+_KEPT = (
+    "matmul", "broadcast_tensors", "unsafe_chunk", "tensor_split", "one_hot", "pad_sequence", "empty",
+    "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm",  # these write to their statistics without saying so
+)  # fmt: skip
+
+_active = False  # Dynamo compiles one frame at a time
+
+
+@contextlib.contextmanager
+def as_aten_has_them() -> Iterator[None]:
+    global _active
+    if _active:
+        yield
+        return
+    saved = {op: dict(op.py_kernels) for op in _replaced()}
+    try:
+        _active = True
+        for op, kernels in saved.items():
+            _set(op, {key: kernel for key, kernel in kernels.items() if key not in _KEYS} | _stand_ins(op, kernels))
+        yield
+    finally:
+        _active = False
+        for op, kernels in saved.items():
+            _set(op, kernels)
+
+
+def _set(op: Any, kernels: dict[Any, Any]) -> None:
+    op.py_kernels.clear()
+    op.py_kernels.update(kernels)
+    op._dispatch_cache.clear()
+
+
+@functools.cache
+def _replaced() -> list[Any]:
+    """PyTorch registers each such function as a decomposition too."""
+    own: list[Any] = [op for op in decomposition_table if getattr(op, "namespace", None) == "aten"]
+    found = [op for op in own if op.py_kernels.keys() & {*_KEYS} and op.overloadpacket.__name__ not in _KEPT]
+    return [*found, aten.batch_norm.default]
+
+
+def _stand_ins(op: Any, kernels: dict[Any, Any]) -> dict[Any, Callable[..., Any]]:
+    if op is aten.batch_norm.default:
+        return dict.fromkeys(_KEYS, _batch_norm)
+    if "upsample" in op.__name__ and op._overloadname == "vec":
+        return dict.fromkeys(_KEYS, functools.partial(_interpolate, op, kernels[DispatchKey.CompositeImplicitAutograd]))
+    return {}
+
+
+def _interpolate(op: Any, pytorchs: Callable[..., Tensor], x: Tensor, size: Any, *rest: Any) -> Tensor:
+    """ATen's composite would fix dynamic sizes. Doubling by the nearest pixel is a plain move, which Inductor fuses."""
+    *corners, factors = rest
+    doubles = "nearest" in op.__name__ and factors is not None and all(factor in (1, 2) for factor in factors)
+    if doubles and not (torch.is_grad_enabled() and x.requires_grad):
+        return pytorchs(x, size, *rest)
+    size = upsample_compute_output_size(x.shape, size, factors)
+    y: Tensor = op.overloadpacket.default(x, size, *corners, *(factors or [None] * len(size)))
+    return y
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *options: Any) -> Any:
+    """With no gradient, ATen chooses between cuDNN's kernel and its own when the graph runs."""
+    if not training or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))):
+        arguments = x, weight, bias, mean, variance, training, *options
+        return aten.batch_norm.default._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments)
+    running = [t for t in (mean, variance) if t is not None]
+    y, *updated = _BATCH_NORM(x, weight, bias, running, *options)
+    for statistic, new in zip(running, updated, strict=True):
+        statistic.detach().copy_(new)
+    return y
+
+
+def _normalise_batch(x: Tensor, weight: Any, bias: Any, running: list[Tensor], *options: Any) -> list[Tensor]:
+    """The result, and then the updated statistics."""
+    updated = [t.clone() for t in running]
+    mean, variance = updated or (None, None)
+    y = torch.batch_norm(x, weight, bias, mean, variance, True, *options)
+    return [y, *updated]
+
+
+def _allocate(x: Tensor, weight: Any, bias: Any, running: list[Tensor], *options: Any) -> list[Tensor]:
+    arguments = x, weight, bias, None, None, True, *options
+    y = aten.batch_norm.default._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments)
+    return [torch.empty_like(y), *map(torch.empty_like, running)]
+
+
+_BATCH_NORM = graph_operator(
+    "normalise_batch(Tensor x, Tensor? weight, Tensor? bias, Tensor[] running, float momentum, float eps, bool cudnn)"
+    " -> Tensor[]",
+    _normalise_batch,
+    _allocate,
+)

@@ -1,0 +1,75 @@
+"""A guard on what Dynamo takes to be fixed: the methods that it traced, the environment and the kernels' settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+
+from .refusals import Trace
+from .settings import kernel_settings
+
+_COMPILERS_OWN = ("TORCH", "TRITON", "PYTEST")  # variables that change while a frame compiles, by their prefixes
+
+
+def guard_on_surroundings(trace: Trace) -> None:
+    methods, settings = _traced_methods(trace), kernel_settings()
+    environment = _environment_guard(trace.codes)
+
+    def unchanged() -> bool:
+        for cls, name, attribute, function, code in methods:
+            if getattr(cls, name, None) != attribute or function.__code__ is not code:
+                return False
+        return kernel_settings() == settings and (environment is None or environment())
+
+    def guard(builder: GuardBuilder, _: Any) -> None:
+        text = "fusenorm: the traced methods, the environment, and the settings of the attention and cuDNN"
+        builder.add_python_lambda_leaf_guard_to_root(
+            ["___unchanged()"], [text], closure_vars={"___unchanged": unchanged}
+        )
+
+    install_guard(GlobalStateSource().make_guard(guard))
+
+
+def _traced_methods(trace: Trace) -> list[tuple[type, str, Any, Any, CodeType]]:
+    """Each as a class, a name, what the class has under that name, and the function behind that with its code.
+
+    A base's method is listed under the base too, where `super()` finds it.
+    """
+    stacks = [node.meta.get("nn_module_stack", {}) for node in trace.nodes]
+    classes = {cls for stack in stacks for _, cls in stack.values() if isinstance(cls, type)}
+    codes, found = set(trace.codes), dict[tuple[type, str], tuple[Any, Any, CodeType]]()
+    for cls in classes.union(map(type, trace.objects)):
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+                if getattr(function, "__code__", None) in codes or (
+                    name == "forward" and hasattr(function, "__code__")
+                ):
+                    found |= {(each, name): (getattr(each, name), function, function.__code__) for each in (cls, base)}
+    return [(*key, *values) for key, values in found.items() if key[0].__module__ != "torch.nn.modules.module"]
+
+
+def _environment_guard(codes: Sequence[CodeType]) -> Callable[[], bool] | None:
+    """None unless the frame reads the environment. Which variables it reads may be computed, so all are watched."""
+    if not any({"environ", "getenv"} & set(code.co_names) for code in codes):
+        return None
+    named = {constant for code in codes for constant in code.co_consts if isinstance(constant, str)}
+
+    def watched() -> dict[str, str]:
+        return {name: text for name, text in os.environ.items() if name in named or not name.startswith(_COMPILERS_OWN)}
+
+    raw: Any = getattr(os.environ, "_data", os.environ)  # which compares a hundred times as quickly
+    traced, last = watched(), dict(raw)
+
+    def unchanged() -> bool:
+        if raw != last and watched() == traced:
+            last.clear()
+            last.update(raw)
+        return bool(raw == last)
+
+    return unchanged

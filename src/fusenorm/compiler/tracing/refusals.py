@@ -1,0 +1,145 @@
+"""Python that Dynamo traces without following it. A frame that has any runs as it is, which is always right.
+
+No check can be relied on for these: each agrees with eager on most calls.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .graphs import Line, all_nodes, example, stack_of
+
+
+class Trace(NamedTuple):
+    """What Dynamo made of one frame."""
+
+    nodes: Sequence[Node]
+    codes: Sequence[CodeType]  # of every function that it entered
+    objects: Sequence[Any]  # that it tracked
+    changed: Sequence[Any]  # those among them whose attributes the frame sets
+    draws_in_python: bool  # from the `random` module, which it does ahead of the graph
+
+
+# Where a line has one of these names and gives a node with one of these targets, Dynamo has chosen other operations.
+_RESPELLED: tuple[tuple[set[str], set[Any], str], ...] = (
+    (
+        {"max", "min"},
+        {torch.clamp, torch.maximum, torch.minimum, torch.clamp_max, torch.clamp_min},
+        "Python's max and min of a tensor treat NaN in another way than the operation that Dynamo puts for them",
+    ),
+)
+_WITH_VALUE = {"addcdiv", "addcdiv_", "addcmul_"}  # with `value=`, Dynamo writes these as several operations
+_INTEGER_ARITHMETIC = {
+    operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg, operator.getitem,
+    operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, torch.sym_max, torch.sym_min,
+    "size", "stride", "numel", "storage_offset",
+}  # fmt: skip
+
+
+def refusal_of(trace: Trace) -> str | None:
+    """The reason, with the line that is its cause."""
+    rules: tuple[Callable[[Trace], Iterator[str]], ...] = _respelled, _numpy, _cached, _switched, _drawn
+    return next((reason for rule in rules for reason in rule(trace)), None)
+
+
+def _respelled(trace: Trace) -> Iterator[str]:
+    for node in trace.nodes:
+        for names, targets, reason in _RESPELLED:
+            if node.target in targets and names & _globals_on(line := _line_of(node), trace.codes):
+                yield f"{reason}, at {line}"
+    for code in trace.codes:
+        keywords = [names for names in code.co_consts if isinstance(names, tuple)]
+        if (used := _WITH_VALUE & set(code.co_names)) and any("value" in own for own in keywords):
+            yield f"Dynamo does not keep the rounding of {min(used)}(value=), at {_first_use(used, [code])}"
+
+
+def _numpy(trace: Trace) -> Iterator[str]:
+    for node in trace.nodes:
+        if getattr(getattr(node.target, "f", None), "__module__", "").startswith("torch._numpy"):
+            yield f"Dynamo computes NumPy's functions with PyTorch's, at {_line_of(node)}"
+
+
+def _cached(trace: Trace) -> Iterator[str]:
+    """Dynamo ignores `lru_cache`, so a graph would compute anew a tensor that eager keeps.
+
+    That is the same tensor if it is made from numbers alone. It is not if it is random, or is made from other tensors.
+    """
+    wrapper = type(functools.cache(int))
+    cached = {getattr(each.__wrapped__, "__code__", None) for each in gc.get_objects() if type(each) is wrapper}
+    places = {(code.co_filename, code.co_name) for code in trace.codes if code in cached}
+    inside = {node for node in trace.nodes if any((at.file, at.function) in places for at in stack_of(node))}
+    for node in inside:
+        sources = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
+        if node.op != "placeholder" and (
+            "rand" in str(node.target) or any(s.op == "placeholder" or s not in inside for s in sources)
+        ):
+            yield f"Dynamo does not keep what lru_cache does, at {_line_of(node)}"
+
+
+def _switched(trace: Trace) -> Iterator[str]:
+    """Dynamo makes a frame's assignments after its graph has run, so a flag would not hold for the steps under it."""
+    flags = [each for each in trace.changed if type(each).__module__.startswith("torch.backends")]
+    if flags or any(getattr(each, "__name__", "").startswith("torch.backends") for each in trace.changed):
+        yield f"it changes a setting of torch.backends, at {_first_use({'backends', 'cudnn', 'matmul'}, trace.codes)}"
+
+
+def _drawn(trace: Trace) -> Iterator[str]:
+    if trace.draws_in_python:
+        where = _first_use({"random", "uniform", "randint", "randrange"}, trace.codes)
+        yield f"it draws from Python's random, at {where}"
+
+
+def handling_function(trace: Trace) -> Line | None:
+    """A line in a function that has an `except`, by way of which some operation of the graph is called."""
+    places = {(code.co_filename, code.co_name) for code in trace.codes if _has_except(code)}
+    lines = (line for node in trace.nodes for line in stack_of(node)) if places else ()
+    return next((line for line in lines if (line.file, line.function) in places), None)
+
+
+def computes_with_sizes(graph: GraphModule) -> bool:
+    """Whether it does more with dynamic sizes than integer arithmetic, which SymPy may not follow for all of them."""
+    numbers = torch.SymInt, torch.SymFloat, torch.SymBool
+    computed = [node for node in all_nodes(graph) if node.op != "placeholder" and isinstance(example(node), numbers)]
+    return any(isinstance(example(node), torch.SymFloat) or node.target not in _INTEGER_ARITHMETIC for node in computed)
+
+
+def _has_except(code: CodeType) -> bool:
+    names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
+    return "EXC_MATCH" in names or "PUSH_EXC_INFO POP_TOP" in names or "suppress" in code.co_names
+
+
+def _line_of(node: Node) -> Line:
+    return (stack_of(node) or [Line("an unknown file", 0, "")])[-1]
+
+
+def _lines(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
+    starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        yield (number := starts.get(instruction.offset) or number), instruction
+
+
+def _globals_on(line: Line, codes: Sequence[CodeType]) -> set[str]:
+    own = [code for code in codes if (code.co_filename, code.co_name) == (line.file, line.function)]
+    return {
+        i.argval for code in own for number, i in _lines(code) if number == line.number and i.opname == "LOAD_GLOBAL"
+    }
+
+
+def _first_use(names: set[str], codes: Sequence[CodeType]) -> Line:
+    uses = (
+        Line(code.co_filename, number, code.co_name)
+        for code in codes
+        for number, instruction in _lines(code)
+        if isinstance(instruction.argval, str) and instruction.argval in names
+    )
+    return next(uses, Line(codes[-1].co_filename, codes[-1].co_firstlineno, codes[-1].co_name))

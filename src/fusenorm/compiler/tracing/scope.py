@@ -1,0 +1,268 @@
+"""What is changed in Dynamo while it compiles one frame for fusenorm. All is put back when that compile ends.
+
+A back end is first called when a frame has been traced, which is too late. So one wrapper stays around the function
+that compiles a frame. It hands the compiles of other back ends straight on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import random
+import threading
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, Protocol
+
+import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
+from torch._dynamo import config, convert_frame, exc
+from torch._dynamo.eval_frame import remove_from_cache
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.utils import orig_code_map
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import torch as torch_variables
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from . import composites
+from .gate import Handler, gated
+from .graphs import all_nodes
+from .guards import guard_on_surroundings
+from .refusals import Trace, refusal_of
+
+# Dynamo raises these through a back end to trace again, for example with a float as a constant.
+RETRACING = (exc.RestartAnalysis,)
+
+_QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_exporting"}
+_FAST_PATH_QUESTION = "_is_make_fx_tracing"  # `nn.MultiheadAttention` asks it, and then leaves its fused kernel
+_PACKAGES_THAT_SEE_IS_COMPILING = ("torch", "fusenorm", "kernels")  # their branch for a compiler computes the same
+_SETTINGS = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "trace_numpy": False}
+_WHERE_KNOWN = {"invalidate_compile_context_weakrefs": True}  # or `swap_tensors` refuses the weights
+_MOST_FAILURES = 3  # of one frame's tracing, before it is left to Python for good. Bad input fails too
+_ABSENT = object()
+
+_dynamos_compile = convert_frame._compile
+_dynamos_answers: Any = torch_variables.tracing_state_functions
+_compile_subgraph = OutputGraph.compile_subgraph
+_thread = threading.local()
+_failures = weakref.WeakKeyDictionary[CodeType, int]()
+
+
+class Owner(Protocol):
+    """A back end of ours."""
+
+    limit: int | None  # of the graphs of one frame, if it is not Dynamo's
+    while_tracing: list[Callable[[], contextlib.AbstractContextManager[Any]]]
+
+    def broke(self, where: str, reason: str) -> None: ...
+
+    def failed(self, error: Exception, by_bad_input: bool) -> None: ...
+
+    def refused(self, reason: str) -> Handler: ...
+
+
+@dataclass
+class Frame:
+    """The frame that is being compiled. Its last four fields are set when its tracing ends."""
+
+    owner: Any
+    takes_eagers_branches: bool = True
+    asked: list[CodeType] = field(default_factory=list)  # the functions that were told that nothing is compiling
+    trace: Trace | None = None
+    is_complete: bool = False  # it runs to its end with no graph break
+    refusal: str | None = None
+    has_graph: bool = False
+
+
+def current_frame() -> Frame | None:
+    return getattr(_thread, "frame", None)
+
+
+def serve(owner_of: Callable[[Any, dict[str, Any]], Owner | None]) -> None:
+    """`owner_of` takes a back end and the options that `torch.compile` gave it. It says None if that is not ours."""
+    signature = inspect.signature(_dynamos_compile)
+
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        backend = given["compiler_fn"]
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+        owner = owner_of(getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {}))
+        if owner is None:
+            return _dynamos_compile(*args, **kwargs)
+        return _compile_ours(owner, given["code"], given["one_graph"], lambda: _dynamos_compile(*args, **kwargs))
+
+    convert_frame._compile = compile_frame
+
+
+def forget(code: CodeType) -> None:
+    """Drop Dynamo's graphs for this code."""
+    remove_from_cache(code)
+
+
+def recompile_limit() -> int:
+    return int(config.recompile_limit)
+
+
+def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[], Any]) -> Any:
+    """`whole` is `fullgraph=True`."""
+    frame = Frame(owner)
+    try:
+        try:
+            with _changes(frame):
+                result = compile()
+        except exc.Unsupported:
+            if not (whole and frame.asked):
+                raise
+            where = f"{frame.asked[0].co_name} in {frame.asked[0].co_filename}"
+            text = f"with fullgraph=True, {where} takes its branch for compilers, which may not be eager's"
+            warnings.warn(f"fusenorm: {text}", stacklevel=1)
+            with _changes(frame := Frame(owner, takes_eagers_branches=False)):
+                result = compile()
+    except (exc.Unsupported, exc.UserError) as error:
+        owner.broke(_place(getattr(error, "real_stack", None), code), _first_line(error))
+        raise
+    except exc.BackendCompilerFailed as error:
+        raise error.inner_exception from error.inner_exception.__cause__  # only `strict=True` lets one out
+    except Exception as error:
+        if whole and not isinstance(error, exc.TorchRuntimeError):
+            raise
+        owner.failed(error, by_bad_input=isinstance(error, exc.TorchRuntimeError))
+        count = _failures[code] = _failures.get(code, 0) + 1
+        return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), count >= _MOST_FAILURES)
+    if (guarded := result.guarded_code) is not None and (frame.refusal or frame.has_graph or frame.is_complete):
+        handler = owner.refused(frame.refusal) if frame.refusal else _plainly
+        guarded.code = gated(code, guarded.code if frame.has_graph and not frame.refusal else None, handler)
+        orig_code_map[guarded.code] = code
+    return result
+
+
+def _plainly(python: Callable[[], Any], arguments: Any) -> Any:
+    """A frame with no tensor's work has nothing to gain from a translation."""
+    return python()
+
+
+@contextlib.contextmanager
+def _changes(frame: Frame) -> Iterator[None]:
+    known = {name: setting for name, setting in _WHERE_KNOWN.items() if hasattr(config, name)}
+    limit = {"recompile_limit": frame.owner.limit} if frame.owner.limit else {}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(_SETTINGS | known | limit))
+        stack.enter_context(composites.as_aten_has_them())
+        for change in (
+            _replaced(_thread, "frame", frame),
+            _replaced(OutputGraph, "compile_subgraph", _end_of_trace),
+            _replaced(torch_variables, "tracing_state_functions", _answers),
+            *(_replaced(TensorVariable, name, method) for name, method in _COMPARISONS.items()),
+            *_generators_left_alone(frame),
+            *(make() for make in frame.owner.while_tracing),
+        ):
+            stack.enter_context(change)
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+
+
+def _generators_left_alone(frame: Frame) -> Iterator[contextlib.AbstractContextManager[None]]:
+    """PyTorch's compilers put the generators back when they end, so another thread would draw its numbers again.
+
+    Only tracing a call of Python's `random` draws anything.
+    """
+
+    def from_other_threads(module: Any, name: str) -> contextlib.AbstractContextManager[None]:
+        def set_state(*args: Any, **kwargs: Any) -> None:
+            has_drawn = module is random and (frame.trace is None or frame.trace.draws_in_python)
+            if current_frame() is not frame or has_drawn:
+                own(*args, **kwargs)
+
+        own = getattr(module, name)
+        return _replaced(module, name, set_state)
+
+    yield from_other_threads(random, "setstate")
+    yield from (from_other_threads(module, "set_rng_state") for module in (torch, torch.random, torch.cuda))
+
+
+def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    if (frame := current_frame()) is not None:
+        reason, effects = kwargs.get("reason") or args[0], output.side_effects
+        changed = [each for each in effects.keepalive if effects.has_pending_mutation(effects[each])]
+        parts = [part for part in output.nn_modules.values() if isinstance(part, GraphModule)]
+        frame.trace = trace = Trace(
+            [*output.graph.nodes, *(n for part in parts for n in all_nodes(part))],
+            list(TracingContext.get_traced_code() or ()),
+            list(effects.keepalive),
+            changed,
+            bool(output.random_calls),
+        )
+        frame.is_complete, frame.refusal, frame.has_graph = not reason.graph_break, refusal_of(trace), False
+        if reason.graph_break:
+            frame.owner.broke(_place(reason.user_stack, tx.f_code), _first_line(reason.reason))
+        guard_on_surroundings(trace)
+    return _compile_subgraph(output, tx, *args, **kwargs)
+
+
+def _answers() -> dict[Any, Any]:
+    """What `torch.compiler.is_compiling()` and its kind say while Dynamo traces.
+
+    Libraries take another branch under a compiler, which may round differently.
+    """
+    answers: dict[Any, Any] = _dynamos_answers()
+    if (frame := current_frame()) is None or not frame.takes_eagers_branches:
+        return answers
+    asking = InstructionTranslator.current_tx().output.current_tx
+    package = asking.f_globals.get("__name__", "").partition(".")[0]
+    sees = package in _PACKAGES_THAT_SEE_IS_COMPILING or any(
+        map(_marks_a_cache, (asking, getattr(asking, "parent", None)))
+    )
+    denied = {_FAST_PATH_QUESTION} | (set() if sees else _QUESTIONS)
+    if denied & set(asking.f_code.co_names):
+        frame.asked.append(asking.f_code)
+    return answers | {function: False for function in answers if function.__name__ in denied}
+
+
+def _marks_a_cache(frame: Any) -> bool:
+    """transformers asks before it marks a new static cache, since Dynamo refuses to trace that mark."""
+    own = frame is not None and frame.f_globals.get("__name__", "").startswith("transformers.")
+    return own and "mark_static_address" in frame.f_code.co_names
+
+
+def _comparison_with_text(answer: bool) -> Callable[..., Any]:
+    """Wan's VAE asks whether a cached frame `== "Rep"`, at which the Dynamo of PyTorch 2.11 breaks the graph."""
+
+    def compare(*arguments: Any) -> Any:
+        """None leaves the comparison to Dynamo."""
+        other = arguments[-1]
+        is_text = other.is_python_constant() and type(other.as_python_constant()) is str
+        return ConstantVariable.create(answer) if is_text else None
+
+    return compare
+
+
+_COMPARISONS = {
+    name: _comparison_with_text(answer)
+    for name, answer in (("method___eq__", False), ("method___ne__", True))
+    if not hasattr(TensorVariable, name)
+}
+
+
+def _place(stack: list[traceback.FrameSummary] | None, code: CodeType) -> str:
+    return f"{stack[-1].filename}:{stack[-1].lineno}" if stack else f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def _first_line(text: object) -> str:
+    return str(text).strip().partition("\n")[0]

@@ -1,0 +1,35 @@
+"""The calls of cuDNN."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operands import FORMATS, Geometry, Pads
+
+
+class Variant(NamedTuple):
+    """A channels-last call that computes the same sums as eager's."""
+
+    pads: Pads  # the zeros that are written into the input
+    geometry: Geometry  # its padding stands for the others
+    last_frame: str = ""  # "2-D" or "3-D": every frame but the last is zeros, and a convolution of that rank skips them
+
+
+def run_cudnn(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    return (F.conv2d if x.ndim == 4 else F.conv3d)(x, weight, bias, *geometry)
+
+
+def run_variant(variant: Variant, x: Tensor, weight: Tensor) -> Tensor:
+    if variant.last_frame == "3-D":
+        weight = weight[:, :, -1:]
+    if flat := variant.last_frame == "2-D":
+        x, weight = x.select(2, -1), weight.select(2, -1)
+    y = run_cudnn(x, weight.contiguous(memory_format=FORMATS[x.ndim]), None, variant.geometry)
+    return y.unsqueeze(2) if flat else y
+
+
+def per_channel(bias: Tensor | None, y: Tensor) -> Tensor | None:
+    return None if bias is None else bias.view(-1, *(1,) * (y.ndim - 2))

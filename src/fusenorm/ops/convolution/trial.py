@@ -1,0 +1,109 @@
+"""The trial that chooses a variant."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...eager.equality import same_bits
+from ...runtime.device import capturing, has_room
+from ...runtime.layout import Memory, Shape, allocate, channels_last, layout_of
+from . import launch
+from .launch import Variant, per_channel
+from .operands import Convolution, Geometry, Pads
+
+_LARGE = 2.0**10  # beside its square, an fp32 sum keeps about three bits of a product
+_COPIES = 4  # of the input and of the result that the trial may hold at once, cuDNN's workspace included
+
+
+class Choice(NamedTuple):
+    variant: Variant | None  # None: eager's own
+    result: Memory  # eager's layout. It is read only with a variant
+
+
+def _variants(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> Iterator[Variant]:
+    """The quickest come first."""
+    stride, padding, dilation = geometry
+    even = [before if before == after else 0 for before, after in pads]
+    written = tuple((before - n, after - n) for (before, after), n in zip(pads, even, strict=True))
+    own = geometry._replace(padding=tuple(a + b for a, b in zip(padding, even, strict=True)))
+    if (
+        len(pads) == 3
+        and pads[0] == (kernel[0] - 1, 0)
+        and (seen.shape[2], padding[0], dilation[0]) == (kernel[0], 0, 1)
+    ):
+        flat = ((0, 0), *written[1:])
+        yield Variant(flat, Geometry(stride[1:], own.padding[1:], dilation[1:]), "2-D")
+        yield Variant(flat, own, "3-D")
+    yield Variant(written, own)
+    if written != pads:
+        yield Variant(pads, geometry)
+
+
+def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice | None:
+    """None if the trial cannot run now.
+
+    If cuDNN's workspace does not fit, PyTorch takes another kernel and keeps it. So the trial waits for ample room.
+    """
+    seen, weight, biased, geometry = convolution
+    pixels = seen.shape[0] * math.prod(seen.shape[2:])
+    elements = pixels * seen.shape[1] + pixels * weight.shape[0] // math.prod(geometry.stride) + math.prod(weight.shape)
+    if capturing(device) or not has_room(device, _COPIES * elements * seen.dtype.itemsize):
+        return None
+    if seen.shape[1] == 1:  # the trial needs a constant channel and a random one
+        return Choice(None, seen)
+    try:
+        x, w, bias = _order_sensitive_inputs(device, seen, pads, weight, biased)
+        want = launch.run_cudnn(_holding(seen, _padded(x, pads)), w, bias, geometry)
+        for variant in _variants(seen, pads, weight.shape[2:], geometry):
+            padded = _padded(x, variant.pads)
+            padded = _holding(Memory(padded.shape, channels_last(padded.shape), x.dtype), padded)
+            y = launch.run_variant(variant, padded, w)
+            del padded
+            if same_bits(y if bias is None else y.add_(per_channel(bias, y)), want):  # type: ignore[arg-type]
+                return Choice(variant, layout_of(want))
+            del y
+        return Choice(None, layout_of(want))
+    except torch.OutOfMemoryError:
+        return None
+    except RuntimeError:  # eager's own call is about to say what is wrong
+        return Choice(None, seen)
+
+
+def _order_sensitive_inputs(
+    device: torch.device, seen: Memory, pads: Pads, weight: Memory, biased: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Another order of summing changes few 16-bit results, and real data may be all zeros.
+
+    So two groups of x's channels are the same, and each even filter subtracts one from the other. Its result is nothing
+    but the rounding errors of the order. That shows nothing with few channels, which a tensor core adds in one step.
+    So channel 0 is constant, and each odd filter adds a large number at one tap and takes it off at the last. All that
+    is summed in between is rounded coarsely.
+    """
+    generator, half, rank = torch.Generator(device).manual_seed(0), (seen.shape[1] - 1) // 2, len(pads)
+    sizes = [n - sum(pad) for n, pad in zip(seen.shape[2:], pads, strict=True)]
+    x = torch.empty((*seen.shape[:2], *sizes), dtype=seen.dtype, device=device).normal_(generator=generator)
+    w = allocate(weight, device).normal_(generator=generator)
+    bias = w.new_empty(len(w)).normal_(generator=generator)
+    first, second = slice(1, 1 + half), slice(1 + half, 1 + 2 * half)
+    x[:, 0], w[:, 0], x[:, second] = _LARGE, 0, x[:, first]
+    w[::2, second], w[::2, second.stop :], bias[::2] = -w[::2, first], 0, 0
+    # Some start in the last frame, since the others may be a causal convolution's zeros.
+    for filters, start in ((w[1::4, 0], (-1, 0, 0)), (w[3::4, 0], (0, 0, 0))):
+        taps = filters.movedim(0, -1)
+        taps[start[-rank:]] += _LARGE
+        taps[(-1,) * rank] -= _LARGE
+    return x, w, bias if biased else None
+
+
+def _padded(x: Tensor, pads: Pads) -> Tensor:
+    return F.pad(x, [n for pad in reversed(pads) for n in pad]) if any(map(sum, pads)) else x
+
+
+def _holding(m: Memory, values: Tensor) -> Tensor:
+    return values if layout_of(values) == m else allocate(m, values.device).copy_(values)

@@ -1,0 +1,78 @@
+"""What a patched module holds besides its `forward`: its ways, its tally, and the means to be copied with its patch."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ..runtime.trace import Tally
+from . import slots
+from .way import Way
+
+_REDUCE = "__reduce_ex__"
+
+
+class Attachment:
+    """A shallow copy shares the attributes of its module, so its `forward` would run the original's weights.
+
+    `nn.DataParallel` and `copy.copy` both ask the instance for the copy. So two methods of this class are set on the
+    module, and give each copy a patch of its own. They are left out of pickles, since a `Site` sets them again.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self.tally = weakref.ref(module), Tally()
+        self.ways: Sequence[Way] = ()
+
+    @staticmethod
+    def of(module: nn.Module) -> Attachment | None:
+        found = getattr(vars(module).get(_REDUCE), "__self__", None)
+        return found if isinstance(found, Attachment) and found._module() is module else None
+
+    @staticmethod
+    def remove(module: nn.Module) -> None:
+        for name in (slots.REPLICATE, _REDUCE):
+            if isinstance(getattr(vars(module).get(name), "__self__", None), Attachment):
+                del vars(module)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a class that copies its attributes itself, as a parametrized module's does."""
+        return attached, (self._module(),)
+
+    def replicate(self) -> nn.Module:
+        module = self._module()
+        return self._patched(getattr(type(module), slots.REPLICATE)(module))
+
+    def reduce(self, protocol: int) -> Any:
+        module: Any = self._module()
+        cls: Any = type(module)
+        reduced = cls.__reduce_ex__(module, protocol)
+        if len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        make, arguments, state, *others = reduced
+        state = {name: value for name, value in state.items() if name not in (slots.REPLICATE, _REDUCE)}
+        if sys._getframe(1).f_code is not copy.copy.__code__:  # a deep copy or a pickle, which copies the site too
+            return make, arguments, state, *others
+        (twin := make(*arguments)).__setstate__(state)
+        return self._patched, (twin,)
+
+    def _patched(self, twin: nn.Module) -> nn.Module:
+        """A shallow copy, with a site of its own in place of the module's. Its calls count as the module's."""
+        Attachment.remove(twin)
+        site: Any = getattr(vars(twin).get("forward"), "__self__", None)
+        if isinstance(site, slots.Patch):
+            own: Any = site.for_copy(twin)
+            vars(twin)["forward"], own.attachment.tally = own.forward, self.tally
+        return twin
+
+
+def attached(module: nn.Module) -> Attachment:
+    """A pickle can hold this function's name."""
+    if (attachment := Attachment.of(module)) is None:
+        attachment = Attachment(module)
+        vars(module).update({slots.REPLICATE: attachment.replicate, _REDUCE: attachment.reduce})
+    return attachment
