@@ -15,9 +15,11 @@ neither Dynamo nor Inductor.
 
 from __future__ import annotations
 
+import functools
 import importlib
 
 
+@functools.cache
 def import_failure() -> str | None:
     """Why nothing can be compiled in this process, if so. The first call takes seconds."""
     try:

@@ -69,9 +69,11 @@ class CompiledGraph:
         if self._aliasing and self._aliasing.found_in(inputs):  # PyTorch would build their layout into the code
             raise ValueError(SHARED)
         with inductor.autograd_settings(), inductor.generated_code() as modules:
-            self._compiled = self._run = inductor.compiled(graphs.copy_of(graph), inputs)
+            self._compiled = self._run = inductor.compiled(own := graphs.copy_of(graph), inputs)
         self._call = _FUSED if not modules or any(map(inductor.has_own_kernel, modules)) else _UNFUSED
         self._reference, self._foreign = graphs.as_reference(graph), graphs.foreign_operators(graph)
+        for copy in (own, self._reference):
+            graphs.forget_real_inputs(copy)
         self._sizes = [i for i, x in enumerate(inputs) if not isinstance(x, Tensor)]
         self._aligned, self._overridden = list[int](), overridden()
         self._schedule = Schedule(every_size=computes_with_sizes(graph))
@@ -93,6 +95,8 @@ class CompiledGraph:
         try:
             outputs: Sequence[Any] = self._run(*inputs)
         except Exception as error:
+            if checkpoints.is_recomputing():  # a checkpoint ends its recomputation by raising
+                raise
             if undo is not None:
                 undo()
             elif self._effects.written or self._effects.drawn_on:

@@ -1,7 +1,7 @@
 """Handing a graph to Inductor. Its private names are used here alone, and a graph that they fail for runs eagerly.
 
 Nothing of Inductor's is changed: the settings hold for one compile, and each node is given its own lowering. An entry
-of the table becomes a pointwise loop, a move is left to Inductor, and any other ATen operator stays ATen's kernel.
+of the allow-list becomes a pointwise loop, a move is left to Inductor, and any other ATen operator stays ATen's kernel.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ from .passes import sequence
 from .passes.allow_list import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
 from .passes.nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
 from .tracing import composites
+from .tracing.replacing import generators_left_alone
 from .tracing.settings import kernel_settings
 
 _SETTINGS = {
@@ -79,7 +80,7 @@ def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if missing := _SETTINGS.keys() - config.get_config_copy().keys():
         raise LookupError(f"this release of Inductor has no setting {min(missing)}")
     patches = _SETTINGS | {"post_grad_custom_post_pass": _Pass()}
-    with composites.as_aten_has_them(), parallel_build.building(inputs):
+    with composites.as_aten_has_them(), generators_left_alone(), parallel_build.building(inputs):
         run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
     return run  # type: ignore[no-any-return]
 
@@ -124,7 +125,8 @@ def _without_donation(*args: Any, **kwargs: Any) -> Any:
     """A backward that may overwrite what the forward saved refuses `retain_graph=True`."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
         metadata.bw_donated_idxs = []
-    return compile_fx_inner(*args, **kwargs)
+    with generators_left_alone():  # a backward is compiled when it first runs
+        return compile_fx_inner(*args, **kwargs)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -170,7 +172,7 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
             sources = list(node.all_input_nodes)
             places = [sources.index(x) if isinstance(x, Node) else x for x in use.operands]
             node.args, node.kwargs = tuple(sources), {}
-            return functools.partial(_pointwise, use._replace(operands=tuple(places)), value(node), _is_table(node))
+            return functools.partial(_pointwise, use._replace(operands=tuple(places)), value(node), _is_modulation(node))
         if on_gpu and (use := looked_up(node)):
             node.args, node.kwargs = use.operands, {}
             return functools.partial(_lookup, use)
@@ -179,7 +181,7 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
     return functools.partial(_in_aten, target, eager_arguments(node))
 
 
-def _is_table(node: Node) -> bool:
+def _is_modulation(node: Node) -> bool:
     """A small tensor that is cut into parts, such as AdaLN's. It takes one launch whole, and otherwise one for each."""
     size = symbolic(value(node).numel())
     parts = [user for user in node.users if user.target in (aten.slice.Tensor, aten.select.int)]

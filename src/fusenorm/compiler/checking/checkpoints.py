@@ -30,6 +30,10 @@ def forwards_way() -> bool | None:
     return region.compiled[region.done - 1] if region.done <= len(region.compiled) else None
 
 
+def is_recomputing() -> bool:
+    return checkpoint_pass()[1] is not None
+
+
 def note_way(compiled: bool) -> None:
     checkpoint, recomputation = checkpoint_pass()
     if checkpoint is not None and recomputation is None:

@@ -38,7 +38,7 @@ class RunPython(BaseException):
 
 def gated(code: CodeType, translation: CodeType | None, handler: Handler) -> CodeType:
     """Code for the frame of `code`. With no translation, every call goes to the handler."""
-    gate = _Gate(_flat(code), translation and _flat(translation), handler)
+    gate = _Gate(code, translation, handler)
     names = code.co_varnames[: gate.own.co_argcount]
 
     def call_the_gate(instructions: list[Any], options: dict[str, Any]) -> None:
@@ -65,9 +65,10 @@ _LOAD_CELL = "LOAD_CLOSURE" if sys.version_info < (3, 13) else "LOAD_FAST"
 
 class _Gate:
     def __init__(self, own: CodeType, translation: CodeType | None, handler: Handler) -> None:
-        self.own, self._translation, self._handler = own, translation, handler
-        if translation is not None:
-            skip_code(translation)
+        self.own, self._translation, self._handler = _flat(own), translation and _flat(translation), handler
+        self._kept = translation  # Dynamo deletes the globals that it uses when this is collected
+        if self._translation is not None:
+            skip_code(self._translation)
 
     def run(self, arguments: tuple[Any, ...], cells: tuple[CellType, ...]) -> Any:
         namespace, handler = sys._getframe(1).f_globals, self._handler

@@ -84,6 +84,12 @@ def as_reference(graph: GraphModule) -> GraphModule:
     return GraphModule(graph, nodes)
 
 
+def forget_real_inputs(graph: GraphModule) -> None:
+    """Dynamo notes each by a weak reference, and `swap_tensors` refuses a tensor that has one."""
+    for node in inputs_of(graph):
+        node.meta.pop("grapharg", None)
+
+
 def _call(body: GraphModule, *args: Any) -> Any:
     return as_reference(body)(*args)
 

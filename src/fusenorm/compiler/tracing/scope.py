@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import random
 import threading
 import traceback
 import warnings
@@ -36,6 +35,7 @@ from .gate import Handler, gated
 from .graphs import all_nodes
 from .guards import guard_on_surroundings
 from .refusals import Trace, refusal_of
+from .replacing import generators_left_alone, replaced
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
 RETRACING = (exc.RestartAnalysis,)
@@ -46,7 +46,6 @@ _PACKAGES_THAT_SEE_IS_COMPILING = ("torch", "fusenorm", "kernels")  # their bran
 _SETTINGS = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "trace_numpy": False}
 _WHERE_KNOWN = {"invalidate_compile_context_weakrefs": True}  # or `swap_tensors` refuses the weights
 _MOST_FAILURES = 3  # of one frame's tracing, before it is left to Python for good. Bad input fails too
-_ABSENT = object()
 
 _dynamos_compile = convert_frame._compile
 _dynamos_answers: Any = torch_variables.tracing_state_functions
@@ -157,44 +156,15 @@ def _changes(frame: Frame) -> Iterator[None]:
         stack.enter_context(config.patch(_SETTINGS | known | limit))
         stack.enter_context(composites.as_aten_has_them())
         for change in (
-            _replaced(_thread, "frame", frame),
-            _replaced(OutputGraph, "compile_subgraph", _end_of_trace),
-            _replaced(torch_variables, "tracing_state_functions", _answers),
-            *(_replaced(TensorVariable, name, method) for name, method in _COMPARISONS.items()),
-            *_generators_left_alone(frame),
+            replaced(_thread, "frame", frame),
+            replaced(OutputGraph, "compile_subgraph", _end_of_trace),
+            replaced(torch_variables, "tracing_state_functions", _answers),
+            *(replaced(TensorVariable, name, method) for name, method in _COMPARISONS.items()),
+            generators_left_alone(lambda: frame.trace is None or frame.trace.draws_in_python),
             *(make() for make in frame.owner.while_tracing),
         ):
             stack.enter_context(change)
         yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
-
-
-def _generators_left_alone(frame: Frame) -> Iterator[contextlib.AbstractContextManager[None]]:
-    """PyTorch's compilers put the generators back when they end, so another thread would draw its numbers again.
-
-    Only tracing a call of Python's `random` draws anything.
-    """
-
-    def from_other_threads(module: Any, name: str) -> contextlib.AbstractContextManager[None]:
-        def set_state(*args: Any, **kwargs: Any) -> None:
-            has_drawn = module is random and (frame.trace is None or frame.trace.draws_in_python)
-            if current_frame() is not frame or has_drawn:
-                own(*args, **kwargs)
-
-        own = getattr(module, name)
-        return _replaced(module, name, set_state)
-
-    yield from_other_threads(random, "setstate")
-    yield from (from_other_threads(module, "set_rng_state") for module in (torch, torch.random, torch.cuda))
 
 
 def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
