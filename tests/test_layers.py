@@ -70,17 +70,24 @@ def test_large_packages_are_imported_only_where_they_belong(path):
     assert entry_of(path) == "bench" or not packages & {"diffusers", "transformers", "matplotlib"}
 
 
+def test_neither_patching_nor_the_compiler_imports_the_other():
+    crossing = {(entry_of(path), entry_of(other)) for path in FILES for other in imported_files(path)}
+    assert not crossing & {("patching", "compiler"), ("compiler", "patching")}
+    assert crossing >= {("patching", "sites"), ("compiler", "sites"), ("comfyui", "sites")}
+
+
 def test_no_file_is_in_an_import_circle():
     graphlib.TopologicalSorter({path: imported_files(path) for path in FILES}).prepare()  # its error lists the circle
 
 
-def test_the_root_has_at_most_six_files():
-    assert len([path for path in ROOT.iterdir() if path.is_file()]) <= 6
+def test_the_root_has_at_most_seven_files():
+    assert len([path for path in ROOT.iterdir() if path.is_file()]) <= 7
 
 
 @pytest.mark.parametrize("folder", OPERATION_FOLDERS, ids=lambda folder: folder.name)
 def test_each_operation_has_the_same_files(folder):
-    assert {path.stem for path in folder.glob("*.py")} >= {"functions", "plan", "launch", "operands", "kernel"}
+    assert {path.stem for path in folder.glob("*.py")} >= {"functions", "plan", "launch", "operands"}
+    assert (folder / "kernel.py").exists() or folder.name == "convolution"  # whose kernels are cuDNN's
     assert len(ast.parse((folder / "__init__.py").read_text()).body) == 1  # the exported Solution stubs it
 
 

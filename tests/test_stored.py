@@ -1,6 +1,6 @@
-"""Files that commit bc10e93 wrote still open and work. Its benchmark results are opened in `bench/test_bench.py`.
+"""Files that earlier releases wrote still open and work. Benchmark results are opened in `bench/test_bench.py`.
 
-`helpers/stored_formats.py` wrote them, with PyTorch 2.11.
+`helpers/stored_formats.py` wrote them, with PyTorch 2.11: those of `write_compiled` at bf37723, the rest at bc10e93.
 """
 
 import json
@@ -55,6 +55,26 @@ def test_an_exported_program_runs_the_kernels():
     assert calls == own_calls
     assert {path for _, path in calls} == {"kernel"}
     for result, expected in zip(got, want, strict=True):
+        assert_same_bits(result, expected)
+
+
+def test_a_pickle_of_a_compiled_model_is_patched_and_can_be_compiled(monkeypatch):
+    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+    model, x = torch.load(STORED / "pickle-1-compiled.pt", weights_only=False).to(DEVICE), rand(3, D, dtype=FP32)
+    (stock := stored_formats.blocks().to(DEVICE)).load_state_dict(model.state_dict())
+    got, calls = traced(model, x)
+    assert_same_bits(got, traced(stock, x)[0])
+    assert {op for op, _ in calls} == {"Sequential"}
+    assert fusenorm.compile(model, strict=True).compiled == ["0", "1"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="PyTorch cannot load what a newer release exported")
+def test_an_exported_program_on_feature_maps_runs_the_kernels():
+    program = torch.export.load(STORED / "exported-1-feature-maps.pt2").module().to(DEVICE)
+    given = stored_formats.feature_maps(DEVICE)
+    got, calls = traced(program, *given)
+    assert calls == [(op, "kernel") for op in ("group_norm", "channel_norm", "norm_modulate")]
+    for result, expected in zip(got, traced(stored_formats.FeatureMaps().to(DEVICE), *given)[0], strict=True):
         assert_same_bits(result, expected)
 
 

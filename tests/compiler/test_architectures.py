@@ -11,7 +11,7 @@ from support import BF16, DEVICE, FP16, FP32, GPU
 from tiny import IMAGE, TINY, VIDEO, assert_same_results, diffusion, language
 
 import fusenorm
-from fusenorm import compiler
+from fusenorm import entry
 from fusenorm.bench.any_zoo import PLAIN_DIT
 from fusenorm.bench.example import Example
 from fusenorm.bench.lora import repeatable_attention
@@ -59,9 +59,9 @@ CASES = [case(name, BF16) for name in ARCHITECTURES] + [
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_equal_to_a_model_that_was_never_compiled(name, dtype, monkeypatch):
-    monkeypatch.setattr(compiler, "_is_fast", lambda block: False)
+    monkeypatch.setattr(entry, "_is_fast", lambda block: False)
     if not GPU:  # outside the blocks, both models have the CPU's arithmetic
-        monkeypatch.setattr(compiler, "patch", lambda model: fusenorm.Report())
+        monkeypatch.setattr(entry, "patch", lambda model: fusenorm.Report())
     example = ARCHITECTURES[name]
     model, inputs = example.build(dtype, DEVICE), example.inputs(dtype, DEVICE)
     with back_end() as graphs:

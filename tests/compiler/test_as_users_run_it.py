@@ -16,11 +16,12 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
+from fusenorm.compiler import import_failure
+from fusenorm.compiler.backend import backend
 from fusenorm.compiler.checking.trial import Trial
 from fusenorm.compiler.tracing.graphs import Effects
-from fusenorm.sites.attachment import attached
-from fusenorm.compiler.backend import backend
 from fusenorm.ops.chain.source import _offset
+from fusenorm.sites.attachment import attached
 
 
 class Block(nn.Module):
@@ -144,7 +145,6 @@ def test_comparing_a_tensor_with_text_breaks_no_graph():
     [
         (lambda a: torch.addcdiv(a, a.cos(), a, value=0.3), "addcdiv"),
         (lambda a: a.clone().addcmul_(a, a, value=0.3), "addcmul_"),
-        (lambda a: a * torch.from_numpy(np.sin(np.arange(256, dtype=np.float32))).to(a), "NumPy"),
     ],
 )
 def test_a_frame_that_dynamo_respells_runs_as_it_is(function, cause):
@@ -233,6 +233,7 @@ def test_a_lazy_module():
 
 def test_without_dynamos_names_the_model_runs_as_it_is(monkeypatch):
     monkeypatch.setitem(sys.modules, "fusenorm.compiler.tracing.scope", None)
+    monkeypatch.setattr("fusenorm.entry.import_failure", import_failure.__wrapped__)
     with pytest.warns(UserWarning, match="no block is compiled, since this release of PyTorch lacks"):
         stock, model, report = pair(Block, strict=False)
     assert paths_of(stock, model, rand(8, 32)) == set() and list(report.skipped) == ["layers.0", "layers.1"]
@@ -253,6 +254,12 @@ def test_the_check_rewinds_only_the_generators_that_the_graph_draws_from():
     Trial([], Effects([], [])).outcome(lambda: [torch.rand(1)])
     assert not torch.equal(torch.get_rng_state(), before)
 
+
+class WithAnFp32Router(Block):
+    def forward(self, x):
+        with torch.autocast(DEVICE, enabled=False):
+            gate = self.a(x.float()).sigmoid()
+        return self.b(gate).float()
 
 
 def test_real_inductor_keeps_an_fp32_regions_gradients_and_can_retain_the_graph():

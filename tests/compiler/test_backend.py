@@ -14,6 +14,7 @@ from torch._inductor import config, lowering
 import fusenorm
 from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import Backend, backend
+from fusenorm.compiler.checking.trial import Trial
 from fusenorm.eager.elementwise import ENTRIES
 
 
@@ -169,19 +170,16 @@ def test_the_check_draws_and_writes_nothing_twice():
     assert {outcome.state for outcome in outcomes} == {"equal"}
 
 
-@torch.library.custom_op("fusenorm_tests::unsteady", mutates_args=())
-def unsteady(x: torch.Tensor) -> torch.Tensor:
-    return x + torch.tensor(list(os.urandom(x.numel())), device=x.device).view_as(x) * 1e-6
+def test_it_is_only_close_where_eager_does_not_repeat_itself(monkeypatch):
+    def with_noise(trial, run, outcome=Trial.outcome):
+        return outcome(trial, lambda x: [y + 1e-6 * torch.randn(64, generator=own).to(y) for y in run(x)])
 
-
-unsteady.register_fake(torch.empty_like)
-
-
-def test_it_is_not_blamed_where_eager_does_not_repeat_itself():
+    own = torch.Generator().manual_seed(1)
+    monkeypatch.setattr(Trial, "outcome", with_noise)
     with back_end(emulated=False):
-        function, outcomes = compiled(lambda x: (unsteady(x), x.cos()), strict=True)
+        function, outcomes = compiled(lambda x: x.cos(), strict=True)
         function(rand(64, dtype=FP32))
-    assert [(outcome.state, outcome.reason[:21]) for outcome in outcomes] == [("equal", "eager does not repeat")]
+    assert [outcome.state for outcome in outcomes] == ["close"]
 
 
 def test_bad_input_raises_eagers_error_and_spoils_nothing():
@@ -249,7 +247,7 @@ def test_a_call_whose_written_input_shows_in_a_weight_runs_eagerly():
 
 def test_a_graph_that_is_traced_on_such_inputs_is_not_compiled():
     data = rand(8, 4, dtype=FP32)
-    with back_end(emulated=False), pytest.warns(UserWarning, match="shares memory with another"):
+    with back_end(emulated=False), pytest.warns(UserWarning, match="mutates an input that aliases another"):
         function, outcomes = compiled(writes_then_reads)
         for pair in reversed(PAIRS):
             results = [run_on_pair(f, pair, data, False) for f in (function, writes_then_reads)]
@@ -290,8 +288,21 @@ def test_the_branch_for_eager_mode_is_the_one_compiled():
         assert_same_bits(function(x), two_faced(x.cos()))
         assert [outcome.state for outcome in outcomes] == ["equal"]
         assert not torch.equal(torch.compile(two_faced, backend="eager")(x), two_faced(x))
-        with pytest.warns(UserWarning, match="with fullgraph=True, two_faced in"):
-            torch.compile(two_faced, backend=backend, fullgraph=True)(x)
+        assert_same_bits(torch.compile(two_faced, backend=backend, fullgraph=True)(x), two_faced(x))
+
+
+def test_under_fullgraph_a_branch_for_compilers_is_taken_where_eagers_cannot_be_traced():
+    def function(x):
+        return x.cos() if torch.compiler.is_compiling() or x.sum() > -1e9 else x
+
+    with back_end(emulated=False), pytest.warns(UserWarning, match="with fullgraph=True, function in"):
+        torch.compile(function, backend=backend, fullgraph=True)(rand(64))
+
+
+def test_a_setting_of_inductors_that_is_gone_stops_the_compile(monkeypatch):
+    monkeypatch.setitem(inductor._SETTINGS, "renamed", False)
+    with back_end(real=True, emulated=False), pytest.raises(RuntimeError, match="Inductor has no setting renamed"):
+        compiled(torch.cos, strict=True)[0](rand(3))
 
 
 def test_no_setting_or_table_of_inductors_changes():

@@ -15,6 +15,7 @@ from torch import nn
 
 import fusenorm
 from fusenorm.bench.any_zoo import WithStaticCache
+from fusenorm.compiler.capture import CudaGraph
 from fusenorm.recognition.blocks import repeated_blocks
 
 
@@ -183,8 +184,8 @@ def test_blocks_are_the_outermost_that_are_not_stages():
 @pytest.mark.gpu
 def test_a_replay_never_overwrites_a_result(monkeypatch):
     (stock, model, _), inputs = pair(cuda_graphs=True), [rand(2, 5, 16) for _ in range(5)]
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    replays, replay = [], CudaGraph.replay
+    monkeypatch.setattr(CudaGraph, "replay", lambda graph: replays.append(replay(graph)))
     assert_same_results([model(x) for x in inputs], [stock(x) for x in inputs])
     assert len(replays) == 4 * 3
 
@@ -211,7 +212,7 @@ OFFLOADS = {
 @pytest.mark.whole_matrix
 @pytest.mark.parametrize("offload", OFFLOADS)
 def test_offloading_keeps_working(offload, monkeypatch):
-    monkeypatch.setattr(fusenorm.compiler, "_is_fast", lambda block: False)
+    monkeypatch.setattr(fusenorm.entry, "_is_fast", lambda block: False)
     example = TINY["wan"]
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
     want, report = example.run(model, inputs), fusenorm.compile(model)

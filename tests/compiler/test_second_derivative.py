@@ -205,14 +205,13 @@ def test_a_graph_that_cannot_run_again_has_a_first_derivative_and_names_the_cure
         torch.autograd.grad(got.square().sum(), model.layers[1].linear.bias)
 
 
-def test_such_a_function_is_refused_in_a_graph_that_runs_eagerly():
+def test_such_a_function_has_one_where_its_python_runs():
     x, failing = rand(4, dtype=FP32).requires_grad_(), mock.patch.object(inductor, "compiled", None)
     with failing, pytest.warns(UserWarning, match="runs eagerly"), fusenorm.trace() as calls:
-        y = torch.compile(lambda x: Cube.apply(x).sum(), backend=backend)(x)
+        results = [f(x) for f in (torch.compile(lambda x: Cube.apply(x), backend=backend), Cube.apply)]
     assert [call.path for call in calls] == ["torch"]
-    assert_same_bits(torch.autograd.grad(y, x, retain_graph=True)[0], 3 * x.detach() ** 2)
-    with pytest.raises(RuntimeError, match=r"cannot take create_graph=True.*compiler\.disable"):
-        torch.autograd.grad(y, x, create_graph=True)
+    firsts = [torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in results]
+    assert_same_bits(*(torch.autograd.grad(first.sum(), x)[0] for first in firsts))
 
 
 def test_the_cure_for_a_function_works():

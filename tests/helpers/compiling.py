@@ -192,6 +192,6 @@ def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",)):
     with back_end(real, "kernel" in paths) as seen, fusenorm.trace() as calls:
         got = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     assert [outcome.state for outcome in backend.outcomes] == ["equal"]
-    assert calls[0] == Call("graph", "kernel") and {call.path for call in calls[1:]} <= set(paths), calls
+    assert calls[-1] == Call("graph", "kernel") and {call.path for call in calls[:-1]} <= set(paths), calls
     tree_map(assert_same_bits, got, want)
     return seen[0]

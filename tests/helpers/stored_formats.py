@@ -115,15 +115,48 @@ def tuned_launches():
     return [launch for call in calls for launch in offline.launches_of(call)]
 
 
+class FeatureMaps(nn.Module):
+    """The operations on feature maps, and a patched norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(D).requires_grad_(False)
+
+    def forward(self, x, weight):
+        return fusenorm.group_norm(x, 2, weight, weight), fusenorm.channel_norm(x, "l2", weight), self.norm(x)
+
+
+def feature_maps(device):
+    return torch.randn(1, 8, 4, D, device=device), torch.randn(8, device=device)
+
+
+def blocks():
+    return nn.Sequential(*[nn.Sequential(nn.LayerNorm(D), nn.Linear(D, D)) for _ in range(2)]).requires_grad_(False)
+
+
+def write_compiled(folder):
+    """A model that was compiled and has run, and a program with the operations on feature maps."""
+    fusenorm.compile(model := blocks(), strict=True)
+    model(torch.randn(3, D))
+    torch.save(model, folder / "pickle-1-compiled.pt")
+    fusenorm.patch(model := FeatureMaps(), strict=True)
+    export(model, feature_maps("cpu"), folder / "exported-1-feature-maps.pt2")
+
+
+def export(model, inputs, path):
+    program = torch.export.export(model, tuple(inputs))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this file's path
+    torch.export.save(program, path)
+
+
 def main(folder):
     torch.manual_seed(0)
     fusenorm.patch(modules := stock_modules(), strict=True)
     torch.save({"modules": modules, "norms": norms(torch.randn(D))}, folder / "pickle-1.pt")
 
-    program = torch.export.export(Operations(), tuple(operands("cpu")))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this file's path
-    torch.export.save(program, folder / "exported-1.pt2")
+    export(Operations(), operands("cpu"), folder / "exported-1.pt2")
+    write_compiled(folder)
 
     *floats, index = operands("cpu")
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), Recorder() as recorder:

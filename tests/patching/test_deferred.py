@@ -189,8 +189,8 @@ def test_another_order_of_taps_is_refused_with_few_channels(channels, filters, k
     for order in (list, reversed):
         monkeypatch.setattr(plan, "_choices", {})
         monkeypatch.setattr(
-            convolution,
-            "_run",
+            launch,
+            "run_cudnn",
             lambda x, w, *rest, own=order: tap_by_tap(x, w, *rest, list if w.is_contiguous() else own),
         )
         with fusenorm.trace() as calls:

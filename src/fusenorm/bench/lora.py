@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..runtime.trace import trace
+from ..sites.schedule import past_checks
 from . import models
 from .case import Maker
 from .contenders import as_contender, each_of
@@ -47,12 +47,13 @@ def measure(example: Example, device: str) -> dict[str, Any]:
 
     def first_steps(name: str) -> dict[str, float]:
         step, trained = prepare(example, name, device)
-        with trace() as calls:
-            losses = [step()]
+        losses = [step()]
+        peak, calls = past_checks(lambda: peak_bytes(lambda: losses.append(step())))
         paths.update(call.path for call in calls if not example.exact or call.op in ("graph", "chain"))
-        figures = {"loss": float(losses[0]), "peak_mb": peak_bytes(lambda: losses.append(step())) / 1e6}
+        figures = {"loss": float(losses[0]), "peak_mb": peak / 1e6}
         if example.exact:
-            outcomes[name] = [*losses, *(step() for _ in range(_STEPS - 2)), *(p.detach().clone() for p in trained)]
+            outcomes[name] = [*losses, *(step() for _ in range(_STEPS - len(losses)))]
+            outcomes[name] += [p.detach().clone() for p in trained]
             figures["differing"] = differing_share(outcomes[name], outcomes["eager"])
         steps[name] = step
         return figures

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from ..runtime.trace import Call, trace
+from ..runtime.trace import Call
+from ..sites.schedule import past_checks
 from .any_zoo import ANY_MODEL, HOST_BOUND
 from .contenders import OWN, as_contender, each_of
 from .example import Example
@@ -65,8 +66,8 @@ def measure(example: Example, device: str) -> dict[str, Any]:
 def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, Any]:
     """Each contender's figures. `ready` gives a contender's pass.
 
-    The first pass compiles and tries things out, so the peak and the paths are those of the second. Both are compared
-    with eager's first, and so eager itself differs if it does not repeat its results.
+    The first passes compile and check, so the peak and the paths are those of a later one. All are compared with
+    eager's first, and so eager itself differs if it does not repeat its results.
     """
     runs: dict[str, Work] = {}
     want: list[Tensor] = []
@@ -77,9 +78,9 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
         outputs = [run()]
         if name == "eager":
             want.extend(outputs[0])
-        with trace() as own:
-            outputs += [run()] if name == "graphs" else []  # it records its CUDA graphs on the second pass
-            peak = peak_bytes(lambda: outputs.append(run()))
+        if name == "graphs":  # it records its CUDA graphs on the second pass that follows its checks
+            outputs += [past_checks(run)[0], run()]
+        peak, own = past_checks(lambda: peak_bytes(lambda: outputs.append(run())))
         calls.extend(own)
         runs[name] = run
         return {"differing": max(differing_share(got, want) for got in outputs), "peak_mb": peak / 1e6}
@@ -118,7 +119,7 @@ def footprint(example: Example, activations: float = 1) -> float:
 
 def rehearse(run: Work) -> None:
     torch.cuda.empty_cache()  # other processes can use what the fp32 weights took
-    run()
+    past_checks(run)
 
 
 def release() -> None:

@@ -1,4 +1,4 @@
-"""Replaying a compiled graph as a CUDA graph, with `torch.cuda.CUDAGraph`.
+"""Replaying a compiled graph as a CUDA graph.
 
 Dynamo's guards still run before each replay, so nothing that changes in the model is missed. Weights, and whatever
 the graph writes to, are read where they are, and there is one recording for each set of their addresses. All other
@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 
 from ..runtime.device import capturing
 from ..runtime.private import current_stream
+from .capture import CudaGraph, Lane
 from .checking.trial import Graph
 from .tracing.graphs import Effects, example
 from .tracing.settings import replay_settings
@@ -32,20 +33,11 @@ _lock = threading.RLock()  # recordings share their buffers and their pool
 
 
 class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    graph: CudaGraph
     inputs: list[Tensor]
-    outputs: Sequence[Any]
-    stream: _Stream
 
 
-class _Stream:
-    """What all recordings for one stream share. They never run at the same time, so they can use the same memory."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.side, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-
-_streams = WeakValueDictionary[tuple[torch.device, int], _Stream]()  # a pool cannot outlive its last recording
+_lanes = WeakValueDictionary[tuple[torch.device, int], Lane]()  # a pool cannot outlive its last recording
 
 
 class Replayed:
@@ -82,7 +74,7 @@ class Replayed:
             recording.graph.replay()
             if self._written:
                 increment_version([inputs[i] for i in self._written])
-            return [_copy(_like(y), y) if isinstance(y, Tensor) else y for y in recording.outputs]
+            return [_copy(_like(y), y) if isinstance(y, Tensor) else y for y in recording.graph.outputs]
 
     def _has_room(self, shared: tuple[Any, ...]) -> bool:
         return (
@@ -90,38 +82,34 @@ class Replayed:
         )
 
     def _record(self, shared: tuple[Any, ...], inputs: Sequence[Any]) -> _Recording | None:
-        stream = _streams.get((self._device, shared[0])) or _Stream(self._device)
-        _streams[self._device, shared[0]], graph = stream, torch.cuda.CUDAGraph()
+        lane = _lanes.get((self._device, shared[0])) or Lane(self._device, shared[0])
         try:
             if shared not in self._buffers:
                 with torch.inference_mode(False):
                     self._buffers[shared] = [_like(inputs[i]) for i in self._copied]
             buffers = dict(zip(self._copied, self._buffers[shared], strict=True))
             arguments = [buffers.get(i, given) for i, given in enumerate(inputs)]
-            with torch.cuda.stream(stream.side):
-                graph.capture_begin(stream.pool, capture_error_mode="thread_local")
-                try:
-                    outputs = self._run(*arguments)
-                finally:
-                    graph.capture_end()
+            graph = CudaGraph(lane, lambda: self._run(*arguments))
         except Exception as error:
             self._failed = True
             warnings.warn(
                 f"fusenorm: a graph runs without a CUDA graph, since recording it failed: {error}", stacklevel=2
             )
             return None
-        self._spare_bytes -= sum(y.untyped_storage().nbytes() for y in outputs if isinstance(y, Tensor))
-        return _Recording(graph, self._buffers[shared], outputs, stream)
+        _lanes[self._device, shared[0]] = lane
+        self._spare_bytes -= sum(y.untyped_storage().nbytes() for y in graph.outputs if isinstance(y, Tensor))
+        return _Recording(graph, self._buffers[shared])
 
 
-def can_replay(graph: GraphModule, inputs: Sequence[Any]) -> bool:
-    """All its work is on one GPU, autograd records none of it, and each result can be copied without a change."""
+def can_replay(graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> bool:
+    """It is all on one GPU, draws nothing and needs no gradient, and each result can be copied without a change."""
     tensors = [t for node in graph.graph.nodes if isinstance(t := example(node), Tensor)]
     outputs = [t for node in graph.graph.output_node().all_input_nodes if isinstance(t := example(node), Tensor)]
     given = [t for node in graph.graph.nodes if node.op == "placeholder" and isinstance(t := example(node), Tensor)]
     storages = [id(t.untyped_storage()) for t in outputs]
     return (
         bool(given)
+        and not effects.drawn_on
         and {t.device for t in tensors} == {given[0].device}
         and given[0].is_cuda
         and all(type(t) in (Tensor, torch.nn.Parameter) for t in inputs if isinstance(t, Tensor))

@@ -23,7 +23,7 @@ from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
 from ..sites.memory import Saved, has_storage
 from ..sites.outcomes import Cause, History, Outcome, summary
-from ..sites.schedule import Schedule
+from ..sites.schedule import CHECKING, Schedule
 from . import inductor
 from .autograd.backward_node import Hooked
 from .autograd.second_derivative import TwiceDifferentiable
@@ -38,9 +38,8 @@ from .tracing.gate import Python, RunPython
 from .tracing.graphs import Effects
 from .tracing.refusals import computes_with_sizes
 
-CHECKING = Call("graph", "torch", "its stock code ran, to check the compiled code against")
 _FUSED = Call("graph", "kernel")
-_UNFUSED = Call("graph", "torch", "its compiled code has nothing but PyTorch's own kernels")
+UNFUSED = Call("graph", "torch", "its compiled code has nothing but PyTorch's own kernels")
 _POSTPONED = "it cannot be checked while memory is short, or inside a CUDA graph capture"
 _MOST_UNDONE = 2**20  # bytes that are copied on every call, so that its writes can be undone
 
@@ -70,7 +69,7 @@ class CompiledGraph:
             raise ValueError(SHARED)
         with inductor.autograd_settings(), inductor.generated_code() as modules:
             self._compiled = self._run = inductor.compiled(own := graphs.copy_of(graph), inputs)
-        self._call = _FUSED if not modules or any(map(inductor.has_own_kernel, modules)) else _UNFUSED
+        self._call = _FUSED if not modules or any(map(inductor.has_own_kernel, modules)) else UNFUSED
         self._reference, self._foreign = graphs.as_reference(graph), graphs.foreign_operators(graph)
         for copy in (own, self._reference):
             graphs.forget_real_inputs(copy)
@@ -226,7 +225,7 @@ class CompiledGraph:
         resident = graphs.resident_inputs(self._graph)
         plain = [i for i, t in enumerate(inputs) if type(t) is Tensor and i not in resident]
         self._aligned = [i for i in plain if not inputs[i].data_ptr() & 15]
-        if self._settings.cuda_graphs and can_replay(self._graph, inputs):
+        if self._settings.cuda_graphs and can_replay(self._graph, inputs, self._effects):
             staying = {*resident, *set(plain) - set(self._aligned)}
             self._run = Replayed(self._compiled, inputs, staying, self._effects)
 

@@ -172,7 +172,9 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
             sources = list(node.all_input_nodes)
             places = [sources.index(x) if isinstance(x, Node) else x for x in use.operands]
             node.args, node.kwargs = tuple(sources), {}
-            return functools.partial(_pointwise, use._replace(operands=tuple(places)), value(node), _is_modulation(node))
+            return functools.partial(
+                _pointwise, use._replace(operands=tuple(places)), value(node), _is_modulation(node)
+            )
         if on_gpu and (use := looked_up(node)):
             node.args, node.kwargs = use.operands, {}
             return functools.partial(_lookup, use)

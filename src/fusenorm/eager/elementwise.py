@@ -2,7 +2,7 @@
 
 PyTorch casts each tensor to the result's dtype, widens it to fp32, computes, and rounds once. A Python number goes
 straight to fp32. A formula is the middle step, written with the primitives of an `Arithmetic`, so that one formula
-serves both Inductor's kernels and the chain kernel. tests/compiler/test_table.py holds each against eager.
+serves both Inductor's kernels and the chain kernel. tests/compiler/test_allow_list.py holds each against eager.
 """
 
 from __future__ import annotations

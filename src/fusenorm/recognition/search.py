@@ -57,6 +57,19 @@ def _run_candidate(candidate: Any, x: Tensor, weight: Tensor | None, bias: Tenso
     return replace(candidate, weight=weight, bias=bias)(x)
 
 
+class _Proxy:
+    """It is given its two functions: a class made for each module would hold that module until a collection."""
+
+    def __init__(self, read: Callable[[_Proxy, str], Any], write: Callable[[str, Any], None]) -> None:
+        object.__setattr__(self, "functions", (read, write))
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "functions")[0](self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__getattribute__(self, "functions")[1](name, value)
+
+
 def _run_module(
     module: nn.Module, names: Sequence[str], strict: bool, reads: Reads, x: Tensor, *tensors: Tensor | None
 ) -> Any:
@@ -64,22 +77,21 @@ def _run_module(
     own: dict[str, Any] = {name: t for name, t in zip(names, tensors, strict=True) if t is not None}
     own["__class__"], objections = type(module), []  # so that `super()` and `isinstance` accept the proxy
 
-    class Proxy:
-        def __getattribute__(self, name: str) -> Any:
-            if name in own:
-                return own[name]
-            reads[name] = setting(module, name)
-            if strict and reads[name] is OPAQUE:
-                objections.append(f"it reads {name}")
-                raise ValueError(objections[0])
-            value = getattr(module, name)
-            return MethodType(value.__func__, self) if inspect.ismethod(value) and value.__self__ is module else value
+    def read(proxy: _Proxy, name: str) -> Any:
+        if name in own:
+            return own[name]
+        reads[name] = setting(module, name)
+        if strict and reads[name] is OPAQUE:
+            objections.append(f"it reads {name}")
+            raise ValueError(objections[0])
+        value = getattr(module, name)
+        return MethodType(value.__func__, proxy) if inspect.ismethod(value) and value.__self__ is module else value
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            own[name] = value
-            objections.append(f"it sets {name}")
+    def write(name: str, value: Any) -> None:
+        own[name] = value
+        objections.append(f"it sets {name}")
 
-    y = type(module).forward(Proxy(), x)
+    y = type(module).forward(_Proxy(read, write), x)
     if strict and objections:
         raise ValueError(objections[0])
     return y

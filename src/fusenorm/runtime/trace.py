@@ -53,6 +53,16 @@ def trace() -> Iterator[list[Call]]:
         listeners.reset(token)
 
 
+@contextmanager
+def untraced() -> Iterator[None]:
+    """No open trace and no tally hears of what runs in the block."""
+    token = listeners.set(())
+    try:
+        yield
+    finally:
+        listeners.reset(token)
+
+
 def counted_in(tally: Tally, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function, whose operations count in this tally."""
     token = listeners.set((tally, *listeners.get()[1:]))

@@ -6,14 +6,28 @@ is compared on its first two calls, at new sizes, and then at intervals that gro
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 from ..runtime.cache import remember
+from ..runtime.trace import Call, trace
 
+T = TypeVar("T")
+CHECKING = Call("graph", "torch", "its stock code ran, to check the compiled code against")
 _FIRST_PASSES = 2
 _FIRST_INTERVAL, _GROWTH = 16, 8  # in calls
 _NEW_SIZES = 8  # of which each is checked. After them, the 16th is, the 32nd, and so on
 _MOST_ON_ZEROS = 16  # passes that do not count. A block may be given zeros for good
+
+
+def past_checks(run: Callable[[], T]) -> tuple[T, list[Call]]:
+    """Repeat a pass until one has no check in it, and so shows the usual speed and paths. Its result and its calls."""
+    for _ in range(_MOST_ON_ZEROS + _FIRST_PASSES + 2):
+        with trace() as calls:
+            result = run()
+        if CHECKING not in calls:
+            break
+    return result, calls
 
 
 class Schedule:

@@ -1,6 +1,6 @@
 """`verify`: run a model stock and fused on the user's own inputs, and compare every bit.
 
-    objects, state   what a call can change, and how it is put back
+    state            what a call can change, and how it is put back
     runs             one run of one side, always from the same start
     measuring        its time and memory
     blame            the first module that differs
@@ -23,9 +23,9 @@ from torch import nn
 
 from ..eager.equality import differing
 from ..entry import patch, unpatch
-from ..runtime.trace import trace
 from ..sites.objects import modules_of
 from ..sites.report import Report
+from ..sites.schedule import past_checks
 from .blame import first_difference
 from .result import Verification, any_fused
 from .runs import Side, is_under_torch_compile, left_as_found
@@ -116,8 +116,10 @@ def compare(
         if compiled and by_torch:
             raise ValueError(f"verify: {by_torch[0]} is under torch.compile, which would replace fusenorm.compile")
         fused = Side(call, arguments, Attributes(root), contents, compiles=bool(compiled))
-        with _fusenorms_errors(), trace() as calls:
-            differ = differing(fused.run().results, want)
+        counts: list[int] = []
+        with _fusenorms_errors():
+            calls = past_checks(lambda: counts.append(differing(fused.run().results, want)))[1]
+        differ = max(counts)
 
         repeatable, times, peaks = True, list[tuple[float, float]](), None
         fewest = 2 if compiled else 1  # a compiled block may record its CUDA graph in the second run

@@ -21,7 +21,7 @@ class Verification:
         first_difference: The name of the first module that differs. "" is the model itself. None if none was found.
         seconds: The best time of the stock runs, and that of the fused ones.
         peak_bytes: The GPU memory that a stock run takes beyond what was in use, and a fused one's. None with no GPU.
-        calls: What `trace` recorded in the first fused run.
+        calls: What `trace` recorded in the first fused run in which no compiled graph was being checked.
         report: That of `patch` or `compile`. Its counts cover all the fused runs.
         notes: What else weakens the comparison.
     """

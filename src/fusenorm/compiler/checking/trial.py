@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ...eager.equality import as_numbers, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
-from ...runtime.trace import listeners
+from ...runtime.trace import untraced
 from ...sites.memory import Saved, has_storage, place_of
 from ..tracing.graphs import Effects
 from .aliasing import overlaps
@@ -124,17 +124,14 @@ class Trial:
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
         """Checkpointing counts the tensors that a pass saves, so its hooks must not see these."""
-        token = listeners.set(())
-        try:
-            with (
-                rewinding(self._states),
-                torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t),
-                torch.set_grad_enabled(torch.is_grad_enabled()),
-            ):
-                set_random_states(self._states)
-                yield
-        finally:
-            listeners.reset(token)
+        with (
+            untraced(),
+            rewinding(self._states),
+            torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            set_random_states(self._states)
+            yield
 
     def _stand_ins(self) -> tuple[list[Any], dict[int, Tensor]]:
         """The inputs, and the autograd leaves behind them. Aliases stay aliases."""

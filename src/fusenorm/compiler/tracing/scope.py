@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
-import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import config, convert_frame, exc
 from torch._dynamo.eval_frame import remove_from_cache

@@ -81,8 +81,7 @@ class Scope(TorchFunctionMode):
     def snapshot_escaped(self) -> None:
         """At the end, what is still alive is in a caller's cache."""
         for deferred in self._alive():
-            deferred.snapshot()
-            deferred.expose()
+            deferred.escape()
 
     def _alive(self) -> list[Deferred]:
         return [deferred for reference in self._made if (deferred := reference()) is not None]

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...runtime.layout import Memory, allocate, channels_last
@@ -18,14 +21,14 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 class Deferred(Tensor):
     """It answers the usual questions about its layout as eager's tensor would. Any other use makes it real.
 
-    One can outlive its scope, as a frame in the cache of a causal convolution.
+    One can outlive its scope, as a frame in the cache of a causal convolution. Once that is real, it is a plain Tensor.
     """
 
     value: Value
     memory: Memory  # eager's layout
     view_of: Callable[[], Tensor] | None  # if eager's is a view: it takes that view of the real tensor
     made: Tensor | None  # the real tensor, which stands for this one from then on
-    exposed = False
+    escaped_from: Callable[[], AbstractContextManager[Any]] | None = None  # the inference mode that its scope had
 
     @staticmethod
     def of(value: Value, memory: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
@@ -40,16 +43,17 @@ class Deferred(Tensor):
     ndim = property(lambda self: len(self.shape))
 
     def realised(self) -> Tensor:
+        if self.escaped_from is not None:
+            with self.escaped_from():
+                return self._become(self._written())
         if self.made is None:
-            if self.view_of is not None:
-                self.made = self.view_of()
-            else:
-                self.value.write(made := allocate(self.memory, self.value.device), private=False)
-                self.made = made
+            self.made = self._written() if self.view_of is None else self.view_of()
             self.value, self.view_of = Value.of(self.made), None
-            if self.exposed:
-                self.expose()
         return self.made
+
+    def _written(self) -> Tensor:
+        self.value.write(made := allocate(self.memory, self.value.device), private=False)
+        return made
 
     def snapshot(self) -> None:
         """Stop depending on tensors that a user can write to, and on those much larger than this one."""
@@ -62,12 +66,24 @@ class Deferred(Tensor):
             stored.write(copy := allocate(Memory(shape, channels_last(shape), stored.t.dtype), stored.t.device), True)
             self.value = Value.of(copy, private=True)
 
-    def expose(self) -> None:
-        """Hold the numbers as its own data too, for the few functions that go around `__torch_function__`."""
-        held = self.value.stored().t if self.made is None else self.made
+    def escape(self) -> None:
+        """Its scope is ending. It holds its numbers as data too, for functions that go around `__torch_function__`."""
+        self.snapshot()
+        if self.made is not None:
+            self._become(self.made)
+        else:
+            self._hold(self.value.stored().t)
+            self.escaped_from = partial(torch.inference_mode, torch.is_inference_mode_enabled())
+
+    def _hold(self, t: Tensor) -> None:
         with without_function_modes():  # a mode could hand the call back to this class, for the real tensor
-            super().__torch_function__(_SET_DATA, (Deferred,), (self, held))  # type: ignore[no-untyped-call]
-        self.exposed = True
+            super().__torch_function__(_SET_DATA, (Deferred,), (self, t))  # type: ignore[no-untyped-call]
+
+    def _become(self, t: Tensor) -> Tensor:
+        self._hold(t)
+        vars(self).clear()
+        self.__class__ = Tensor  # type: ignore[assignment]
+        return self
 
     @classmethod
     def __torch_function__(

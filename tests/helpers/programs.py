@@ -1,0 +1,96 @@
+"""Small programs that are run twice, stock and compiled, as users run them: their first calls are the checks."""
+
+import random
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from compiling import back_end
+from support import DEVICE, GPU, assert_same_bits
+from torch import nn
+from torch.utils._pytree import tree_flatten
+
+import fusenorm
+from fusenorm.compiler.graph import UNFUSED
+from fusenorm.sites.schedule import CHECKING
+
+WARM_UP = 4  # calls, after which compiled code has run
+
+
+class Block(nn.Module):
+    """Its forward is `steps(block, *arguments)`."""
+
+    def __init__(self, steps, dtype=torch.float32, **parts):
+        super().__init__()
+        self.steps, self.linear = steps, nn.Linear(8, 8)
+        for name, part in parts.items():
+            (self.register_buffer if type(part) is torch.Tensor else self.__setattr__)(name, part)
+        self.to(DEVICE, dtype)
+
+    def forward(self, *arguments):
+        return self.steps(self, *arguments)
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+def warmed(model, *arguments):
+    return [model(*arguments) for _ in range(WARM_UP)]
+
+
+class Ran(NamedTuple):
+    """What happened in the compiled run."""
+
+    compiled: int  # calls of compiled code
+    checks: int
+    reasons: Counter  # of the other calls of stock code
+    reports: list
+
+    @property
+    def graphs(self):
+        return [graph for report in self.reports for graph in report.graphs]
+
+    @property
+    def states(self):
+        return {graph.state for graph in self.graphs}
+
+    def assert_all_compiled(self):
+        assert self.compiled and not self.reasons and self.states <= {"equal"}, self
+
+
+def what_ran(calls, reports=()):
+    own = [call for call in calls if call.op in ("graph", "Block")]
+    stock = Counter(call.reason for call in own if call.path == "torch" and call not in (UNFUSED, CHECKING))
+    return Ran(sum(call.path == "kernel" or call == UNFUSED for call in own), own.count(CHECKING), stock, list(reports))
+
+
+def assert_same(got, want):
+    (got, structure), (want, wanted_structure) = tree_flatten(got), tree_flatten(want)
+    assert structure == wanted_structure
+    for a, b in zip(got, want, strict=True):
+        if isinstance(b, torch.Tensor):
+            assert_same_bits(a.detach(), b.detach())
+        else:
+            assert a == b
+
+
+def as_stock(program, real=GPU, grad=False, **options):
+    """Assert that `program(use)` gives the same whether or not `use` compiles the model that it is given."""
+    reports = []
+
+    def compiled(model):
+        reports.append(fusenorm.compile(model, **options))
+        return model
+
+    def run(use):
+        torch.manual_seed(0)
+        random.seed(0)
+        with torch.set_grad_enabled(grad):
+            return program(use)
+
+    want = run(lambda model: model)
+    with back_end(real, emulated=False, stock_first=True), fusenorm.trace() as calls:
+        got = run(compiled)
+    assert_same(got, want)
+    return what_ran(calls, reports)
