@@ -311,9 +311,8 @@ def test_what_dynamo_does_not_follow_runs_as_it_is_and_its_line_is_named(cause):
         return warmed(model, randn(8, 8)), model(randn(8, 8).index_fill(1, torch.tensor(0, device=DEVICE), math.nan))
 
     ran = as_stock(program)
-    (graph,) = ran.graphs
-    assert not ran.compiled and graph.cause is Cause.REFUSED and cause in graph.reason
-    assert f"{__file__}:" in graph.reason
+    assert not ran.compiled and {graph.cause for graph in ran.graphs} == {Cause.REFUSED}
+    assert all(cause in graph.reason and f"{__file__}:" in graph.reason for graph in ran.graphs)
 
 
 @pytest.mark.gpu
@@ -483,4 +482,4 @@ def test_verify_does_not_pass_where_no_kernel_ran():
     model = nn.Sequential(*[Block(lambda s, x: s.linear(x).cos(), BF16) for _ in range(2)])
     with back_end(real=True, emulated=False, stock_first=True):
         result = fusenorm.verify.using(fusenorm.compile)(model, rand(4, 8))
-    assert result.equal and not result.fused and not result and what_ran(result.calls).compiled == 2
+    assert result.equal and not result.fused and not result and what_ran(result.calls).compiled

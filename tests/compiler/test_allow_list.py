@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from compiling import arithmetic, back_end, check_compiled
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from programs import what_ran
 from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, rand
 
 import fusenorm
@@ -221,7 +222,7 @@ def test_a_move_whose_offset_may_become_zero_stays_atens(name, monkeypatch):
             torch._dynamo.maybe_mark_dynamic(x, 1)
             assert_same_bits(compiled(x, y), function(x, y))
             assert frames == 4 or left == {atens} - {None}
-    assert [call.path for call in calls] == ["kernel"] * 2
+    assert what_ran(calls).compiled == 2
 
 
 def test_no_move_is_an_entry_that_rounds():

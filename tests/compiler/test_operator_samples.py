@@ -109,7 +109,7 @@ def unchecked(request, monkeypatch):
 
 @pytest.mark.parametrize("name", USUAL)
 def test_a_usual_operator(name):
-    for op in [op for op in operators() if op.name == name]:
+    for op in [op for op in operators() if op.name == name and op.supported_dtypes(DEVICE)]:
         faults, owner = faults_of(op)
         assert not faults and owner.calls and not [each.reason for each in owner.outcomes if each.cause]
 

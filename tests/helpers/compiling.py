@@ -111,7 +111,7 @@ class _Interpreter(torch.fx.Interpreter):
 
 
 def _laid_out(t, fake):
-    if not isinstance(t, torch.Tensor) or not all(isinstance(n, int) for n in fake.stride()) or 0 in fake.stride():
+    if not isinstance(fake, torch.Tensor) or not all(isinstance(n, int) for n in fake.stride()) or 0 in fake.stride():
         return t
     return t if t.stride() == fake.stride() else t.new_empty_strided(t.shape, fake.stride()).copy_(t)
 

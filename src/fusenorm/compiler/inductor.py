@@ -34,7 +34,7 @@ from ..runtime.overrides import overridden
 from . import parallel_build
 from .passes import sequence
 from .passes.allow_list import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
-from .passes.nodes import aten, eager_arguments, is_tensor, strides, symbolic, value
+from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, symbolic, value, viewed
 from .tracing import composites
 from .tracing.replacing import generators_left_alone
 from .tracing.settings import kernel_settings
@@ -138,6 +138,7 @@ class _Pass(CustomGraphPass):
         with unset_fake_temporarily():
             parallel_build.await_forms(graph)
         sequence.rewrite(graph)
+        _keep_results_out_of_inputs(graph)
         parallel_build.build_chains(graph)
         lowerings = {node: _lowering_of(node) for node in graph.nodes if node.op == "call_function"}
         for node, lower in lowerings.items():
@@ -198,6 +199,18 @@ def _retarget(node: Node, lower: Callable[..., Any], name: str) -> None:
     fake = value(node)  # from torch 2.14, Inductor asks for it again after the passes
     vars(target).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=lambda *_, **__: fake)
     node.target = target
+
+
+def _keep_results_out_of_inputs(graph: Graph) -> None:
+    """Inductor computes in an input what is then copied to it. If that is a result too, the next call overwrites it."""
+    results = {viewed(node) for node in graph.output_node().all_input_nodes}
+    for node in calls(graph, aten.copy_.default):
+        if viewed(source := node.args[1]) in results:
+            with graph.inserting_before(node):
+                own = graph.call_function(torch.clone, (source,))
+            own.meta["val"] = value(source).clone()
+            _retarget(own, lowering.clone, "copy_of_result")
+            node.replace_input_with(source, own)
 
 
 def _restore_output_strides(graph: Graph) -> None:

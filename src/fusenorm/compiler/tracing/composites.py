@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
 
 from ...dispatch.graph_operators import graph_operator
@@ -56,10 +55,10 @@ def _set(op: Any, kernels: dict[Any, Any]) -> None:
 
 @functools.cache
 def _replaced() -> list[Any]:
-    """PyTorch registers each such function as a decomposition too."""
-    own: list[Any] = [op for op in decomposition_table if getattr(op, "namespace", None) == "aten"]
-    found = [op for op in own if op.py_kernels.keys() & {*_KEYS} and op.overloadpacket.__name__ not in _KEPT]
-    return [*found, aten.batch_norm.default]
+    """The namespace lists the operators that Python has named, as it must have to register a function for one."""
+    packets = [getattr(aten, name) for name in list(aten) if name not in _KEPT]
+    found = [getattr(packet, overload) for packet in packets for overload in list(packet)]
+    return list(dict.fromkeys([*(op for op in found if op.py_kernels.keys() & {*_KEYS}), aten.batch_norm.default]))
 
 
 def _stand_ins(op: Any, kernels: dict[Any, Any]) -> dict[Any, Callable[..., Any]]:

@@ -26,6 +26,8 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.misc import StringFormatVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
@@ -49,6 +51,7 @@ _MOST_FAILURES = 3  # of one frame's tracing, before it is left to Python for go
 _dynamos_compile = convert_frame._compile
 _dynamos_answers: Any = torch_variables.tracing_state_functions
 _compile_subgraph = OutputGraph.compile_subgraph
+_dynamos_format = StringFormatVariable.create
 _thread = threading.local()
 _failures = weakref.WeakKeyDictionary[CodeType, int]()
 
@@ -158,6 +161,7 @@ def _changes(frame: Frame) -> Iterator[None]:
             replaced(_thread, "frame", frame),
             replaced(OutputGraph, "compile_subgraph", _end_of_trace),
             replaced(torch_variables, "tracing_state_functions", _answers),
+            replaced(StringFormatVariable, "create", _formatted),
             *(replaced(TensorVariable, name, method) for name, method in _COMPARISONS.items()),
             generators_left_alone(lambda: frame.trace is None or frame.trace.draws_in_python),
             *(make() for make in frame.owner.while_tracing),
@@ -208,6 +212,15 @@ def _marks_a_cache(frame: Any) -> bool:
     """transformers asks before it marks a new static cache, since Dynamo refuses to trace that mark."""
     own = frame is not None and frame.f_globals.get("__name__", "").startswith("transformers.")
     return own and "mark_static_address" in frame.f_code.co_names
+
+
+def _formatted(text: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo formats a dynamic number after the graph has run, so until then the text would equal no key or name."""
+
+    def fixed(part: Any) -> Any:
+        return ConstantVariable.create(part.evaluate_expr()) if isinstance(part, SymNodeVariable) else part
+
+    return _dynamos_format(text, list(map(fixed, args)), {name: fixed(part) for name, part in kwargs.items()})
 
 
 def _comparison_with_text(answer: bool) -> Callable[..., Any]:
