@@ -285,7 +285,7 @@ def switching(owner, name, value):
 
 
 def projecting():
-    projection = functools.lru_cache(lambda: randn(8, 8))
+    projection = functools.lru_cache(lambda: torch.randn(8, 8, device=DEVICE))
     return lambda s, x: s.linear(x) @ projection()
 
 
@@ -300,7 +300,7 @@ REFUSED = {
     "lru_cache": projecting,
     "torch.backends": lambda: without_mkldnn,
     "max and min": lambda: lambda s, x: x / max(1e-3, x.abs().max()),
-    "random": lambda: lambda s, x: s.linear(x) * random.random(),
+    "random": lambda: lambda s, x: s.linear(x) * random.uniform(1, 2),
 }
 
 
@@ -311,8 +311,9 @@ def test_what_dynamo_does_not_follow_runs_as_it_is_and_its_line_is_named(cause):
         return warmed(model, randn(8, 8)), model(randn(8, 8).index_fill(1, torch.tensor(0, device=DEVICE), math.nan))
 
     ran = as_stock(program)
-    assert not ran.compiled and {graph.cause for graph in ran.graphs} == {Cause.REFUSED}
-    assert all(cause in graph.reason and f"{__file__}:" in graph.reason for graph in ran.graphs)
+    (graph,) = ran.graphs
+    assert not ran.compiled and graph.cause is Cause.REFUSED and cause in graph.reason
+    assert f"{__file__}:" in graph.reason
 
 
 @pytest.mark.gpu

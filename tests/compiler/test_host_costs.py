@@ -113,7 +113,7 @@ def test_chains_are_built_while_inductor_works_and_leave_no_trace(monkeypatch):
     assert "fusenorm-compile" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_the_tables_self_check_needs_no_thread(fresh, monkeypatch):
+def test_the_entries_self_check_needs_no_thread(fresh, monkeypatch):
     start = threading.Thread.start
 
     def refusing(thread):

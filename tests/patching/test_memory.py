@@ -1,5 +1,6 @@
 """What a block keeps alive, and when a feed-forward may overwrite its hidden tensor."""
 
+import gc
 import weakref
 
 import peft
@@ -138,3 +139,18 @@ def test_nor_one_that_a_gradient_needs(kind):
     layers = []
     results = hidden_tensors(kind, lambda module: layers.append(module.proj.requires_grad_()))
     assert_same_bits(*(torch.autograd.grad(y.sum(), layers[0].weight)[0] for y in results))
+
+
+def test_recognising_a_norm_keeps_none_of_its_weights():
+    class Widened(nn.LayerNorm):  # a new class, so that it is examined here
+        def forward(self, x):
+            return F.layer_norm(x.float(), self.normalized_shape, self.weight, self.bias, self.eps).to(x.dtype)
+
+    weight = weakref.ref((model := Widened(8)).weight)
+    gc.disable()
+    try:
+        assert fusenorm.patch(model).patched == [""]
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

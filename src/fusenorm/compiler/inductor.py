@@ -202,15 +202,18 @@ def _retarget(node: Node, lower: Callable[..., Any], name: str) -> None:
 
 
 def _keep_results_out_of_inputs(graph: Graph) -> None:
-    """Inductor computes in an input what is then copied to it. If that is a result too, the next call overwrites it."""
-    results = {viewed(node) for node in graph.output_node().all_input_nodes}
-    for node in calls(graph, aten.copy_.default):
-        if viewed(source := node.args[1]) in results:
-            with graph.inserting_before(node):
-                own = graph.call_function(torch.clone, (source,))
-            own.meta["val"] = value(source).clone()
+    """Inductor scatters in place into an input that is written later. The next call would overwrite that result."""
+    written = {viewed(node.args[0]) for node in calls(graph, aten.copy_.default)}
+    for result in dict.fromkeys(map(viewed, graph.output_node().all_input_nodes if written else ())):
+        origin = result
+        while origin.op == "call_function" and is_move(origin) and origin.args and isinstance(origin.args[0], Node):
+            origin = viewed(origin.args[0])
+        if origin in written and origin is not result:
+            with graph.inserting_after(result):
+                own = graph.call_function(torch.clone, (result,))
+            result.replace_all_uses_with(own, lambda user, own=own: user is not own)
+            own.meta["val"] = value(result).clone()
             _retarget(own, lowering.clone, "copy_of_result")
-            node.replace_input_with(source, own)
 
 
 def _restore_output_strides(graph: Graph) -> None:

@@ -28,7 +28,7 @@ _start: ContextVar[Callable[[Calls], None] | None] = ContextVar("start", default
 
 @contextlib.contextmanager
 def building(inputs: Iterable[Any]) -> Iterator[None]:
-    """Around the compile of a graph on these inputs. It starts the table's self-check, and ends when all is built."""
+    """Around the compile of a graph on these inputs. It starts the self-check, and ends when all is built."""
     checks = [partial(proven_entries, device) for device in _devices(inputs) if not capturing(device)]
     # Triton swaps the warning filters on every thread that compiles, and may put back another thread's.
     with warnings.catch_warnings(), alongside(checks) as start:

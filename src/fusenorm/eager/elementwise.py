@@ -1,4 +1,4 @@
-"""The table of elementwise operations whose arithmetic in PyTorch's CUDA kernels is known. Only these are ever fused.
+"""The elementwise operations whose arithmetic in PyTorch's CUDA kernels is known. Only these are ever fused.
 
 PyTorch casts each tensor to the result's dtype, widens it to fp32, computes, and rounds once. A Python number goes
 straight to fp32. A formula is the middle step, written with the primitives of an `Arithmetic`, so that one formula

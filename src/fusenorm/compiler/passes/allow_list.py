@@ -28,7 +28,7 @@ from .nodes import RESHAPES, arguments, aten, is_tensor, is_view, memory_order, 
 
 
 class Use(NamedTuple):
-    op: str  # an entry of the table, or a step of a chain
+    op: str  # one of `ENTRIES`, or a step of a chain
     operands: tuple[Any, ...]  # nodes, and fp32 numbers
     detail: Any = None  # see `Step`
 
@@ -137,7 +137,7 @@ def elementwise_on_cpu(node: Node) -> Use | None:
 
 
 def looked_up(node: Node) -> Use | None:
-    """The node as a function of one 16-bit value. A table of PyTorch's own results is right with no self-check."""
+    """The node as a function of one 16-bit value. A lookup table of PyTorch's results is right with no self-check."""
     use = _entry(node)
     narrow = use and len(use.operands) == 1 and value(use.operands[0]).dtype == value(node).dtype != torch.float32
     return use if narrow and has_cuda_arithmetic(value(node).device) else None

@@ -1,6 +1,6 @@
 """Growing a region: the nodes around a reduction that one chain kernel can compute.
 
-A region goes by what the nodes compute, and not by a pattern. It takes every entry of the table, every further
+A region goes by what the nodes compute, and not by a pattern. It takes every elementwise entry, every further
 reduction over the same rows, and every view that keeps the rows whole. RoPE is any way of taking the two sides of a
 row's pairs apart, and of joining them again.
 """

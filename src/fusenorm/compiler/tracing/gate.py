@@ -36,8 +36,8 @@ class RunPython(BaseException):
         self.handler = handler
 
 
-def gated(code: CodeType, translation: CodeType | None, handler: Handler) -> CodeType:
-    """Code for the frame of `code`. With no translation, every call goes to the handler."""
+def gated(code: CodeType, translation: CodeType, handler: Handler | None) -> CodeType:
+    """Code for the frame of `code`. With a handler, every call goes to that, and the translation never runs."""
     gate = _Gate(code, translation, handler)
     names = code.co_varnames[: gate.own.co_argcount]
 
@@ -64,15 +64,14 @@ _LOAD_CELL = "LOAD_CLOSURE" if sys.version_info < (3, 13) else "LOAD_FAST"
 
 
 class _Gate:
-    def __init__(self, own: CodeType, translation: CodeType | None, handler: Handler) -> None:
-        self.own, self._translation, self._handler = _flat(own), translation and _flat(translation), handler
-        self._kept = translation  # Dynamo deletes the globals that it uses when this is collected
-        if self._translation is not None:
-            skip_code(self._translation)
+    def __init__(self, own: CodeType, translation: CodeType, handler: Handler | None) -> None:
+        self.own, self._translation, self._handler = _flat(own), _flat(translation), handler
+        self._kept = translation  # when it is collected, Dynamo deletes the globals that it and its guards use
+        skip_code(self._translation)
 
     def run(self, arguments: tuple[Any, ...], cells: tuple[CellType, ...]) -> Any:
         namespace, handler = sys._getframe(1).f_globals, self._handler
-        if self._translation is not None:
+        if handler is None:
             try:
                 return FunctionType(self._translation, namespace, None, None, cells)(*arguments)
             except RunPython as request:

@@ -78,7 +78,7 @@ def _cached(trace: Trace) -> Iterator[str]:
     cached = {getattr(each.__wrapped__, "__code__", None) for each in gc.get_objects() if type(each) is wrapper}
     places = {(code.co_filename, code.co_name) for code in trace.codes if code in cached}
     inside = {node for node in trace.nodes if any((at.file, at.function) in places for at in stack_of(node))}
-    for node in inside:
+    for node in filter(inside.__contains__, trace.nodes):
         sources = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
         if node.op != "placeholder" and (
             "rand" in str(node.target) or any(s.op == "placeholder" or s not in inside for s in sources)

@@ -139,8 +139,8 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
         count = _failures[code] = _failures.get(code, 0) + 1
         return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), count >= _MOST_FAILURES)
     if (guarded := result.guarded_code) is not None and (frame.refusal or frame.has_graph or frame.is_complete):
-        handler = owner.refused(frame.refusal) if frame.refusal else _plainly
-        guarded.code = gated(code, guarded.code if frame.has_graph and not frame.refusal else None, handler)
+        handler = owner.refused(frame.refusal) if frame.refusal else None if frame.has_graph else _plainly
+        guarded.code = gated(code, guarded.code, handler)
         orig_code_map[guarded.code] = code
     return result
 

@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     | op | args | detail |
     |---|---|---|
-    | an entry of the table | its operands | the number of its form, unless that is 0 |
+    | one of `ENTRIES` | its operands | the number of its form, unless that is 0 |
     | "load" | | the operand's number, and its `Frame` |
     | "number" | | the number, as `float.hex` writes it |
     | "layer_norm", "rms_norm" | x, then any weight, then any bias | eps |

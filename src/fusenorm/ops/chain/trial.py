@@ -1,4 +1,4 @@
-"""The self-check of the table: which entries have the bits of the installed PyTorch, on this device.
+"""The self-check of `ENTRIES`: which of them have the bits of the installed PyTorch, on this device.
 
 Triton brings its own libdevice, whose functions may be of another release than those that PyTorch was built with.
 """
@@ -29,7 +29,7 @@ _WIDTH = 256
 def proven_entries(device: torch.device) -> dict[str, int]:
     """For each entry that has PyTorch's bits here, the number of the form that has them."""
     assumed = tuple((name, 0) for name in ENTRIES)
-    return dict(verdict_of(Check("table", "elementwise arithmetic", _try_entries, assumed, sums=False), device))
+    return dict(verdict_of(Check("entries", "elementwise arithmetic", _try_entries, assumed, sums=False), device))
 
 
 def _try_entries(random: Random) -> tuple[tuple[str, int], ...]:
