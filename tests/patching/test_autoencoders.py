@@ -398,3 +398,16 @@ def test_a_patched_decoder_compiles_to_one_graph():
         got = torch.compile(model.decoder, backend="eager", fullgraph=True)(inputs["z"])
         fusenorm.unpatch(model)
         torch.testing.assert_close(got, model.decoder(inputs["z"]), atol=0.1, rtol=0.1)
+
+
+@pytest.mark.parametrize("first_use", [torch.nn.Parameter, torch.inference_mode()(torch.Tensor.sum)])
+def test_a_cached_frame_behaves_as_any_tensor(first_use):
+    stock, patched, x, _ = wan_block()
+    with torch.no_grad(), cuda_arithmetic():
+        stock(x, want := [None] * 2, [0])
+        patched(x, got := [None] * 2, [0])
+        assert type(got[0]) is not torch.Tensor
+        first_use(got[0])
+    assert type(got[0]) is torch.Tensor and not got[0].is_inference() and got[0].stride() == want[0].stride()
+    assert_same_bits(got[0].mul_(2), want[0] * 2)
+    assert isinstance(torch.nn.Parameter(got[0]), torch.nn.Parameter)

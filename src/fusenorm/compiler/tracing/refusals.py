@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -44,6 +45,9 @@ _INTEGER_ARITHMETIC = {
     operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, torch.sym_max, torch.sym_min,
     "size", "stride", "numel", "storage_offset",
 }  # fmt: skip
+_LRU_CACHE = type(functools.cache(int))
+
+_is_cached = WeakKeyDictionary[CodeType, bool]()
 
 
 def refusal_of(trace: Trace) -> str | None:
@@ -74,9 +78,11 @@ def _cached(trace: Trace) -> Iterator[str]:
 
     That is the same tensor if it is made from numbers alone. It is not if it is random, or is made from other tensors.
     """
-    wrapper = type(functools.cache(int))
-    cached = {getattr(each.__wrapped__, "__code__", None) for each in gc.get_objects() if type(each) is wrapper}
-    places = {(code.co_filename, code.co_name) for code in trace.codes if code in cached}
+    if new := [code for code in trace.codes if code not in _is_cached]:  # the search takes a tenth of a second
+        wrappers = [each for each in gc.get_objects() if type(each) is _LRU_CACHE]
+        cached = {getattr(getattr(each, "__wrapped__", None), "__code__", None) for each in wrappers}
+        _is_cached.update({code: code in cached for code in new})
+    places = {(code.co_filename, code.co_name) for code in trace.codes if _is_cached[code]}
     inside = {node for node in trace.nodes if any((at.file, at.function) in places for at in stack_of(node))}
     for node in filter(inside.__contains__, trace.nodes):
         sources = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
