@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
 from fusenorm.compiler import import_failure
-from fusenorm.compiler.backend import backend
+from fusenorm.compiler.backend import Backend
 from fusenorm.compiler.checking.trial import Trial
 from fusenorm.compiler.tracing.graphs import Effects
 from fusenorm.ops.chain.source import _offset
@@ -141,16 +141,21 @@ def test_comparing_a_tensor_with_text_breaks_no_graph():
 
 
 @pytest.mark.parametrize(
-    ("function", "cause"),
+    "function",
     [
-        (lambda a: torch.addcdiv(a, a.cos(), a, value=0.3), "addcdiv"),
-        (lambda a: a.clone().addcmul_(a, a, value=0.3), "addcmul_"),
+        lambda a: torch.addcdiv(a, a.cos(), a, value=0.3),
+        lambda a: a.clone().addcmul_(a, a, value=0.3),
+        lambda a: a.cos().add_(a, alpha=0.3),
+        lambda a: a.view(2, 4, 32)[..., :16] @ a[:16].expand(3, 16).T,
+        lambda a: a.view(4, 2, 32).transpose(0, 1) @ a[:32],
+        lambda a: a[:8] @ a.view(4, 8, 8),
+        lambda a: torch.linalg.svdvals(a.view(16, 16).float()),
     ],
 )
-def test_a_frame_that_dynamo_respells_runs_as_it_is(function, cause):
-    x = rand(256)
-    with pytest.warns(UserWarning, match=f"runs eagerly, since .*{cause}"):
-        assert_same_bits(torch.compile(function, backend=backend)(x), function(x))
+def test_a_call_that_tracing_would_spell_in_another_way_stays_whole(function):
+    x, own = rand(256), Backend(strict=True)
+    assert_same_bits(torch.compile(function, backend=own, fullgraph=True)(x), function(x))
+    assert [outcome.state for outcome in own.outcomes] == ["equal"]
 
 
 class Untraceable(Block):

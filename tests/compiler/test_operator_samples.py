@@ -22,6 +22,7 @@ from fusenorm.sites.schedule import Schedule
 USUAL = (
     "nn.functional.interpolate", "nn.functional.batch_norm", "nn.functional.instance_norm", "nn.functional.dropout",
     "nn.functional.layer_norm", "nn.functional.group_norm", "addcmul", "clamp", "where", "cat", "mean",
+    "matmul",
 )  # fmt: skip
 SHARDS, SAMPLES = 64, int(os.environ.get("OPERATOR_SAMPLES", 4))
 SAMPLES_MODULE = "torch.testing._internal.common_methods_invocations"

@@ -15,16 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
+from torch._decomp import decompositions
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...dispatch.graph_operators import graph_operator
 from ..passes.nodes import aten
+from .replacing import replaced
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 _KEPT = (
     "matmul", "broadcast_tensors", "unsafe_chunk", "tensor_split", "one_hot", "pad_sequence", "empty",
     "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm",  # these write to their statistics without saying so
 )  # fmt: skip
+
+_VALUES_ALONE: dict[Any, Callable[..., Any]] = {
+    aten.linalg_svdvals.default: lambda x, driver=None: aten._linalg_svd(x, False, False, driver=driver)[1],
+    aten.linalg_eigvalsh.default: lambda x, UPLO="L": aten._linalg_eigh(x, UPLO, False)[0],
+    aten.linalg_eigvals.default: aten._linalg_eigvals,
+}
 
 _active = False  # Dynamo compiles one frame at a time
 
@@ -40,7 +48,8 @@ def as_aten_has_them() -> Iterator[None]:
         _active = True
         for op, kernels in saved.items():
             _set(op, {key: kernel for key, kernel in kernels.items() if key not in _KEYS} | _stand_ins(op, kernels))
-        yield
+        with replaced(decompositions, "should_fold", _folds):
+            yield
     finally:
         _active = False
         for op, kernels in saved.items():
@@ -58,7 +67,11 @@ def _replaced() -> list[Any]:
     """The namespace lists the operators that Python has named, as it must have to register a function for one."""
     packets = [getattr(aten, name) for name in list(aten) if name not in _KEPT]
     found = [getattr(packet, overload) for packet in packets for overload in list(packet)]
-    return list(dict.fromkeys([*(op for op in found if op.py_kernels.keys() & {*_KEYS}), aten.batch_norm.default]))
+    return list(
+        dict.fromkeys(
+            [*(op for op in found if op.py_kernels.keys() & {*_KEYS}), aten.batch_norm.default, *_VALUES_ALONE]
+        )
+    )
 
 
 def _stand_ins(op: Any, kernels: dict[Any, Any]) -> dict[Any, Callable[..., Any]]:
@@ -66,7 +79,29 @@ def _stand_ins(op: Any, kernels: dict[Any, Any]) -> dict[Any, Callable[..., Any]
         return dict.fromkeys(_KEYS, _batch_norm)
     if "upsample" in op.__name__ and op._overloadname == "vec":
         return dict.fromkeys(_KEYS, functools.partial(_interpolate, op, kernels[DispatchKey.CompositeImplicitAutograd]))
+    if op in _VALUES_ALONE:
+        return dict.fromkeys(_KEYS, functools.partial(_values_alone, op))
     return {}
+
+
+def _folds(a: Tensor, b: Tensor, has_out: bool) -> bool:
+    """Whether ATen's `matmul` makes one product of a batch. Its Python copy decides in another way for some strides."""
+    large, small = (a, b) if a.ndim >= b.ndim else (b.mT, a)
+    if large.ndim < 3 or small.ndim > 2:
+        return False
+    if small.requires_grad and not has_out:
+        return True
+    if a.ndim == 2:
+        return False
+    joined = (large.stride(i) == large.stride(i + 1) * large.shape[i + 1] for i in range(large.ndim - 2))
+    return guard_or_false(large.numel() == 0) or all(map(guard_or_false, joined))
+
+
+def _values_alone(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """ATen takes a traced tensor to need a gradient. It would then compute the vectors too, by another algorithm."""
+    if torch.is_grad_enabled() and x.requires_grad:
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, x, *args, **kwargs)
+    return _VALUES_ALONE[op](x, *args, **kwargs)
 
 
 def _interpolate(op: Any, pytorchs: Callable[..., Tensor], x: Tensor, size: Any, *rest: Any) -> Tensor:
@@ -75,7 +110,7 @@ def _interpolate(op: Any, pytorchs: Callable[..., Tensor], x: Tensor, size: Any,
     doubles = "nearest" in op.__name__ and factors is not None and all(factor in (1, 2) for factor in factors)
     if doubles and not (torch.is_grad_enabled() and x.requires_grad):
         return pytorchs(x, size, *rest)
-    size = upsample_compute_output_size(x.shape, size, factors)
+    size = decompositions.upsample_compute_output_size(x.shape, size, factors)
     y: Tensor = op.overloadpacket.default(x, size, *corners, *(factors or [None] * len(size)))
     return y
 

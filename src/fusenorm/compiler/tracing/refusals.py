@@ -31,15 +31,8 @@ class Trace(NamedTuple):
     draws_in_python: bool  # from the `random` module, which it does ahead of the graph
 
 
-# Where a line has one of these names and gives a node with one of these targets, Dynamo has chosen other operations.
-_RESPELLED: tuple[tuple[set[str], set[Any], str], ...] = (
-    (
-        {"max", "min"},
-        {torch.clamp, torch.maximum, torch.minimum, torch.clamp_max, torch.clamp_min},
-        "Python's max and min of a tensor treat NaN in another way than the operation that Dynamo puts for them",
-    ),
-)
-_WITH_VALUE = {"addcdiv", "addcdiv_", "addcmul_"}  # with `value=`, Dynamo writes these as several operations
+# What Dynamo puts for Python's `max` and `min` of a tensor. They treat NaN in another way.
+_FOR_MAX_AND_MIN = {torch.clamp, torch.maximum, torch.minimum, torch.clamp_max, torch.clamp_min}
 _INTEGER_ARITHMETIC = {
     operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg, operator.getitem,
     operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, torch.sym_max, torch.sym_min,
@@ -52,19 +45,14 @@ _is_cached = WeakKeyDictionary[CodeType, bool]()
 
 def refusal_of(trace: Trace) -> str | None:
     """The reason, with the line that is its cause."""
-    rules: tuple[Callable[[Trace], Iterator[str]], ...] = _respelled, _numpy, _cached, _switched, _drawn
+    rules: tuple[Callable[[Trace], Iterator[str]], ...] = _max_or_min, _numpy, _cached, _switched, _drawn
     return next((reason for rule in rules for reason in rule(trace)), None)
 
 
-def _respelled(trace: Trace) -> Iterator[str]:
+def _max_or_min(trace: Trace) -> Iterator[str]:
     for node in trace.nodes:
-        for names, targets, reason in _RESPELLED:
-            if node.target in targets and names & _globals_on(line := _line_of(node), trace.codes):
-                yield f"{reason}, at {line}"
-    for code in trace.codes:
-        keywords = [names for names in code.co_consts if isinstance(names, tuple)]
-        if (used := _WITH_VALUE & set(code.co_names)) and any("value" in own for own in keywords):
-            yield f"Dynamo does not keep the rounding of {min(used)}(value=), at {_first_use(used, [code])}"
+        if node.target in _FOR_MAX_AND_MIN and {"max", "min"} & _globals_on(line := _line_of(node), trace.codes):
+            yield f"Dynamo does not treat NaN as Python's max and min do, at {line}"
 
 
 def _numpy(trace: Trace) -> Iterator[str]:

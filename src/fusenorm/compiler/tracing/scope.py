@@ -24,14 +24,12 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import orig_code_map
-from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables import torch as torch_variables
-from torch._dynamo.variables.misc import StringFormatVariable
-from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from . import composites
+from .calls import as_python_does_them
 from .gate import Handler, gated
 from .graphs import all_nodes
 from .guards import guard_on_surroundings
@@ -51,7 +49,6 @@ _MOST_FAILURES = 3  # of one frame's tracing, before it is left to Python for go
 _dynamos_compile = convert_frame._compile
 _dynamos_answers: Any = torch_variables.tracing_state_functions
 _compile_subgraph = OutputGraph.compile_subgraph
-_dynamos_format = StringFormatVariable.create
 _thread = threading.local()
 _failures = weakref.WeakKeyDictionary[CodeType, int]()
 
@@ -161,8 +158,7 @@ def _changes(frame: Frame) -> Iterator[None]:
             replaced(_thread, "frame", frame),
             replaced(OutputGraph, "compile_subgraph", _end_of_trace),
             replaced(torch_variables, "tracing_state_functions", _answers),
-            replaced(StringFormatVariable, "create", _formatted),
-            *(replaced(TensorVariable, name, method) for name, method in _COMPARISONS.items()),
+            *as_python_does_them(),
             generators_left_alone(lambda: frame.trace is None or frame.trace.draws_in_python),
             *(make() for make in frame.owner.while_tracing),
         ):
@@ -212,34 +208,6 @@ def _marks_a_cache(frame: Any) -> bool:
     """transformers asks before it marks a new static cache, since Dynamo refuses to trace that mark."""
     own = frame is not None and frame.f_globals.get("__name__", "").startswith("transformers.")
     return own and "mark_static_address" in frame.f_code.co_names
-
-
-def _formatted(text: str, args: Any, kwargs: Any) -> Any:
-    """Dynamo formats a dynamic number after the graph has run, so until then the text would equal no key or name."""
-
-    def fixed(part: Any) -> Any:
-        return ConstantVariable.create(part.evaluate_expr()) if isinstance(part, SymNodeVariable) else part
-
-    return _dynamos_format(text, list(map(fixed, args)), {name: fixed(part) for name, part in kwargs.items()})
-
-
-def _comparison_with_text(answer: bool) -> Callable[..., Any]:
-    """Wan's VAE asks whether a cached frame `== "Rep"`, at which the Dynamo of PyTorch 2.11 breaks the graph."""
-
-    def compare(*arguments: Any) -> Any:
-        """None leaves the comparison to Dynamo."""
-        other = arguments[-1]
-        is_text = other.is_python_constant() and type(other.as_python_constant()) is str
-        return ConstantVariable.create(answer) if is_text else None
-
-    return compare
-
-
-_COMPARISONS = {
-    name: _comparison_with_text(answer)
-    for name, answer in (("method___eq__", False), ("method___ne__", True))
-    if not hasattr(TensorVariable, name)
-}
 
 
 def _place(stack: list[traceback.FrameSummary] | None, code: CodeType) -> str:
