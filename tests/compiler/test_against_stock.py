@@ -18,6 +18,9 @@ from programs import WARM_UP, Block, as_stock, assert_same, randn, warmed, what_
 from support import BF16, DEVICE, GPU, rand
 from tiny import TINY
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusenorm
 from fusenorm.compiler import inductor
@@ -376,6 +379,86 @@ def test_a_blocks_own_except_runs():
 
     ran = as_stock(program)
     assert ran.compiled == 3 and list(ran.reasons.values()) == [1] and ran.states == {"equal"}
+
+
+def test_an_assert_keeps_its_type_and_guards_a_write():
+    def steps(block, x):
+        assert x.isfinite().all()
+        return block.memory.copy_(x) + 1
+
+    def program(use):
+        warmed(model := use(Block(steps, memory=torch.zeros(8))), randn(8))
+        with pytest.raises(AssertionError):
+            model(randn(8) / 0)
+        return model.memory
+
+    assert as_stock(program).compiled
+
+
+def test_an_error_during_a_check_leaves_no_setting_changed():
+    def steps(block, x, index):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = block.linear(x)[index]
+        torch._dynamo.graph_break()
+        return y + 1
+
+    def program(use):
+        model, x = use(Block(steps).cpu()), torch.randn(2, 8)
+        with pytest.raises(IndexError):
+            model(x, torch.tensor([5]))
+        return torch.backends.cuda.flash_sdp_enabled(), warmed(model, x, torch.tensor([1]))
+
+    assert as_stock(program).compiled
+
+
+def test_neither_bad_calls_nor_a_dispatch_mode_end_the_compiling():
+    def program(use):
+        model = use(Block(residual))
+        with FlopCounterMode(display=False):
+            model(randn(2, 8))
+        for _ in range(4):
+            with pytest.raises(RuntimeError, match="shapes"):
+                model(randn(2, 7))
+        return warmed(model, randn(2, 8))
+
+    assert as_stock(program).compiled == 2
+
+
+def filling_a_cache(block, x):
+    if block.table is None:
+        block.table = torch.arange(8.0, device=DEVICE).cos()
+    return (block.linear(block.norm(x)) * block.table).softmax(-1)
+
+
+def test_a_checkpointed_block_that_fills_a_cache():
+    def program(use):
+        blocks = use(nn.ModuleList(Block(filling_a_cache, table=None, norm=nn.LayerNorm(8)) for _ in range(4)))
+        x = randn(2, 8)
+        for _ in range(2):
+            sum(checkpoint(block, x, use_reentrant=False).square().sum() for block in blocks).backward()
+        return [p.grad for p in blocks.parameters()]
+
+    assert as_stock(program, grad=True).compiled
+
+
+def storing(block, x, context):
+    block.last = h = block.linear(x)
+    return h.tanh(), context
+
+
+def tagging(block, x, context):
+    y = x.tanh()
+    y.tag = 1
+    return y
+
+
+@pytest.mark.parametrize("steps", [storing, tagging, lambda s, x, context: x if context is None else s.linear(x)])
+def test_ordinary_python_is_not_left_eager(steps):
+    def program(use):
+        model = use(Block(steps))
+        return warmed(model, randn(2, 8), None), warmed(model, randn(2, 8), randn(2, 8))
+
+    as_stock(program, strict=True).assert_all_compiled()
 
 
 def test_a_cache_folder_that_cannot_be_made(pytestconfig):

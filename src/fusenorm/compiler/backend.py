@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from torch._dynamo.exc import SkipFrame
@@ -27,6 +28,7 @@ class Backend:
         self.name, self.cuda_graphs, self.history = name, cuda_graphs, History(strict)
         self.calls = 0  # of its frames, compiled or not
         self.limit: int | None = None
+        self.entries: list[CodeType] = []
         self.while_tracing: list[Callable[[], AbstractContextManager[Any]]] = []
         self._graphs = weakref.WeakSet["CompiledGraph"]()
 
@@ -59,6 +61,11 @@ class Backend:
         if not by_bad_input:
             self.leave_eager(self.name, Cause.UNTRACEABLE, f"Dynamo could not trace it: {summary(error)}", error)
 
+    def idle(self, python: Callable[[], Any], arguments: Any) -> Any:
+        """The `Handler` of a frame with no tensor's work, which has nothing to gain from a translation."""
+        self._count_call()
+        return python()
+
     def refused(self, reason: str) -> Handler:
         self.leave_eager(self.name, Cause.REFUSED, reason)
         return functools.partial(self._run_python, reason)
@@ -74,13 +81,13 @@ class Backend:
     def _compiled(self, graph: GraphModule, inputs: Sequence[Any], frame: Any, outcome: Outcome) -> Callable[..., Any]:
         from .graph import CompiledGraph, Settings, cannot_be_undone  # it imports Inductor, which takes seconds
         from .tracing.graphs import effects_of
-        from .tracing.refusals import handling_function
+        from .tracing.refusals import handling_function, sets_attributes
 
         effects, handler = effects_of(graph), handling_function(frame.trace)
         if handler and cannot_be_undone(inputs, effects):
             frame.refusal = f"an `except` could not be given back the large tensor that it writes to, at {handler}"
             return graph
-        settings = Settings(frame.is_complete, bool(handler), self.cuda_graphs)
+        settings = Settings(frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs)
         self._graphs.add(
             run := CompiledGraph(graph, inputs, effects, settings, self.history, outcome, self._count_call)
         )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime.private import running_transform, switched_off
+from ..runtime.private import running_transform, switched_off, under_dispatch_mode
 from ..runtime.trace import Call, Tally, counted_in, record
 from ..sites.outcomes import Cause
 from ..sites.slots import is_plain, watches_a_part
@@ -30,8 +30,7 @@ class CompiledBlocks:
     def __init__(self, backend: Backend, least_limit: int = 0) -> None:
         self.backend, backend.limit = backend, max(scope.recompile_limit(), least_limit)
         self._compiled: dict[Any, Callable[..., Any]] = {}
-        self._codes: list[CodeType] = []
-        weakref.finalize(self, _release, backend, self._codes).atexit = False
+        weakref.finalize(self, _release, backend).atexit = False
 
     def add(self, block: nn.Module) -> None:
         """A layer that finds its cache by its own number needs graphs of its own. Inductor's work is still shared."""
@@ -43,7 +42,7 @@ class CompiledBlocks:
             return Declined(reason)
         forward, calls = type(block).forward, self.backend.calls
         if (compiled := self._compiled.get(forward)) is None:
-            self._codes.append((entry := _entry(forward, self.backend.name)).__code__)
+            self.backend.entries.append((entry := _entry(forward, self.backend.name)).__code__)
             compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
         result = counted_in(tally, compiled, block, *args, **kwargs)
         if self.backend.calls == calls:
@@ -68,6 +67,8 @@ class CompiledBlocks:
 def _obstacle(block: nn.Module, arguments: Iterable[Any]) -> str | None:
     if torch.compiler.is_exporting():
         return "it is being exported"
+    if under_dispatch_mode():  # Dynamo would leave the code to Python for good
+        return "a dispatch mode is active"
     if not is_plain(_UNWATCHED):
         return "a hook watches every module"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
@@ -87,7 +88,7 @@ def _entry(forward: Callable[..., Any], name: str) -> FunctionType:
     return FunctionType(code, globals(), code.co_name, None, entry.__closure__)
 
 
-def _release(backend: Backend, codes: list[CodeType]) -> None:
+def _release(backend: Backend) -> None:
     backend.release()
-    for code in codes:
+    for code in backend.entries:
         scope.forget(code)

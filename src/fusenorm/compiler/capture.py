@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 
 _THREAD_LOCAL = 1  # a capture that lets other threads go on allocating
+_NON_BLOCKING = 1  # a stream that the default one does not wait for
 _AUTO_FREE_ON_LAUNCH = 1  # for PyTorch's cudaMallocAsync allocator
 
 
@@ -33,9 +34,9 @@ class CudaGraph:
 
     def __init__(self, lane: Lane, work: Callable[[], Any]) -> None:
         self._lane, self._executable = lane, c_void_p()
-        side, index, graph = _side_stream(lane.device, lane.stream), lane.device.index, c_void_p()
-        with torch.cuda.device(index), torch.cuda.stream(side):
-            _make_workspaces(lane.device)
+        index, graph = lane.device.index, c_void_p()
+        with torch.cuda.device(index), torch.cuda.stream(side := _side_stream(index, lane.stream)):
+            _make_workspaces(index)
             torch._C._cuda_beginAllocateCurrentThreadToPool(index, lane.pool)
             weakref.finalize(self, _release, self._executable, index, lane.pool).atexit = False
             try:
@@ -56,15 +57,23 @@ class CudaGraph:
 
 
 @functools.cache
-def _side_stream(device: torch.device, stream: int) -> Any:
-    """It is kept, since PyTorch keeps a workspace of cuBLAS's for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _side_stream(index: int, stream: int) -> Any:
+    """PyTorch's are shared, and another thread's work would be recorded. It is kept, like its cuBLAS workspace."""
+    _call("cuStreamCreate", byref(handle := c_void_p()), _NON_BLOCKING)
+    return torch.cuda.ExternalStream(handle.value or 0, index)
 
 
-def _make_workspaces(device: torch.device) -> None:
-    """Those of cuBLAS and cuBLASLt. Made during a capture, they would keep a part of the pool for good."""
-    x = torch.empty(16, 16, dtype=torch.float16, device=device)
-    F.linear(x @ x, x, x[0])
+def _make_workspaces(index: int) -> None:
+    """Those of cuBLAS and cuBLASLt, in a pool that is never released: Inductor may free them under a recording."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool := _lasting_pool())
+    try:
+        x = torch.empty(16, 16, dtype=torch.float16, device=index)
+        F.linear(x @ x, x, x[0])
+    finally:
+        torch._C._cuda_endAllocateToPool(index, pool)
+
+
+_lasting_pool = functools.cache(torch.cuda.graph_pool_handle)
 
 
 def _release(executable: c_void_p, index: int, pool: Any) -> None:

@@ -47,6 +47,7 @@ _MOST_UNDONE = 2**20  # bytes that are copied on every call, so that its writes 
 class Settings(NamedTuple):
     is_complete: bool  # its frame has no graph break
     handles_errors: bool  # it is called through a function that has an `except`
+    changes_state: bool  # of Python's, so that the same call may take another graph the next time
     cuda_graphs: bool
 
 
@@ -70,9 +71,11 @@ class CompiledGraph:
         with inductor.autograd_settings(), inductor.generated_code() as modules:
             self._compiled = self._run = inductor.compiled(own := graphs.copy_of(graph), inputs)
         self._call = _FUSED if not modules or any(map(inductor.has_own_kernel, modules)) else UNFUSED
-        self._reference, self._foreign = graphs.as_reference(graph), graphs.foreign_operators(graph)
-        for copy in (own, self._reference):
+        self._reference = functools.partial(graphs.run_unwinding, reference := graphs.as_reference(graph))
+        self._foreign = graphs.foreign_operators(graph)
+        for copy in (own, reference):
             graphs.forget_real_inputs(copy)
+        self._can_undo = settings.handles_errors or bool(effects.drawn_on and not effects.written)
         self._sizes = [i for i, x in enumerate(inputs) if not isinstance(x, Tensor)]
         self._aligned, self._overridden = list[int](), overridden()
         self._schedule = Schedule(every_size=computes_with_sizes(graph))
@@ -83,6 +86,8 @@ class CompiledGraph:
             self._choose(inputs)
         elif (compiled := checkpoints.forwards_way()) is None:
             try:
+                if self._settings.changes_state and checkpoints.is_open():
+                    _hand_back("it sets attributes, so its checkpoint's recomputation might take another graph")
                 self._choose(inputs)
             except RunPython:
                 checkpoints.note_way(compiled=False)
@@ -90,7 +95,7 @@ class CompiledGraph:
             checkpoints.note_way(compiled=True)
         elif not compiled:
             _hand_back("its checkpoint's forward ran the stock code")
-        undo = self._undoer(inputs) if self._settings.handles_errors else None
+        undo = self._undoer(inputs) if self._can_undo else None
         try:
             outputs: Sequence[Any] = self._run(*inputs)
         except Exception as error:
@@ -98,7 +103,7 @@ class CompiledGraph:
                 raise
             if undo is not None:
                 undo()
-            elif self._effects.written or self._effects.drawn_on:
+            elif self._effects.written:
                 raise
             failure = None if isinstance(error, torch.OutOfMemoryError) else summary(error)
         else:
@@ -155,7 +160,9 @@ class CompiledGraph:
         with recording.recording() if recording else contextlib.nullcontext():
             result = python()
         stored = {key: t for key, t in stock.tensors_in(arguments).items() if key not in before}
-        results = list((stock.tensors_in(result) | stored).values())
+        given = set(map(id, trial.inputs))
+        returned = {key: t for key, t in stock.tensors_in(result).items() if key in given or key not in before}
+        results = list((returned | stored).values())
 
         def wanted(traced: Found) -> Found:
             left = trial.left_by_the_real_call()
@@ -237,7 +244,7 @@ class CompiledGraph:
         return Hooked(self._compiled, trial.inputs, self._effects.written, preparers)
 
     def _undoer(self, inputs: Sequence[Any]) -> Callable[[], None]:
-        """After an error, the Python's own `except` must find things as the Python would have left them."""
+        """After an error the Python runs, and must find things as they were."""
         memory, drawn_on = Saved(), [device for device in self._effects.drawn_on if not capturing(device)]
         states = random_states(drawn_on)
         for i in self._effects.written:

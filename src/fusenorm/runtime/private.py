@@ -83,6 +83,10 @@ def interception() -> str | None:
     return foreign_mode() if _any_function_mode() else None
 
 
+def under_dispatch_mode() -> bool:
+    return bool(_dispatch_modes())
+
+
 def foreign_mode() -> str | None:
     """Names an active mode that may change what PyTorch's functions give, and so has to see each of their calls."""
     traced = is_dynamo_compiling()  # Dynamo follows the function modes itself, and runs under no other's dispatch mode

@@ -30,6 +30,10 @@ def forwards_way() -> bool | None:
     return region.compiled[region.done - 1] if region.done <= len(region.compiled) else None
 
 
+def is_open() -> bool:
+    return checkpoint_pass()[0] is not None
+
+
 def is_recomputing() -> bool:
     return checkpoint_pass()[1] is not None
 

@@ -16,8 +16,8 @@ from .trial import Found, Place, aliases, same
 
 
 def tensors_in(root: Any) -> dict[int, Tensor]:
-    """By their ids. Those inside modules are left out."""
-    return {id(t): t for t in reachable(root, modules=False) if isinstance(t, Tensor)}
+    """By their ids."""
+    return {id(t): t for t in reachable(root, modules=True) if isinstance(t, Tensor)}
 
 
 def with_stock_results(traced: Found, inputs: Sequence[Any], results: Sequence[Tensor]) -> Found:

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import decompositions
+from torch._higher_order_ops import effects
+from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...dispatch.graph_operators import graph_operator
@@ -48,12 +50,24 @@ def as_aten_has_them() -> Iterator[None]:
         _active = True
         for op, kernels in saved.items():
             _set(op, {key: kernel for key, kernel in kernels.items() if key not in _KEYS} | _stand_ins(op, kernels))
-        with replaced(decompositions, "should_fold", _folds):
+        with replaced(decompositions, "should_fold", _folds), _linear_algebra_errors_kept():
             yield
     finally:
         _active = False
         for op, kernels in saved.items():
             _set(op, kernels)
+
+
+@contextlib.contextmanager
+def _linear_algebra_errors_kept() -> Iterator[None]:
+    """The operator that raises them has no result, so PyTorch 2.11 would drop it from the graph."""
+    check = aten._linalg_check_errors.default
+    registration = None if effects._get_effect(check) else effects._register_effectful_op(check, EffectType.ORDERED)
+    try:
+        yield
+    finally:
+        if registration is not None:
+            registration.destroy()
 
 
 def _set(op: Any, kernels: dict[Any, Any]) -> None:

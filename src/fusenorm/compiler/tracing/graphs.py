@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ..passes.nodes import symbolic
 
@@ -82,6 +84,29 @@ def as_reference(graph: GraphModule) -> GraphModule:
     for node in nodes.find_nodes(op="call_function", target=checkpoint):
         node.target, node.kwargs = _call, {}
     return GraphModule(graph, nodes)
+
+
+def run_unwinding(graph: GraphModule, *inputs: Any) -> Any:
+    return _Unwinding(graph).run(*inputs)
+
+
+class _Unwinding(Interpreter):
+    """A graph has nodes that enter and leave a `with`, but no `finally`. So after an error, those are still run."""
+
+    def run_node(self, n: Node) -> Any:
+        try:
+            return super().run_node(n)
+        except Exception:
+            self.extra_traceback, later = False, n
+            while (later := later.next).op not in ("output", "root"):
+                if later.op == "call_function" and not _has_tensor(later, *later.all_input_nodes):
+                    with contextlib.suppress(Exception):
+                        self.env[later] = super().run_node(later)
+            raise
+
+
+def _has_tensor(*nodes: Node) -> bool:
+    return any(isinstance(t, Tensor) for node in nodes for t in tree_leaves(example(node)))
 
 
 def forget_real_inputs(graph: GraphModule) -> None:

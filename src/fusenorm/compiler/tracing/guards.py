@@ -13,12 +13,17 @@ from torch._dynamo.source import GlobalStateSource
 from .refusals import Trace
 from .settings import kernel_settings
 
-_COMPILERS_OWN = ("TORCH", "TRITON", "PYTEST")  # variables that change while a frame compiles, by their prefixes
+_COMPILERS_OWN = (
+    "TORCH",
+    "_TORCH",
+    "TRITON",
+    "PYTEST",
+)  # variables that change while a frame compiles, by their prefixes
 
 
-def guard_on_surroundings(trace: Trace) -> None:
-    methods, settings = _traced_methods(trace), kernel_settings()
-    environment = _environment_guard(trace.codes)
+def guard_on_surroundings(trace: Trace, settings: list[Any]) -> None:
+    """`settings` are the `kernel_settings` at the start of the frame."""
+    methods, environment = _traced_methods(trace), _environment_guard(trace.codes)
 
     def unchanged() -> bool:
         for cls, name, attribute, function, code in methods:

@@ -10,13 +10,13 @@ import functools
 import gc
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, Proxy
 
 from .graphs import Line, all_nodes, example, stack_of
 
@@ -27,7 +27,7 @@ class Trace(NamedTuple):
     nodes: Sequence[Node]
     codes: Sequence[CodeType]  # of every function that it entered
     objects: Sequence[Any]  # that it tracked
-    changed: Sequence[Any]  # those among them whose attributes the frame sets
+    changed: Sequence[Any]  # those among them that are older than the frame, and that it changes
     draws_in_python: bool  # from the `random` module, which it does ahead of the graph
 
 
@@ -82,8 +82,8 @@ def _cached(trace: Trace) -> Iterator[str]:
 
 def _switched(trace: Trace) -> Iterator[str]:
     """Dynamo makes a frame's assignments after its graph has run, so a flag would not hold for the steps under it."""
-    flags = [each for each in trace.changed if type(each).__module__.startswith("torch.backends")]
-    if flags or any(getattr(each, "__name__", "").startswith("torch.backends") for each in trace.changed):
+    homes = [each.__name__ if isinstance(each, ModuleType) else type(each).__module__ for each in trace.changed]
+    if any(str(home).startswith("torch.backends") for home in homes):
         yield f"it changes a setting of torch.backends, at {_first_use({'backends', 'cudnn', 'matmul'}, trace.codes)}"
 
 
@@ -91,6 +91,11 @@ def _drawn(trace: Trace) -> Iterator[str]:
     if trace.draws_in_python:
         where = _first_use({"random", "uniform", "randint", "randrange"}, trace.codes)
         yield f"it draws from Python's random, at {where}"
+
+
+def sets_attributes(trace: Trace) -> bool:
+    """Whether it changes an object or a container that outlives the call."""
+    return any(not isinstance(each, (Tensor, Proxy)) for each in trace.changed)
 
 
 def handling_function(trace: Trace) -> Line | None:

@@ -33,15 +33,16 @@ def generators_left_alone(drew_in_python: Callable[[], bool] = bool) -> Iterator
 
     def from_other_threads(module: Any, name: str) -> contextlib.AbstractContextManager[None]:
         def set_state(*args: Any, **kwargs: Any) -> None:
-            if not getattr(_thread, "compiles", False) or (module is random and drew_in_python()):
+            drew = getattr(_thread, "drew_in_python", None)  # not from the closure: PyTorch's caches may keep that
+            if drew is None or (module is random and drew()):
                 own(*args, **kwargs)
 
         own = getattr(module, name)
         return replaced(module, name, set_state)
 
     with contextlib.ExitStack() as stack:
-        if not getattr(_thread, "compiles", False):
-            stack.enter_context(replaced(_thread, "compiles", True))
+        if not hasattr(_thread, "drew_in_python"):
+            stack.enter_context(replaced(_thread, "drew_in_python", drew_in_python))
             stack.enter_context(from_other_threads(random, "setstate"))
             for module in (torch, torch.random, torch.cuda):
                 stack.enter_context(from_other_threads(module, "set_rng_state"))

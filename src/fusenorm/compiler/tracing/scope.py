@@ -25,6 +25,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables import torch as torch_variables
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
@@ -35,6 +36,7 @@ from .graphs import all_nodes
 from .guards import guard_on_surroundings
 from .refusals import Trace, refusal_of
 from .replacing import generators_left_alone, replaced
+from .settings import kernel_settings
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
 RETRACING = (exc.RestartAnalysis,)
@@ -42,9 +44,15 @@ RETRACING = (exc.RestartAnalysis,)
 _QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_exporting"}
 _FAST_PATH_QUESTION = "_is_make_fx_tracing"  # `nn.MultiheadAttention` asks it, and then leaves its fused kernel
 _PACKAGES_THAT_SEE_IS_COMPILING = ("torch", "fusenorm", "kernels")  # their branch for a compiler computes the same
-_SETTINGS = {"skip_nnmodule_hook_guards": False, "specialize_float": True, "trace_numpy": False}
+_SETTINGS = {
+    "rewrite_assert_with_torch_assert": False,  # that raises another type, and on a GPU ends the process's use of it
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "trace_numpy": False,
+}
 _WHERE_KNOWN = {"invalidate_compile_context_weakrefs": True}  # or `swap_tensors` refuses the weights
-_MOST_FAILURES = 3  # of one frame's tracing, before it is left to Python for good. Bad input fails too
+_MADE_BEFORE = AttributeMutationExisting, ValueMutationExisting
+_MOST_FAILURES = 8  # of one frame's tracing, before it gets no more graphs. Bad input fails too
 
 _dynamos_compile = convert_frame._compile
 _dynamos_answers: Any = torch_variables.tracing_state_functions
@@ -57,11 +65,14 @@ class Owner(Protocol):
     """A back end of ours."""
 
     limit: int | None  # of the graphs of one frame, if it is not Dynamo's
+    entries: list[CodeType]  # frames that may do no tensor's work on one call, and some on the next
     while_tracing: list[Callable[[], contextlib.AbstractContextManager[Any]]]
 
     def broke(self, where: str, reason: str) -> None: ...
 
     def failed(self, error: Exception, by_bad_input: bool) -> None: ...
+
+    def idle(self, python: Callable[[], Any], arguments: Any) -> Any: ...
 
     def refused(self, reason: str) -> Handler: ...
 
@@ -72,6 +83,7 @@ class Frame:
 
     owner: Any
     takes_eagers_branches: bool = True
+    settings: list[Any] = field(default_factory=kernel_settings)
     asked: list[CodeType] = field(default_factory=list)  # the functions that were told that nothing is compiling
     trace: Trace | None = None
     is_complete: bool = False  # it runs to its end with no graph break
@@ -114,7 +126,7 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
     frame = Frame(owner)
     try:
         try:
-            with _changes(frame):
+            with _changes(frame, code):
                 result = compile()
         except exc.Unsupported:
             if not (whole and frame.asked):
@@ -122,7 +134,7 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
             where = f"{frame.asked[0].co_name} in {frame.asked[0].co_filename}"
             text = f"with fullgraph=True, {where} takes its branch for compilers, which may not be eager's"
             warnings.warn(f"fusenorm: {text}", stacklevel=1)
-            with _changes(frame := Frame(owner, takes_eagers_branches=False)):
+            with _changes(frame := Frame(owner, takes_eagers_branches=False), code):
                 result = compile()
     except (exc.Unsupported, exc.UserError) as error:
         owner.broke(_place(getattr(error, "real_stack", None), code), _first_line(error))
@@ -132,27 +144,25 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
     except Exception as error:
         if whole and not isinstance(error, exc.TorchRuntimeError):
             raise
-        owner.failed(error, by_bad_input=isinstance(error, exc.TorchRuntimeError))
         count = _failures[code] = _failures.get(code, 0) + 1
-        return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), count >= _MOST_FAILURES)
+        owner.failed(error, by_bad_input=isinstance(error, exc.TorchRuntimeError) and count < _MOST_FAILURES)
+        action = _FrameAction.SKIP if count < _MOST_FAILURES else _FrameAction.RUN_ONLY
+        return ConvertFrameReturn(_FrameExecStrategy(action, action), count >= _MOST_FAILURES)
     if (guarded := result.guarded_code) is not None and (frame.refusal or frame.has_graph or frame.is_complete):
-        handler = owner.refused(frame.refusal) if frame.refusal else None if frame.has_graph else _plainly
+        handler = owner.refused(frame.refusal) if frame.refusal else None if frame.has_graph else owner.idle
         guarded.code = gated(code, guarded.code, handler)
         orig_code_map[guarded.code] = code
     return result
 
 
-def _plainly(python: Callable[[], Any], arguments: Any) -> Any:
-    """A frame with no tensor's work has nothing to gain from a translation."""
-    return python()
-
-
 @contextlib.contextmanager
-def _changes(frame: Frame) -> Iterator[None]:
+def _changes(frame: Frame, code: CodeType) -> Iterator[None]:
     known = {name: setting for name, setting in _WHERE_KNOWN.items() if hasattr(config, name)}
     limit = {"recompile_limit": frame.owner.limit} if frame.owner.limit else {}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(config.patch(_SETTINGS | known | limit))
+        stack.enter_context(
+            config.patch(_SETTINGS | known | limit | {"allow_empty_graphs": code in frame.owner.entries})
+        )
         stack.enter_context(composites.as_aten_has_them())
         for change in (
             replaced(_thread, "frame", frame),
@@ -169,7 +179,8 @@ def _changes(frame: Frame) -> Iterator[None]:
 def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     if (frame := current_frame()) is not None:
         reason, effects = kwargs.get("reason") or args[0], output.side_effects
-        changed = [each for each in effects.keepalive if effects.has_pending_mutation(effects[each])]
+        older = [each for each in effects.keepalive if isinstance(effects[each].mutation_type, _MADE_BEFORE)]
+        changed = [each for each in older if effects.is_modified(effects[each])]
         parts = [part for part in output.nn_modules.values() if isinstance(part, GraphModule)]
         frame.trace = trace = Trace(
             [*output.graph.nodes, *(n for part in parts for n in all_nodes(part))],
@@ -181,7 +192,7 @@ def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         frame.is_complete, frame.refusal, frame.has_graph = not reason.graph_break, refusal_of(trace), False
         if reason.graph_break:
             frame.owner.broke(_place(reason.user_stack, tx.f_code), _first_line(reason.reason))
-        guard_on_surroundings(trace)
+        guard_on_surroundings(trace, frame.settings)
     return _compile_subgraph(output, tx, *args, **kwargs)
 
 
