@@ -150,7 +150,7 @@ def test_an_override_of_sum_is_honoured_in_a_compiled_graph():
         assert paths_of(compiled, x.round())[1] == ["kernel"] * 2
         with registered("sum.dim_IntList", first_column):
             got, paths = paths_of(compiled, x)
-            assert paths == ["kernel", "torch"]
+            assert paths == ["torch", "kernel"]  # the chain, and then its graph
             assert_same_bits(got, x * (x * x)[:, :1])
             compiled(x[:3])
     assert "fusenorm.chain.default" in graphs[0] and "aten.sum.dim_IntList" in graphs[1]

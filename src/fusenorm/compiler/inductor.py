@@ -203,7 +203,7 @@ def _retarget(node: Node, lower: Callable[..., Any], name: str) -> None:
 
 def _keep_results_out_of_inputs(graph: Graph) -> None:
     """Inductor scatters in place into an input that is written later. The next call would overwrite that result."""
-    written = {viewed(node.args[0]) for node in calls(graph, aten.copy_.default)}
+    written = {viewed(node.all_input_nodes[0]) for node in calls(graph, aten.copy_.default)}
     for result in dict.fromkeys(map(viewed, graph.output_node().all_input_nodes if written else ())):
         origin = result
         while origin.op == "call_function" and is_move(origin) and origin.args and isinstance(origin.args[0], Node):
@@ -211,7 +211,8 @@ def _keep_results_out_of_inputs(graph: Graph) -> None:
         if origin in written and origin is not result:
             with graph.inserting_after(result):
                 own = graph.call_function(torch.clone, (result,))
-            result.replace_all_uses_with(own, lambda user, own=own: user is not own)
+            for user in result.users.keys() - {own}:
+                user.replace_input_with(result, own)
             own.meta["val"] = value(result).clone()
             _retarget(own, lowering.clone, "copy_of_result")
 

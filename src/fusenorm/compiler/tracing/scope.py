@@ -50,7 +50,10 @@ _SETTINGS = {
     "specialize_float": True,
     "trace_numpy": False,
 }
-_WHERE_KNOWN = {"invalidate_compile_context_weakrefs": True}  # or `swap_tensors` refuses the weights
+_WHERE_KNOWN = {
+    "enable_dynamo_decompositions": False,  # later releases no longer look up the methods that `calls` replaces
+    "invalidate_compile_context_weakrefs": True,  # or `swap_tensors` refuses the weights
+}
 _MADE_BEFORE = AttributeMutationExisting, ValueMutationExisting
 _MOST_FAILURES = 8  # of one frame's tracing, before it gets no more graphs. Bad input fails too
 
@@ -146,8 +149,9 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
             raise
         count = _failures[code] = _failures.get(code, 0) + 1
         owner.failed(error, by_bad_input=isinstance(error, exc.TorchRuntimeError) and count < _MOST_FAILURES)
-        action = _FrameAction.SKIP if count < _MOST_FAILURES else _FrameAction.RUN_ONLY
-        return ConvertFrameReturn(_FrameExecStrategy(action, action), count >= _MOST_FAILURES)
+        if count < _MOST_FAILURES:
+            return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), False)
+        return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.RUN_ONLY, _FrameAction.DEFAULT), True)
     if (guarded := result.guarded_code) is not None and (frame.refusal or frame.has_graph or frame.is_complete):
         handler = owner.refused(frame.refusal) if frame.refusal else None if frame.has_graph else owner.idle
         guarded.code = gated(code, guarded.code, handler)
