@@ -18,7 +18,7 @@ from .replacing import replaced
 _SPLIT_FUNCTIONS = (torch.addcdiv, torch._foreach_lerp_, torch._foreach_pow)
 _SPLIT_METHODS = ("add_", "addcmul_", "addcdiv_")
 
-_dynamos_format = StringFormatVariable.create
+_dynamos_format: Any = StringFormatVariable.create
 
 
 def as_python_does_them() -> Iterator[AbstractContextManager[None]]:
