@@ -26,6 +26,7 @@ import fusenorm
 from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import backend
 from fusenorm.compiler.checking.trial import Trial
+from fusenorm.compiler.tracing import scope, settings
 from fusenorm.sites.outcomes import Cause
 
 pytestmark = pytest.mark.filterwarnings("ignore:fusenorm. .* runs eagerly")
@@ -393,6 +394,24 @@ def test_an_assert_keeps_its_type_and_guards_a_write():
         return model.memory
 
     assert as_stock(program).compiled
+
+
+def test_a_setting_that_pytorch_makes_on_first_use_does_not_fail_the_guard(monkeypatch):
+    """As the order of the attention's back ends is, on some GPUs."""
+    used = []
+    monkeypatch.setattr(settings, "_READERS", (*settings._READERS, lambda: bool(used)))
+    monkeypatch.setattr(scope, "refusal_of", used.append)
+    as_stock(lambda use: warmed(use(Block(residual)), randn(2, 8)), strict=True).assert_all_compiled()
+
+
+def test_a_graph_break_inside_a_choice_of_attention():
+    def steps(block, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            h = block.linear(x)
+            torch._dynamo.graph_break()
+            return F.scaled_dot_product_attention(h, h, h)
+
+    as_stock(lambda use: warmed(use(Block(steps)), randn(1, 2, 4, 8)), strict=True).assert_all_compiled()
 
 
 def test_an_error_during_a_check_leaves_no_setting_changed():

@@ -11,6 +11,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from compiling import back_end
+from programs import graph_paths
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -61,7 +62,7 @@ def pair(block, dtype=BF16, strict=True, stack=Stack):
 def paths_of(stock, model, x):
     with torch.no_grad(), fusenorm.trace() as calls:
         assert_same_bits(model(x), stock(x))
-    return {call.path for call in calls if call.op != "chain"}
+    return graph_paths(calls)
 
 
 def assert_same_gradients(stock, model):
@@ -328,7 +329,7 @@ def test_whichever_result_the_loss_uses_the_same_tensors_get_gradients(forward):
     for used in ([0], [1], [2], [-1], [0, -1]):
         with fusenorm.trace() as calls:
             ours = gradients(model.layers[0], used)
-        assert {call.path for call in calls if call.op != "chain"} == {"kernel"}
+        assert graph_paths(calls) == {"kernel"}
         for got, want in zip(ours, gradients(stock.layers[0], used), strict=True):
             assert (got is None) == (want is None)
             if want is not None:

@@ -51,7 +51,10 @@ def copied(call, change=lambda t: t):
 
 
 def doubled(t):
-    return t.repeat([1 + (n > 1) for n in t.shape]) if t.layout == torch.strided and t.ndim else t
+    """Each element comes twice in a row, so that what was sorted stays so."""
+    for dim in range(t.ndim if t.layout == torch.strided else 0):
+        t = t.repeat_interleave(1 + (t.shape[dim] > 1), dim)
+    return t
 
 
 def outcome(function, calls):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end
+from programs import graph_paths
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -75,7 +76,7 @@ def first_derivative(model, around=contextlib.nullcontext):
     with around(), fusenorm.trace() as calls:
         loss = model(x).float().square().mean()
     torch.rand(3, device=DEVICE)
-    return loss, torch.autograd.grad(loss, x, create_graph=True)[0], {call.path for call in calls if call.op == "graph"}
+    return loss, torch.autograd.grad(loss, x, create_graph=True)[0], graph_paths(c for c in calls if c.op == "graph")
 
 
 def assert_same_penalty(stock, model, around=contextlib.nullcontext, tolerance=1e-5):

@@ -65,6 +65,11 @@ def what_ran(calls, reports=()):
     return Ran(sum(call.path == "kernel" or call == UNFUSED for call in own), own.count(CHECKING), stock, list(reports))
 
 
+def graph_paths(calls):
+    """Compiled code counts as "kernel" here, also if all its kernels are PyTorch's."""
+    return {"kernel" if call == UNFUSED else call.path for call in calls if call.op != "chain"}
+
+
 def assert_same(got, want):
     (got, structure), (want, wanted_structure) = tree_flatten(got), tree_flatten(want)
     assert structure == wanted_structure

@@ -13,17 +13,12 @@ from torch._dynamo.source import GlobalStateSource
 from .refusals import Trace
 from .settings import kernel_settings
 
-_COMPILERS_OWN = (
-    "TORCH",
-    "_TORCH",
-    "TRITON",
-    "PYTEST",
-)  # variables that change while a frame compiles, by their prefixes
+# The prefixes of the variables that change while a frame compiles.
+_COMPILERS_OWN = ("TORCH", "_TORCH", "TRITON", "PYTEST")
 
 
-def guard_on_surroundings(trace: Trace, settings: list[Any]) -> None:
-    """`settings` are the `kernel_settings` at the start of the frame."""
-    methods, environment = _traced_methods(trace), _environment_guard(trace.codes)
+def guard_on_surroundings(trace: Trace) -> None:
+    methods, environment, settings = _traced_methods(trace), _environment_guard(trace.codes), list[Any]()
 
     def unchanged() -> bool:
         for cls, name, attribute, function, code in methods:
@@ -32,6 +27,8 @@ def guard_on_surroundings(trace: Trace, settings: list[Any]) -> None:
         return kernel_settings() == settings and (environment is None or environment())
 
     def guard(builder: GuardBuilder, _: Any) -> None:
+        # No earlier: a traced `with` holds until now, and a process's first attention sets the order of its back ends.
+        settings[:] = kernel_settings()
         text = "fusenorm: the traced methods, the environment, and the settings of the attention and cuDNN"
         builder.add_python_lambda_leaf_guard_to_root(
             ["___unchanged()"], [text], closure_vars={"___unchanged": unchanged}

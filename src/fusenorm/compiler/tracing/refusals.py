@@ -45,7 +45,14 @@ _is_cached = WeakKeyDictionary[CodeType, bool]()
 
 def refusal_of(trace: Trace) -> str | None:
     """The reason, with the line that is its cause."""
-    rules: tuple[Callable[[Trace], Iterator[str]], ...] = _max_or_min, _numpy, _cached, _switched, _drawn
+    rules: tuple[Callable[[Trace], Iterator[str]], ...] = (
+        _max_or_min,
+        _private_batch_norm,
+        _numpy,
+        _cached,
+        _switched,
+        _drawn,
+    )
     return next((reason for rule in rules for reason in rule(trace)), None)
 
 
@@ -53,6 +60,12 @@ def _max_or_min(trace: Trace) -> Iterator[str]:
     for node in trace.nodes:
         if node.target in _FOR_MAX_AND_MIN and {"max", "min"} & _globals_on(line := _line_of(node), trace.codes):
             yield f"Dynamo does not treat NaN as Python's max and min do, at {line}"
+
+
+def _private_batch_norm(trace: Trace) -> Iterator[str]:
+    for node in trace.nodes:
+        if getattr(node.target, "__name__", "").startswith(("_batch_norm_with_update", "_native_batch_norm_legit")):
+            yield f"a traced {node.name} does not give eager's results on a GPU, at {_line_of(node)}"
 
 
 def _numpy(trace: Trace) -> Iterator[str]:

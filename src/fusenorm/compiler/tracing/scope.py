@@ -36,7 +36,6 @@ from .graphs import all_nodes
 from .guards import guard_on_surroundings
 from .refusals import Trace, refusal_of
 from .replacing import generators_left_alone, replaced
-from .settings import kernel_settings
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
 RETRACING = (exc.RestartAnalysis,)
@@ -86,7 +85,6 @@ class Frame:
 
     owner: Any
     takes_eagers_branches: bool = True
-    settings: list[Any] = field(default_factory=kernel_settings)
     asked: list[CodeType] = field(default_factory=list)  # the functions that were told that nothing is compiling
     trace: Trace | None = None
     is_complete: bool = False  # it runs to its end with no graph break
@@ -196,7 +194,7 @@ def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         frame.is_complete, frame.refusal, frame.has_graph = not reason.graph_break, refusal_of(trace), False
         if reason.graph_break:
             frame.owner.broke(_place(reason.user_stack, tx.f_code), _first_line(reason.reason))
-        guard_on_surroundings(trace, frame.settings)
+        guard_on_surroundings(trace)
     return _compile_subgraph(output, tx, *args, **kwargs)
 
 
