@@ -190,6 +190,15 @@ def test_operators_that_tracing_would_rewrite_after_a_warm_up_on_zeros(name):
     assert ran.checks == WARM_UP + 2  # those on zeros prove nothing
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+def test_interpolation_under_autocast_has_eagers_dtype(mode):
+    def program(use):
+        with torch.autocast(DEVICE, BF16):
+            return warmed(use(Block(lambda s, x: F.interpolate(x, scale_factor=2, mode=mode) * 3)), rand(1, 2, 8, 8))
+
+    as_stock(program).assert_all_compiled()
+
+
 def test_an_idle_dropout_returns_its_input_itself():
     def steps(block, x):
         h = block.dropout(x)

@@ -122,7 +122,8 @@ def _interpolate(op: Any, pytorchs: Callable[..., Tensor], x: Tensor, size: Any,
     """ATen's composite would fix dynamic sizes. Doubling by the nearest pixel is a plain move, which Inductor fuses."""
     *corners, factors = rest
     doubles = "nearest" in op.__name__ and factors is not None and all(factor in (1, 2) for factor in factors)
-    if doubles and not (torch.is_grad_enabled() and x.requires_grad):
+    widens = x.dtype != torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    if doubles and not widens and not (torch.is_grad_enabled() and x.requires_grad):
         return pytorchs(x, size, *rest)
     size = decompositions.upsample_compute_output_size(x.shape, size, factors)
     y: Tensor = op.overloadpacket.default(x, size, *corners, *(factors or [None] * len(size)))
