@@ -391,6 +391,30 @@ def test_a_blocks_own_except_runs():
     assert ran.compiled == 3 and list(ran.reasons.values()) == [1] and ran.states == {"equal"}
 
 
+def writing_as_a_static_cache_does(block, x):
+    try:
+        block.cache[:2].copy_(x)
+    except (NotImplementedError, TypeError):
+        block.cache[:2] = x
+    return block.cache[:4] + 1
+
+
+def writing_unless_memory_is_short(block, x):
+    try:
+        block.cache[:2].copy_(x)
+    except (TypeError, torch.OutOfMemoryError):
+        return x
+    return block.cache[:4] + 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "state"), [(writing_as_a_static_cache_does, "equal"), (writing_unless_memory_is_short, "eager")]
+)
+def test_a_write_to_a_large_tensor_is_refused_only_under_an_except_that_a_later_call_can_reach(steps, state):
+    ran = as_stock(lambda use: warmed(use(Block(steps, cache=torch.zeros(2**16, 8))), randn(2, 8)))
+    assert ran.states == {state} and ran.compiled == 2 * (state == "equal")
+
+
 def test_an_assert_keeps_its_type_and_guards_a_write():
     def steps(block, x):
         assert x.isfinite().all()

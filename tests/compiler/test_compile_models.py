@@ -191,7 +191,8 @@ def test_a_replay_never_overwrites_a_result(monkeypatch):
 
 
 @pytest.mark.parametrize("cuda_graphs", GRAPHS)
-def test_decoding_with_a_static_cache(cuda_graphs):
+def test_decoding_with_a_static_cache(cuda_graphs, monkeypatch):
+    monkeypatch.setattr("fusenorm.compiler.graph._MOST_UNDONE", 0)  # as for a cache of real size
     llama = TINY["llama"]
     example = WithStaticCache(llama.name, llama.cls, llama.config, llama.sizes, new_tokens=4)
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)

@@ -38,6 +38,11 @@ _INTEGER_ARITHMETIC = {
     operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, torch.sym_max, torch.sym_min,
     "size", "stride", "numel", "storage_offset",
 }  # fmt: skip
+# These depend on nothing that differs between two calls of one graph, so tracing or the first check meets them.
+_RAISED_ALWAYS_OR_NEVER = {
+    "NotImplementedError", "AttributeError", "ImportError", "ModuleNotFoundError", "KeyError", "NameError",
+    "StopIteration", "TypeError",
+}  # fmt: skip
 _LRU_CACHE = type(functools.cache(int))
 
 _is_cached = WeakKeyDictionary[CodeType, bool]()
@@ -126,8 +131,15 @@ def computes_with_sizes(graph: GraphModule) -> bool:
 
 
 def _has_except(code: CodeType) -> bool:
-    names = " ".join(instruction.opname for instruction in dis.get_instructions(code))
-    return "EXC_MATCH" in names or "PUSH_EXC_INFO POP_TOP" in names or "suppress" in code.co_names
+    """Whether it may catch an error that a graph raises on some calls, and not on others."""
+    instructions = list(dis.get_instructions(code))
+    for i, match in enumerate(instructions):
+        if "EXC_MATCH" in match.opname:
+            last = instructions[i - 1]
+            caught = instructions[i - 1 - last.argval : i - 1] if last.opname == "BUILD_TUPLE" else [last]
+            if any(each.opname != "LOAD_GLOBAL" or each.argval not in _RAISED_ALWAYS_OR_NEVER for each in caught):
+                return True
+    return "PUSH_EXC_INFO POP_TOP" in " ".join(each.opname for each in instructions) or "suppress" in code.co_names
 
 
 def _line_of(node: Node) -> Line:
