@@ -22,11 +22,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import offline
 
+from fusenorm import entry
 from fusenorm.dispatch import core, exactness, selfcheck, twin
 from fusenorm.ops.activation import plan as activation_plan
 from fusenorm.ops.row import launch as row_launch
-from fusenorm.runtime import device
+from fusenorm.runtime import device, workers
 from fusenorm.runtime.launch import variant_of
+from fusenorm.sites import timing
+from fusenorm.sites.pacing import Pacing
 
 
 def pytest_addoption(parser):
@@ -64,6 +67,21 @@ def no_tuning_file(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def untimed(request, monkeypatch):
+    """A site takes its first way, whatever the clock says. Only the tests that are marked `timed` choose by it."""
+    if not request.node.get_closest_marker("timed"):
+        monkeypatch.setattr(timing, "can_time", lambda device: False)
+
+
+@pytest.fixture(autouse=True)
+def waiting_for_the_compiler(request, monkeypatch):
+    """As with `wait=True`, but in the tests that are marked `no_wait`."""
+    if not request.node.get_closest_marker("no_wait"):
+        monkeypatch.setattr(entry, "Pacing", lambda waits: Pacing(True))
+        monkeypatch.setattr(workers, "start", lambda count, imports: None)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,6 @@ from stored_formats import D, Operations, operands
 from support import DEVICE, FP32, assert_same_bits, cuda_arithmetic, rand
 
 import fusenorm
-from fusenorm.patching.leaves import norm as leaf
 from fusenorm.runtime import tuning
 
 STORED = Path(__file__).parent / "stored"
@@ -24,8 +23,7 @@ def traced(function, *arguments):
         return function(*arguments), [(call.op, call.path) for call in calls]
 
 
-def test_a_pickled_model_is_still_patched(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+def test_a_pickled_model_is_still_patched():
     modules = torch.load(STORED / "pickle-1.pt", weights_only=False)["modules"].to(DEVICE)
     x, condition = rand(2, 3, D, dtype=FP32), rand(2, D, dtype=FP32)
 
@@ -58,8 +56,7 @@ def test_an_exported_program_runs_the_kernels():
         assert_same_bits(result, expected)
 
 
-def test_a_pickle_of_a_compiled_model_is_patched_and_can_be_compiled(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+def test_a_pickle_of_a_compiled_model_is_patched_and_can_be_compiled():
     model, x = torch.load(STORED / "pickle-1-compiled.pt", weights_only=False).to(DEVICE), rand(3, D, dtype=FP32)
     (stock := stored_formats.blocks().to(DEVICE)).load_state_dict(model.state_dict())
     got, calls = traced(model, x)

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from .compiler import import_failure
+from .compiler import WORKERS_MODULE, import_failure
 from .patching import installed
 from .patching.families import autoencoders
-from .patching.installed import STORED, HookSite, Rewritten, chosen_for
+from .patching.installed import STORED, HookSite, chosen_for, rewritten_without_gradients
 from .patching.leaves import weight_norm
 from .patching.rewrite import OptionalRewrite, Rewrite
 from .patching.unrecognised import unrecognised_in
-from .recognition.blocks import repeated_blocks
+from .recognition.blocks import could_be_block, numbers_its_cache, repeated_blocks
 from .recognition.modules import is_scripted
+from .replay.way import Replay
+from .runtime import workers
 from .runtime.installation import warn_if_gpu_unused
 from .sites import slots
 from .sites.attachment import Attachment, attached
+from .sites.choosing import Fastest, Group
+from .sites.idle import Idle
 from .sites.objects import models_of, modules_of
+from .sites.pacing import Pacing
 from .sites.report import Report
-from .sites.site import Site
+from .sites.site import AS_STOCK, Site
 from .sites.way import Way
 
 
@@ -64,9 +71,13 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
     if strict and report.skipped:
         raise RuntimeError(f"strict: some parts cannot be fused, so nothing was patched\n{Report([], report.skipped)}")
 
+    groups, idle = dict[Any, Group](), defaultdict[str, Idle](Idle)
+    depth = 1 if isinstance(model_or_pipeline, nn.Module) else 2  # a decoder may be run without its encoder
     for name, module in modules.items():
+        group = groups.setdefault(_likeness(module), Group(type(module).__name__, report._choices))
         for slot in slots.holding(module, slots.is_original):
-            slot.put(installed.Site(module).forward)
+            part = ".".join(piece for piece in name.split(".")[:depth] if not piece.isdigit())
+            slot.put(installed.Site(module, group=group, idle=idle[part]).forward)
         report._tallies[name] = attached(module).tally
     for name, hook in hooks.items():
         report._tallies[name] = vars(hook).setdefault("compute_weight", HookSite(hook).compute_weight).__self__.tally
@@ -86,22 +97,26 @@ def unpatch(model_or_pipeline: Any) -> None:
                 del vars(hook)["compute_weight"]
 
 
-def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool = False) -> Report:
+def compile(
+    model_or_pipeline: Any, *, wait: bool = False, cuda_graphs: bool | None = None, strict: bool = False
+) -> Report:
     """Make any model faster, in place, with the same bits. `unpatch` undoes it.
 
-    Each repeated block is compiled on its first call, and compared with its stock code before it is trusted. A model
-    with none is compiled whole. Where `patch` has a rewrite that is as fast, that runs instead, and there is no wait.
+    The model runs at once. Its repeated blocks are compiled in another process, and compared with their stock code
+    before they are trusted. Every kind of call then takes the way that has proved the fastest: compiled, rewritten as
+    by `patch`, replayed as a CUDA graph, or stock.
 
     Args:
         model_or_pipeline: An `nn.Module`, or a pipeline of diffusers or transformers.
-        cuda_graphs: Replay each block as a CUDA graph, for models that the host limits.
-        strict: Raise where a block would otherwise run eagerly with a warning.
+        wait: A call waits for what it needs compiled.
+        cuda_graphs: True replays whatever can be, and False nothing. With None, that is done where it is faster.
+        strict: Wait, and raise where a block would otherwise run eagerly with a warning.
 
     Returns:
-        What is compiled or patched. Once the model has run, its `graphs` say what became of each graph.
+        A report, and not the model. Once that has run, it says what became of each graph, and which ways were chosen.
     """
-    for name, setting in (("cuda_graphs", cuda_graphs), ("strict", strict)):
-        if not isinstance(setting, bool):
+    for name, setting in (("wait", wait), ("cuda_graphs", cuda_graphs), ("strict", strict)):
+        if not isinstance(setting, bool) and not (name == "cuda_graphs" and setting is None):
             raise TypeError(f"compile: {name} must be True or False, not {setting!r}")
     models = models_of(model_or_pipeline)
     blocks = {
@@ -110,54 +125,106 @@ def compile(model_or_pipeline: Any, *, cuda_graphs: bool = False, strict: bool =
     skipped = {name: obstacle for block, name in blocks.items() if (obstacle := _obstacle(block))}
     if strict and skipped:
         raise RuntimeError(f"strict: some blocks cannot be compiled, so nothing was\n{Report([], skipped)}")
+    if not (wait or strict):
+        workers.start(1 + len(set(map(_likeness, blocks))), [WORKERS_MODULE])
     if blocks and (failure := import_failure()):
         warnings.warn(f"fusenorm: no block is compiled, since {failure}", stacklevel=2)
 
-    patched, report, shared = patch(model_or_pipeline), Report(skipped=skipped), dict[Any, Any]()
-    for at, model in models.items():
-        for name, module in model.named_modules(prefix=at):
-            if module in blocks and name not in skipped:
-                if not (rewritten := name in patched.patched and not cuda_graphs and _is_fast(module)):
-                    report.compiled.append(name)
-                    for child in module.children():
-                        unpatch(child)  # the graph takes their stock code, and Dynamo would guard on each site
-                compiled = _shared_compile(module, shared, strict, cuda_graphs)
-                _install(module, [Rewritten(module).run_without_gradients] * rewritten + [compiled])
-            elif name in patched.patched and slots.runs_a_patch(module):
-                _install(module, [Rewritten(module).run_without_gradients])
-                report.leaves |= {name: patched.leaves[name]} if name in patched.leaves else {}
-            else:
-                continue
+    patched, report = patch(model_or_pipeline), Report(skipped=skipped)
+    blocks = {block: name for block, name in blocks.items() if name not in skipped}
+    ways = _Ways(report, Pacing(wait or strict), strict, cuda_graphs)
+    rewritten = {module for name, module in modules_of(model_or_pipeline) if name in patched.patched}
+    compiled = {*blocks, *(part for block in blocks for part in _parts_without_a_cache(block))}
+    replayed = {module for model in models.values() for module in _outer_modules(model, {*blocks, *rewritten})}
+    for block in compiled:
+        if _has_cache(block) or slots.moves_weights_inside(block) or (block in rewritten and _fuses_all_of(block)):
+            continue
+        for child in block.children():
+            unpatch(child)  # the graph takes their stock code, and Dynamo would guard on each site
+        rewritten -= set(block.modules()) - ({block} if _is_leaf(block) else set())
+    for name, module in modules_of(model_or_pipeline):
+        ways.install(module, module in rewritten, module in compiled, module in replayed)
+        if module in rewritten or module in compiled:
             report.patched.append(name)
+            report.compiled += [name] * (module in compiled)
+            report.leaves |= {name: patched.leaves[name]} if name in patched.leaves and module not in compiled else {}
             report._tallies[name] = attached(module).tally
-    report._histories += [each.backend.history for each in shared.values()]
     return report
+
+
+class _Ways:
+    """Gives out the ways of one `compile`. Modules that are alike share their compiled code and their timing."""
+
+    def __init__(self, report: Report, pacing: Pacing, strict: bool, cuda_graphs: bool | None) -> None:
+        self._report, self._pacing, self._strict, self._cuda_graphs = report, pacing, strict, cuda_graphs
+        self._groups: dict[Any, Group] = {}
+        self._compiled: dict[Any, Any] = {}
+        report._pacing = pacing
+
+    def install(self, module: nn.Module, is_rewritten: bool, is_compiled: bool, is_replayed: bool) -> None:
+        """A copy or a pickle of the module is only patched."""
+        if not (is_rewritten or is_compiled or is_replayed) or not slots.is_reachable(module):
+            return
+        named: dict[str, Way] = {"rewrite": rewritten_without_gradients} if is_rewritten else {}
+        if is_compiled:
+            named["compiled"] = self._shared_compile(module)
+        ways: list[Way] = []
+        if named:
+            group = Group(type(module).__name__, self._report._choices)
+            ways.append(Fastest(self._groups.setdefault((_likeness(module), *named), group), named))
+        if is_replayed and self._cuda_graphs is not False:
+            ways.insert(0, Replay(list(ways), self._report._choices, bool(self._cuda_graphs), is_compiled))
+        site = Site(module, ways, STORED if is_rewritten else AS_STOCK)
+        site.attachment.pacing = self._pacing
+        for slot in slots.holding(module, slots.is_original, slots.is_patched):
+            slot.put(site.forward)
+
+    def _shared_compile(self, block: nn.Module) -> Way:
+        from .compiler.backend import Backend
+        from .compiler.blocks import CompiledBlocks
+
+        if (likeness := _likeness(block)) not in self._compiled:
+            self._compiled[likeness] = CompiledBlocks(backend := Backend(type(block).__name__, self._strict))
+            self._report._histories.append(backend.history)
+        compiled: CompiledBlocks = self._compiled[likeness]
+        compiled.add(block)
+        return compiled
+
+
+def _likeness(module: nn.Module) -> tuple[Any, ...]:
+    return type(module), *[(weight.shape, weight.dtype) for weight in module.parameters() if not is_lazy(weight)]
+
+
+def _outer_modules(module: nn.Module, fused: set[nn.Module]) -> Iterator[nn.Module]:
+    """Those that may be replayed: the model, its blocks, all that hold a block, and the larger modules beside those."""
+    if is_scripted(module):
+        return
+    if type(module).forward is not nn.Module.forward and (slots.children(module) or not _is_pytorchs_own(module)):
+        yield module
+    if module not in fused and not fused.isdisjoint(module.modules()):
+        for child in module.children():
+            yield from _outer_modules(child, fused)
+
+
+def _is_pytorchs_own(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("torch.")
+
+
+def _has_cache(module: nn.Module) -> bool:
+    """Whether it is a layer of transformers that may be given one."""
+    return type(module).__module__.startswith("transformers") and any(map(numbers_its_cache, module.modules()))
+
+
+def _parts_without_a_cache(block: nn.Module) -> list[nn.Module]:
+    """A call with a cache leaves the compiling to these, whose graphs serve every layer."""
+    parts = block.children() if _has_cache(block) else ()
+    return [part for part in parts if could_be_block(part) and not _has_cache(part) and not _obstacle(part)]
 
 
 def _obstacle(block: nn.Module) -> str | None:
     if is_scripted(block):
         return "it is scripted"
     return import_failure() if slots.is_reachable(block) else "something has replaced its forward"
-
-
-def _install(module: nn.Module, ways: list[Way]) -> None:
-    """A copy or a pickle of the module is only patched."""
-    site = Site(module, ways, STORED)
-    for slot in slots.holding(module, slots.is_original, slots.is_patched):
-        slot.put(site.forward)
-
-
-def _shared_compile(block: nn.Module, shared: dict[Any, Any], strict: bool, cuda_graphs: bool) -> Way:
-    """One for all blocks of a class whose weights have the same shapes."""
-    from .compiler.backend import Backend
-    from .compiler.blocks import CompiledBlocks
-
-    kind = type(block), *[(weight.shape, weight.dtype) for weight in block.parameters() if not is_lazy(weight)]
-    if kind not in shared:
-        shared[kind] = CompiledBlocks(Backend(type(block).__name__, strict, cuda_graphs))
-    compiled: CompiledBlocks = shared[kind]
-    compiled.add(block)
-    return compiled
 
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -171,7 +238,11 @@ def _blocks(model: nn.Module) -> dict[str, nn.Module]:
     return found if found or wholes else {"": model}
 
 
-def _is_fast(block: nn.Module) -> bool:
-    """Whether a family's rewrite fuses all of it. Those of a UNet cost the host more than its compiled blocks do."""
+def _fuses_all_of(block: nn.Module) -> bool:
+    """Whether a family's rewrite does. Those of a UNet's blocks leave much to their stock code."""
     rewrite = chosen_for(block)
     return rewrite is not None and not rewrite.leaf and not isinstance(rewrite, OptionalRewrite)
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return (rewrite := chosen_for(module)) is not None and rewrite.leaf

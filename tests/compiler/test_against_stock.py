@@ -26,7 +26,8 @@ import fusenorm
 from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import backend
 from fusenorm.compiler.checking.trial import Trial
-from fusenorm.compiler.tracing import scope, settings
+from fusenorm.compiler.tracing import scope
+from fusenorm.sites import settings
 from fusenorm.sites.outcomes import Cause
 
 pytestmark = pytest.mark.filterwarnings("ignore:fusenorm. .* runs eagerly")
@@ -79,7 +80,7 @@ def test_lack_of_memory_postpones_a_check(monkeypatch):
 
     monkeypatch.setattr(Trial, "outcome", outcome)
     ran = as_stock(lambda use: list(map(use(Block(residual)), randn(12, 2, 8))))
-    assert ran.compiled and ran.states == {"equal"} and all("memory is short" in reason for reason in ran.reasons)
+    assert ran.compiled and ran.states == {"equal"} and all("has to wait" in reason for reason in ran.reasons)
 
 
 def test_side_effects_happen_once():
@@ -372,7 +373,8 @@ def test_a_write_beyond_a_cache_on_two_threads_raises_and_does_not_abort(request
 
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
-    as_stock(program, real=True).assert_all_compiled()
+    ran = as_stock(program, real=True)
+    assert ran.compiled and list(ran.reasons.values()) == [1] and ran.states == {"equal"}
 
 
 def test_a_blocks_own_except_runs():
@@ -389,6 +391,21 @@ def test_a_blocks_own_except_runs():
 
     ran = as_stock(program)
     assert ran.compiled == 3 and list(ran.reasons.values()) == [1] and ran.states == {"equal"}
+
+
+def test_a_write_ahead_of_an_error_is_made_once():
+    def steps(block, x):
+        block.calls += 1
+        return torch.linalg.cholesky(x)
+
+    def program(use):
+        model, one = use(Block(steps, calls=torch.zeros(()))), torch.eye(8, device=DEVICE)
+        warmed(model, one)
+        with pytest.raises(torch.linalg.LinAlgError):
+            model(-one)
+        return model(one), model.calls
+
+    assert as_stock(program).compiled == 3
 
 
 def writing_as_a_static_cache_does(block, x):
@@ -535,13 +552,17 @@ def test_weights_can_be_swapped():
 
 
 def test_a_second_model_runs_after_the_first_was_deleted():
-    diffusers = pytest.importorskip("diffusers")
+    """The frames after a graph break belong to a function that both models share."""
+
+    def steps(block, x):
+        x = residual(block, x)
+        torch._dynamo.graph_break()
+        return residual(block, x)
 
     def program(use):
         results = []
         for _ in range(2):
-            model = Block(residual)
-            diffusers.hooks.apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32)
+            model = Block(steps)
             results += warmed(use(model), randn(2, 8))
             del model
             gc.collect()

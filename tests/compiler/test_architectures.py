@@ -59,11 +59,13 @@ CASES = [case(name, BF16) for name in ARCHITECTURES] + [
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_equal_to_a_model_that_was_never_compiled(name, dtype, monkeypatch):
-    monkeypatch.setattr(entry, "_is_fast", lambda block: False)
+    monkeypatch.setattr(entry, "_fuses_all_of", lambda block: False)
     if not GPU:  # outside the blocks, both models have the CPU's arithmetic
         monkeypatch.setattr(entry, "patch", lambda model: fusenorm.Report())
     example = ARCHITECTURES[name]
     model, inputs = example.build(dtype, DEVICE), example.inputs(dtype, DEVICE)
+    if hasattr(getattr(model, "config", None), "use_cache"):  # with one, only a layer's parts are compiled
+        model.config.use_cache = False
     with back_end() as graphs:
         with in_blocks(model):
             want = example.run(model, inputs)

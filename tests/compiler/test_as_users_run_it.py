@@ -248,7 +248,7 @@ def test_without_dynamos_names_the_model_runs_as_it_is(monkeypatch):
 def test_unpatch_frees_the_compiled_code():
     stock, model, _ = pair(Block)
     paths_of(stock, model, rand(8, 32))
-    (graph,) = attached(model.layers[0]).ways[0].backend._graphs
+    (graph,) = attached(model.layers[0]).ways[-1]._ways[-1].backend._graphs
     code = weakref.ref(graph._compiled)
     fusenorm.unpatch(model)
     gc.collect()

@@ -14,8 +14,6 @@ from tiny import TINY, assert_same_results
 from torch import nn
 
 import fusenorm
-from fusenorm.bench.any_zoo import WithStaticCache
-from fusenorm.compiler.capture import CudaGraph
 from fusenorm.recognition.blocks import repeated_blocks
 
 
@@ -59,9 +57,6 @@ def check(stock, model, x):
     return [call.path for call in calls if call.op in ("graph", "Block")]
 
 
-GRAPHS = [False, pytest.param(True, marks=pytest.mark.gpu)]
-
-
 def test_a_model_goes_through_real_inductor_once_for_its_class():
     stock, model, report = pair(FP32)
     assert check(stock, model, rand(2, 5, 16, dtype=FP32)) == ["kernel"] * 3
@@ -99,10 +94,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("cuda_graphs", GRAPHS)
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_later_change_is_never_missed(change, cuda_graphs):
-    (stock, model, _), x = pair(cuda_graphs=cuda_graphs), rand(2, 5, 16)
+def test_a_later_change_is_never_missed(change):
+    (stock, model, _), x = pair(), rand(2, 5, 16)
     before = [model(x) for _ in range(3)][-1]
     for each in (stock, model):
         CHANGES[change](each)
@@ -165,13 +159,13 @@ def test_a_block_whose_forward_was_replaced_is_named():
         fusenorm.compile(model, cuda_graphs="yes")
 
 
-def test_a_known_family_keeps_its_rewrite():
+def test_a_known_family_has_both_ways():
     example = TINY["wan"]
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
     want, report = example.run(model, inputs), fusenorm.compile(model, strict=True)
     with fusenorm.trace() as calls:
         assert_same_results(example.run(model, inputs), want)
-    assert not report.compiled and not report.graphs and "add_norm_modulate" in {call.op for call in calls}
+    assert report.compiled == ["blocks.0", "blocks.1"] and "add_norm_modulate" in {call.op for call in calls}
 
 
 def test_blocks_are_the_outermost_that_are_not_stages():
@@ -179,28 +173,6 @@ def test_blocks_are_the_outermost_that_are_not_stages():
         {"stages": nn.ModuleList([Model(), Model()]), "head": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))}
     )
     assert list(repeated_blocks(model)) == [f"stages.{i}.layers.{j}" for i in range(2) for j in range(3)]
-
-
-@pytest.mark.gpu
-def test_a_replay_never_overwrites_a_result(monkeypatch):
-    (stock, model, _), inputs = pair(cuda_graphs=True), [rand(2, 5, 16) for _ in range(5)]
-    replays, replay = [], CudaGraph.replay
-    monkeypatch.setattr(CudaGraph, "replay", lambda graph: replays.append(replay(graph)))
-    assert_same_results([model(x) for x in inputs], [stock(x) for x in inputs])
-    assert len(replays) == 4 * 3
-
-
-@pytest.mark.parametrize("cuda_graphs", GRAPHS)
-def test_decoding_with_a_static_cache(cuda_graphs, monkeypatch):
-    monkeypatch.setattr("fusenorm.compiler.graph._MOST_UNDONE", 0)  # as for a cache of real size
-    llama = TINY["llama"]
-    example = WithStaticCache(llama.name, llama.cls, llama.config, llama.sizes, new_tokens=4)
-    model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
-    want, report = example.run(model, inputs), fusenorm.compile(model, cuda_graphs=cuda_graphs, strict=True)
-    inputs = example.inputs(BF16, DEVICE)  # a new cache makes its tensors inside the first call of each layer
-    for _ in range(3 if GPU else 1):
-        assert_same_results(example.run(model, inputs), want)
-    assert {graph.state for graph in report.graphs} == {"equal"}
 
 
 OFFLOADS = {
@@ -213,11 +185,12 @@ OFFLOADS = {
 @pytest.mark.whole_matrix
 @pytest.mark.parametrize("offload", OFFLOADS)
 def test_offloading_keeps_working(offload, monkeypatch):
-    monkeypatch.setattr(fusenorm.entry, "_is_fast", lambda block: False)
+    monkeypatch.setattr(fusenorm.entry, "_fuses_all_of", lambda block: False)
     example = TINY["wan"]
     model, inputs = example.build(BF16, DEVICE), example.inputs(BF16, DEVICE)
     want, report = example.run(model, inputs), fusenorm.compile(model)
     OFFLOADS[offload](model)
     for _ in range(2):
         assert_same_results(example.run(model, inputs), want)
-    assert {graph.state for graph in report.graphs} == {"equal"}
+    assert {graph.state for graph in report.graphs} == ({"equal"} if offload == "blocks" else set())
+    assert offload == "blocks" or any("offloading" in reason for reason in report.not_fused)

@@ -102,3 +102,14 @@ def check_contract(function, *args, path="kernel", launches=1, **kwargs):
     for result, expected in zip(*(t if isinstance(t, tuple) else (t,) for t in (got, want)), strict=True):
         assert_same_bits(result, expected)
     return got
+
+
+@contextlib.contextmanager
+def memory_for(more):
+    """PyTorch may take only this many bytes beyond what it holds."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + more) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -15,17 +15,9 @@ from tiny_conv import AUTOENCODERS, UNETS, encoding, tiled
 import fusenorm
 from fusenorm.ops.convolution import launch
 from fusenorm.patching.deferred.scope import run_deferred
-from fusenorm.patching.families import autoencoders, unet_resnet, wan_vae
-from fusenorm.patching.leaves import group_norm
+from fusenorm.patching.families import wan_vae
 
 GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
-
-
-@pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(autoencoders, "SIZE_FACTOR", 0)
-    monkeypatch.setattr(unet_resnet, "LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
 
 
 def repeat(*values):
@@ -374,12 +366,6 @@ def test_under_autocast_the_stock_code_runs():
     model, inputs = built(example := AUTOENCODERS["qwen_image"], FP32)
     with torch.autocast(DEVICE, BF16):
         assert check(example, model, inputs)["QwenImageDecoder3d", "torch"] == 1
-
-
-def test_a_small_picture_is_left_to_pytorch(monkeypatch):
-    monkeypatch.setattr(autoencoders, "SIZE_FACTOR", 1)
-    example = AUTOENCODERS["qwen_image"]
-    assert {path for _, path in check(example, *built(example))} == {"torch"}
 
 
 @pytest.mark.parametrize("part", ["decoder", "decoder.mid_block.resnets.0"])

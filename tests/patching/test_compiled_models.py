@@ -17,7 +17,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import fusenorm
 from fusenorm.bench.case import tensors_in
 from fusenorm.patching.installed import Site
-from fusenorm.patching.leaves import norm as leaf
 from fusenorm.runtime import launch
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")  # the interpreter would add only time
@@ -31,8 +30,7 @@ def slow(*names):
 
 
 @pytest.fixture(autouse=True)
-def nothing_compiled(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)  # as in an export
+def nothing_compiled():
     torch.compiler.reset()
     with torch.compiler.config.patch(force_disable_caches=True):
         yield

@@ -24,35 +24,36 @@ DIFFUSION, TINY = tiny.DIFFUSION | tiny.IRREGULAR, tiny.TINY | tiny.IRREGULAR
 
 # With one block of each kind: norm_modulate, add_norm_modulate, gated_add, norm_rope and weight_norm.
 OPERATIONS = {
-    "wan": (3, 2, 1, 2, 0),
-    "wan_i2v": (6, 2, 1, 2, 0),
-    "wan_ti2v": (3, 2, 1, 2, 0),
-    "wan_vace": (5, 5, 2, 4, 0),
+    "wan": (4, 2, 1, 2, 0),
+    "wan_i2v": (7, 2, 1, 2, 0),
+    "wan_ti2v": (4, 2, 1, 2, 0),
+    "wan_vace": (6, 5, 2, 4, 0),
     "krea2": (9, 3, 3, 2, 0),
     "z_image": (14, 0, 0, 6, 0),
     "qwen_image_21": (3, 1, 1, 2, 0),
-    "hunyuan_video_15": (5, 2, 2, 2, 0),
+    "hunyuan_video_15": (10, 2, 2, 2, 0),
     "flux": (4, 2, 3, 6, 0),
     "flux2": (4, 2, 3, 6, 0),
     "qwen_image": (4, 2, 2, 4, 0),
     "qwen_image_edit": (4, 2, 2, 4, 0),
-    "hunyuan_video": (8, 2, 3, 4, 0),
-    "hunyuan_video_token_replace": (8, 2, 3, 4, 0),
-    "ltx": (3, 1, 2, 2, 0),
-    "ltx2": (10, 4, 4, 8, 0),
-    "ltx2_3": (12, 4, 4, 8, 0),
-    "minimax_h3": (3, 1, 1, 2, 0),
+    "hunyuan_video": (10, 2, 3, 4, 0),
+    "hunyuan_video_token_replace": (10, 2, 3, 4, 0),
+    "ltx": (4, 1, 2, 2, 0),
+    "ltx2": (12, 4, 4, 8, 0),
+    "ltx2_3": (14, 4, 4, 8, 0),
+    "minimax_h3": (7, 1, 1, 2, 0),
     "llama": (3, 0, 0, 2, 0),
     "qwen3": (5, 0, 0, 2, 0),
     "gemma3": (7, 0, 0, 2, 0),
     "deepseek_v3": (5, 0, 0, 0, 0),
     "t5": (3, 0, 0, 0, 0),
-    "wav2vec2": (0, 0, 0, 0, 1),
+    "wav2vec2": (4, 0, 0, 0, 1),
     "oobleck": (0, 0, 0, 0, 18),
 }
 ACTIVATIONS = {"flux": 2, "flux2": 4, "hunyuan_video": 2, "hunyuan_video_token_replace": 2, "minimax_h3": 2}
 ACTIVATIONS |= {"krea2": 5 + 3 * ("sigmoid" in FUNCTIONS), "z_image": 3, "qwen_image_21": 1}
-NAMES = ("norm_modulate", "add_norm_modulate", "gated_add", "norm_rope", "weight_norm", "activation")
+ACTIVATIONS |= dict.fromkeys(("llama", "qwen3", "gemma3", "deepseek_v3"), 1)
+NAMES = ("norm_modulate", "add_norm_modulate", "gated_add", "norm_rope", "weight_norm", "activation", "group_norm")
 PATH = "kernel" if GPU else "torch"
 
 
@@ -93,10 +94,8 @@ def test_equal_to_stock(family, dtype):
     sizes = {} if GPU or dtype == BF16 else {"batch": 1}  # the interpreter's time goes by rows
     calls = check(changed(one_block(TINY[family]), sizes), dtype)
     assert paths(calls) == {"kernel"}
-    counts, expected = Counter(call.op for call in calls), list(OPERATIONS[family])
-    if family == "wan_i2v" and dtype == FP32:
-        expected[0] -= 2  # with nothing to cast, the image's norms are PyTorch's single kernel
-    assert [counts[name] for name in NAMES] == [*expected, ACTIVATIONS.get(family, 0) * (dtype != FP32)]
+    counts, expected = Counter(call.op for call in calls), OPERATIONS[family]
+    assert [counts[name] for name in NAMES[:-1]] == [*expected, ACTIVATIONS.get(family, 0) * (dtype != FP32)]
 
 
 LOADED = in_turn((FP16, "from_pretrained"), (BF16, "to"), (FP16, "to"), (BF16, "from_pretrained"))

@@ -81,7 +81,7 @@ def test_a_deep_copy_of_a_parametrized_module_is_patched():
     gc.collect()
     with fusenorm.trace() as calls:
         assert_same_bits(copy.copy(twin.forward)(x), nn.GroupNorm.forward(twin, x))
-    assert ["as quick" in call.reason for call in calls] == [True]
+    assert [call.path for call in calls] == ["torch"]
 
 
 def test_a_forward_that_is_borrowed_from_another_patched_module_is_called():
@@ -143,7 +143,7 @@ def test_cache_dit(patch_first):
     want, _ = results(id, id)
     got, paths = results(*((fusenorm.patch, id) if patch_first else (id, fusenorm.patch)))
     assert_same_results(got, want)
-    assert (paths[0], paths[1]) == ([PATH] * 16, [PATH] * 8)  # the cache skips the second block
+    assert (paths[0], paths[1]) == ([PATH] * 17, [PATH] * 9)  # the cache skips the second block
 
 
 def kernelize(module):

@@ -21,8 +21,8 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
-from fusenorm.patching.leaves import gated_mlp, group_norm
 from fusenorm.patching.leaves import norm as leaf
+from fusenorm.patching.rewrite import UNTIMED
 
 D = 192
 
@@ -86,7 +86,7 @@ NORMS = {
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(leaf, "LEAST_UNTIMED", 0)
 
 
 def trained(module, dtype=BF16):
@@ -127,11 +127,12 @@ def test_a_result_of_another_dtype_on_the_other_paths(name, monkeypatch):
 
 
 @pytest.mark.parametrize("cls", [nn.LayerNorm, nn.RMSNorm])
-def test_pytorchs_own_norms_are_fused_only_when_large(cls, monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 4 * D)
+def test_with_a_gradient_pytorchs_own_norms_are_fused_only_when_large(cls, monkeypatch):
+    monkeypatch.setattr(leaf, "LEAST_UNTIMED", 4 * D)
     module = trained(cls(D))
-    assert [call.reason for call in compare(module, rand(3, D))] == ["PyTorch's own kernel is as quick at this size"]
-    assert [call.path for call in compare(module, rand(4, D))] == ["kernel"]
+    assert [call.path for call in compare(module, rand(3, D))] == ["kernel"]
+    assert [call.reason for call in compare(module, rand(3, D).requires_grad_())] == [UNTIMED]
+    assert [call.path for call in compare(module, rand(4, D).requires_grad_())] == ["kernel"]
     with pytest.raises(RuntimeError, match="normalized_shape"):
         module(rand(8, D // 2))
 
@@ -151,20 +152,6 @@ def test_rms_norm_under_autocast(weights, dtype, any_size):
         assert [call.path for call in compare(module, x)] == ["kernel"]
 
 
-def test_a_small_call_of_another_single_kernel_is_not_recognised_again(monkeypatch):
-    class Wrapped(nn.Module):
-        normalized_shape = (D,)
-
-        def forward(self, x):
-            return F.layer_norm(x, self.normalized_shape)
-
-    module, x = Wrapped(), rand(3, D)
-    first = compare(module, x)
-    monkeypatch.setattr(leaf, "norm_for", None)
-    assert compare(module, x) == first
-    assert "as quick" in first[0].reason
-
-
 def test_a_norm_with_its_own_call_is_called():
     class Steered(nn.LayerNorm):
         def __call__(self, x):
@@ -181,16 +168,12 @@ def mlp(activation="silu"):
 
 
 @pytest.mark.parametrize("activation", ["silu", "swish", "gelu", "gelu_pytorch_tanh"])
-def test_a_gated_mlp_is_fused_where_it_is_large(activation, monkeypatch):
-    monkeypatch.setattr(gated_mlp, "LEAST_ELEMENTS", 64)
+def test_a_gated_mlp_is_fused(activation):
     module = mlp(activation)
     assert [(call.op, call.path) for call in compare(module, rand(1, 4, 16) / 4)] == [("activation", "kernel")]
-    assert not compare(module, rand(1, 1, 16))
-    assert ["as quick" in why for why in fusenorm.patch(module).not_fused] == [True]
 
 
-def test_a_gated_mlp_that_cannot_be_fused_says_why(monkeypatch):
-    monkeypatch.setattr(gated_mlp, "LEAST_ELEMENTS", 0)
+def test_a_gated_mlp_that_cannot_be_fused_says_why():
     assert not fusenorm.patch(mlp("gelu_new")).patched
     module, x = mlp(), rand(1, 4, 16)
     assert not compare(module, x.clone().requires_grad_())
@@ -365,22 +348,17 @@ def test_a_kernel_from_the_hub_is_kept(plain_cpu):
     assert fusenorm.patch(model).skipped == {"model.layers.0.self_attn": "it uses a kernel from the Hub"}
 
 
-def test_group_norm_is_fused_where_it_is_large_and_needs_no_gradient(monkeypatch):
-    monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 100)
+def test_group_norm_is_fused_where_it_needs_no_gradient():
     module, x = nn.GroupNorm(2, 8).to(DEVICE), rand(2, 8, 9, dtype=FP32)
     with cuda_arithmetic(), fusenorm.trace() as calls:
         with torch.no_grad():
             want = module(x)
             assert fusenorm.patch(module).patched == [""]
             assert_same_bits(module(x), want)
-            module(x[:1])
-            monkeypatch.setattr(group_norm, "_GROUPS", 2)
-            module(x)  # many groups, each too short
-            monkeypatch.setattr(group_norm, "_GROUPS", 64)
             with pytest.raises(RuntimeError):
                 module(x[:, 1:])
         assert module(x).requires_grad
-    assert [call.path for call in calls] == ["kernel"] + ["torch"] * 4
+    assert [call.path for call in calls] == ["kernel"] + ["torch"] * 2
 
 
 def test_a_patched_group_norm_exports_with_any_batch_size():

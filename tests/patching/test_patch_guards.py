@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("plain_cpu")  # the interpreter would add o
 PATH = "kernel" if GPU else "torch"
 PARTS = ["", ".norm1", *(f".attn{n}{part}" for n in "12" for part in ("", ".norm_q", ".norm_k")), ".norm2", ".norm3"]
 NAMES = [f"blocks.{i}{part}" for i in range(2) for part in PARTS] + ["norm_out"]
-OPERATIONS = 16  # in two blocks
+OPERATIONS = 17  # in two blocks, and the last norm
 
 
 @pytest.fixture
@@ -147,12 +147,12 @@ def test_a_custom_processor_is_left_alone(model):
     for each in (stock, model):
         each.blocks[0].attn1.set_processor(Halves())
     want, _ = run(stock)
-    assert [(call.op, "Halves" in call.reason) for call in check_same(model, want, 14)] == [("WanAttention", True)]
+    assert [(call.op, "Halves" in call.reason) for call in check_same(model, want)] == [("WanAttention", True)]
     with pytest.raises(RuntimeError, match=r"attn1 +1 +skipped.*Halves"):
         fusenorm.patch(stock, strict=True)
     check_same(stock, want, operations=0)
     assert list(fusenorm.patch(stock).skipped) == ["blocks.0.attn1"]
-    check_same(stock, want, 14)
+    check_same(stock, want)
 
 
 def test_a_replaced_forward_is_left_alone(model):
@@ -160,7 +160,7 @@ def test_a_replaced_forward_is_left_alone(model):
     model.blocks[1].forward = lambda *args: forward(*args) * 2
     want, _ = run(model)
     assert fusenorm.patch(model).skipped == {"blocks.1": "something has replaced its forward"}
-    check_same(model, want, 12)
+    check_same(model, want, 16)
 
 
 def test_changed_source_is_skipped_and_reported(model, monkeypatch):
@@ -171,8 +171,8 @@ def test_changed_source_is_skipped_and_reported(model, monkeypatch):
     report = fusenorm.patch(model)
     assert list(report.skipped) == ["blocks.0", "blocks.1"]
     assert "WanTransformerBlock.forward is not one that this fusenorm knows" in str(report)
-    assert not check_same(model, want, 8)
-    assert [call.op for call in check_same(early, want, 8)] == ["WanTransformerBlock"] * 2
+    assert not check_same(model, want, 15)
+    assert [call.op for call in check_same(early, want, 15)] == ["WanTransformerBlock"] * 2
 
 
 def test_a_fingerprint_follows_the_code_and_not_its_prose():

@@ -13,7 +13,6 @@ from tiny import assert_same_results
 import fusenorm
 from fusenorm.bench.case import tensors_in
 from fusenorm.cli import main
-from fusenorm.patching.leaves import group_norm, norm
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")
 PATH = "kernel" if GPU else "torch"
@@ -27,7 +26,7 @@ def check(model, run):
         with fusenorm.trace() as calls:
             got = [*tensors_in(run(model))]
     assert_same_results(got, want)
-    assert {(hasattr(fusenorm, call.op), call.path) for call in calls} == {(True, PATH)}
+    assert {(hasattr(fusenorm, call.op) or call.op == "activation", call.path) for call in calls} == {(True, PATH)}
     return got, Counter(call.op for call in calls)
 
 
@@ -42,7 +41,7 @@ def test_smollm2_generates_the_same_tokens_from_the_same_logits():
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=BF16)
     (tokens, *_), counts = check(model, generating(tokenizer("The capital of France is", return_tensors="pt"), 8))
     assert "Paris" in tokenizer.decode(tokens[0])
-    assert counts == {"norm_modulate": 8 * 61, "norm_rope": 8 * 60}
+    assert counts == {"norm_modulate": 8 * 61, "norm_rope": 8 * 60, "activation": 8 * 30}
 
 
 @pytest.mark.parametrize("dtype", [FP32, FP16], ids=str)
@@ -72,9 +71,7 @@ def test_verify_gives_ddpms_images(capsys):
     assert re.search(rf"^paths: .*\d+ {PATH}", shown, re.MULTILINE)
 
 
-def test_wav2vec2(monkeypatch):
-    monkeypatch.setattr(norm, "LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(group_norm, "LEAST_ELEMENTS", 0)
+def test_wav2vec2():
     model, sound = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"), torch.randn(1, 8000)
     counts = check(model, lambda model: model(sound.to(DEVICE)))[1]
     assert counts == {"weight_norm": 1, "group_norm": 1, "norm_modulate": 26}

@@ -13,7 +13,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import fusenorm
 
 D = 32
-SMALL = "PyTorch's own kernel is as quick at this size"
 
 
 class NarrowNorm(nn.Module):
@@ -44,20 +43,18 @@ def test_calls_are_counted_once_the_model_has_run():
     with fusenorm.trace() as calls:
         model(rand(2, D))
         model[0](hidden_states=rand(2, D))
-    assert [call.path for call in calls] == ["kernel", "kernel", "torch", "torch"]
-    assert (report.fused, report.not_fused) == (4, {SMALL: 2, "it was not given one plain tensor, by position": 1})
+    assert [call.path for call in calls] == ["kernel", "kernel", "kernel", "torch"]
+    assert (report.fused, report.not_fused) == (6, {"it was not given one plain tensor, by position": 1})
     assert str(report).splitlines() == [
         "fusenorm: 3 modules patched, 0 skipped",
         "Patched leaves",
-        "  *     2  4 of 5 calls fused",
-        "  *     1  0 of 2 calls fused; for input of 2^23 elements or more",
+        "  *     3  6 of 7 calls fused",
         "Not recognised. For these, use fusenorm.compile",
         "  *     1  NarrowNorm",
-        "Calls so far: 4 fused, 3 not",
-        f"       2  {SMALL}",
+        "Calls so far: 6 fused, 1 not",
         "       1  it was not given one plain tensor, by position",
     ]
-    assert fusenorm.patch(model).fused == 4
+    assert fusenorm.patch(model).fused == 6
     assert other.fused == 0 and stranger.training
 
 
@@ -66,7 +63,7 @@ def test_an_operation_that_runs_in_pytorch_is_not_counted_as_fused(monkeypatch):
     example = TINY["wan"]
     report = fusenorm.patch(model := example.build(BF16, DEVICE))
     model(**example.inputs(BF16, DEVICE))
-    assert (report.fused, report.not_fused["FUSENORM_DISABLE is set"]) == (0, 16)
+    assert (report.fused, report.not_fused["FUSENORM_DISABLE is set"]) == (0, 17)
 
 
 def test_repeated_blocks_with_no_rewrite_are_named():

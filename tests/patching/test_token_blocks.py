@@ -15,19 +15,13 @@ from support import BF16, DEVICE, DTYPES, FP32, GPU, assert_same_bits, cuda_arit
 from torch import nn
 
 import fusenorm
-from fusenorm.patching.families import unet_transformer
-from fusenorm.patching.leaves import glu
+from fusenorm.patching.rewrite import UNTIMED
 
 D, TEXT, L = 48, 20, 257 if GPU else 3
 BLOCK = ["norm_modulate", "add_norm_modulate", "add_norm_modulate", "activation"]
 DECODER = ["norm_modulate", "norm_rope", "norm_rope", "gated_add", "norm_modulate", "activation", "gated_add"]
+NORM = ["norm_modulate"]
 PATH_OF_PLAIN_CPU = "kernel" if GPU else "torch"
-
-
-@pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(unet_transformer, "LEAST_ELEMENTS", 0)
-    monkeypatch.setattr(glu, "LEAST_ELEMENTS", 0)
 
 
 def trained(module, dtype=BF16):
@@ -59,7 +53,7 @@ def decoder_inputs(dtype=BF16):
     return {"hidden_states": rand(1, 4, 1, L, 1, dtype=dtype)}
 
 
-MODELS = {"unet": (unet_block, unet_inputs, BLOCK), "decoder": (decoder, decoder_inputs, DECODER)}
+MODELS = {"unet": (unet_block, unet_inputs, BLOCK), "decoder": (decoder, decoder_inputs, DECODER + NORM)}
 
 
 def compare(model, inputs, operations, path="kernel"):
@@ -76,7 +70,7 @@ def compare(model, inputs, operations, path="kernel"):
     assert_same_bits(got, want)
     assert got.stride() == want.stride()
     assert [(call.op, call.path) for call in calls if is_operation(call)] == [(op, path) for op in operations]
-    return [call.reason for call in calls if not is_operation(call) and "as quick" not in call.reason]
+    return [call.reason for call in calls if not is_operation(call) and call.reason != UNTIMED]
 
 
 def unactivated(operations):
@@ -126,9 +120,12 @@ class TestWithoutTheInterpreter:
         block = unet_block(attention_type="gated")
         block.fuser.alpha_attn.fill_(1)
         gligen = {"cross_attention_kwargs": {"gligen": {"objs": rand(2, 2, TEXT)}}}
-        assert "gligen" in self.compare(block, unet_inputs() | gligen, ["activation"] * 2)[0]
+        assert (
+            "gligen"
+            in self.compare(block, unet_inputs() | gligen, [*NORM * 3, "activation", *NORM * 2, "activation"])[0]
+        )
         block.set_chunk_feed_forward(1, 0)
-        assert self.compare(block, unet_inputs(), ["activation"] * 2) == ["its feed-forward runs in chunks"]
+        assert self.compare(block, unet_inputs(), NORM * 3 + ["activation"] * 2) == ["its feed-forward runs in chunks"]
         image = {"hidden_states": rand(2, D, 2, 3)}
         assert self.compare(block.attn1, image, []) == ["its input is not [B, L, D]"]
 
@@ -155,7 +152,10 @@ class TestWithoutTheInterpreter:
 
         for module in model.modules():
             module.register_forward_hook(hook)
-        left = {"unet": ["gated_add"] * 2 + ["activation"], "decoder": ["norm_rope"] * 2 + ["gated_add"] * 2}[name]
+        left = {
+            "unet": [*NORM, *["gated_add", *NORM] * 2, "activation"],
+            "decoder": [*NORM, *NORM * 2, *["norm_rope"] * 2, *["gated_add", *NORM] * 2],
+        }[name]
         assert set(self.compare(model, inputs, left)) == {"it has hooks, or its forward was replaced"}
         for (module, got), (expected, want) in zip(seen[len(seen) // 2 :], seen[: len(seen) // 2], strict=True):
             assert module is expected and got.stride() == want.stride()
@@ -166,7 +166,7 @@ class TestWithoutTheInterpreter:
         build, inputs, operations = MODELS[name]
         config = LoraConfig(r=2, target_modules=["to_q", "to_v", "to_out.0", "proj"], init_lora_weights=False)
         model, inputs = inject_adapter_in_model(config, build(FP32)), inputs(FP32)
-        assert not self.compare(model, inputs, unactivated(operations))
+        assert not self.compare(model, inputs, unactivated(operations)[: -1 if name == "decoder" else None])
         weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
         want = torch.autograd.grad(model(**inputs).square().mean(), weights)
         fusenorm.patch(model)
@@ -200,7 +200,7 @@ class TestWithoutTheInterpreter:
         (model if name == "unet" else model.transformer_blocks[0]).compile(fullgraph=True, backend="eager")
         with fusenorm.trace() as calls:
             assert_same_bits(model(**inputs), want)
-        ran = [(call.op, call.path) for call in calls if "as quick" not in call.reason]
+        ran = [(call.op, call.path) for call in calls]
         assert ran == [(op, PATH_OF_PLAIN_CPU) for op in unactivated(operations)]
 
 
@@ -233,18 +233,3 @@ def test_a_replaced_gelu_is_noticed():
     with fusenorm.trace() as calls:
         assert_same_bits(module(x), GEGLU.forward(module, x))
     assert [call.reason for call in calls] == ["the source of gelu is not one that this fusenorm knows"]
-
-
-@pytest.mark.parametrize("hooked", [False, True])
-def test_a_small_block_keeps_pytorchs_adds_and_norms(hooked, monkeypatch):
-    monkeypatch.setattr(unet_transformer, "LEAST_ELEMENTS", 2**22)
-    block, inputs, seen = unet_block(), unet_inputs(), []
-    if hooked:
-        block.norm2.register_forward_hook(lambda *_: seen.append(1))
-    with cuda_arithmetic():
-        want = block(**inputs)
-        fusenorm.patch(block)
-        with fusenorm.trace() as calls:
-            assert_same_bits(block(**inputs), want)
-    assert [(call.op, call.path) for call in calls if is_operation(call)] == [("activation", "kernel")]
-    assert len(seen) == 2 * hooked

@@ -31,7 +31,7 @@ def families(*quick):
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(leaf, "LEAST_UNTIMED", 0)
 
 
 def example_of(family):
@@ -183,7 +183,7 @@ def test_a_rotation_that_needs_a_gradient_keeps_eagers_layout(order, length):
 
 @pytest.mark.parametrize(("weight", "transposed"), [(FP32, False), (BF16, True)])
 def test_the_input_of_a_norm_that_saves_a_copy_may_be_changed_in_place(weight, transposed, monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(leaf, "LEAST_UNTIMED", 0)
     module, x = torch.nn.RMSNorm(64, device=DEVICE, dtype=weight), rand(64, 64).requires_grad_()
 
     def gradient(add):

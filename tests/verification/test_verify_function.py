@@ -27,11 +27,6 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableException
 PATH_OF_PLAIN_CPU = "kernel" if GPU else "torch"
 
 
-@pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(norm, "LEAST_ELEMENTS", 0)
-
-
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..sites.schedule import past_checks
+from ..runtime.waiting import settled
 from . import models
 from .case import Maker
 from .contenders import as_contender, each_of
@@ -48,7 +48,7 @@ def measure(example: Example, device: str) -> dict[str, Any]:
     def first_steps(name: str) -> dict[str, float]:
         step, trained = prepare(example, name, device)
         losses = [step()]
-        peak, calls = past_checks(lambda: peak_bytes(lambda: losses.append(step())))
+        peak, calls = settled(lambda: peak_bytes(lambda: losses.append(step())))
         paths.update(call.path for call in calls if not example.exact or call.op in ("graph", "chain"))
         figures = {"loss": float(losses[0]), "peak_mb": peak / 1e6}
         if example.exact:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ..runtime.trace import Call
-from ..sites.schedule import past_checks
+from ..runtime.waiting import settled
 from .any_zoo import ANY_MODEL, HOST_BOUND
 from .contenders import OWN, as_contender, each_of
 from .example import Example
@@ -79,8 +79,8 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
         if name == "eager":
             want.extend(outputs[0])
         if name == "graphs":  # it records its CUDA graphs on the second pass that follows its checks
-            outputs += [past_checks(run)[0], run()]
-        peak, own = past_checks(lambda: peak_bytes(lambda: outputs.append(run())))
+            outputs += [settled(run)[0], run()]
+        peak, own = settled(lambda: peak_bytes(lambda: outputs.append(run())))
         calls.extend(own)
         runs[name] = run
         return {"differing": max(differing_share(got, want) for got in outputs), "peak_mb": peak / 1e6}
@@ -119,7 +119,7 @@ def footprint(example: Example, activations: float = 1) -> float:
 
 def rehearse(run: Work) -> None:
     torch.cuda.empty_cache()  # other processes can use what the fp32 weights took
-    past_checks(run)
+    settled(run)
 
 
 def release() -> None:

@@ -22,7 +22,7 @@ from ..ops.group.trial import Case, group_check
 from ..ops.rope.trial import form_check
 from ..patching.deferred.scope import run_deferred
 from ..runtime.trace import untraced
-from ..sites.schedule import past_checks
+from ..runtime.waiting import settled
 from .case import FP32, Maker
 from .plain_dit import PlainDiT
 from .plain_vae import PlainDecoder
@@ -74,7 +74,7 @@ def models(new: Maker, tokens: int) -> dict[str, Pair]:
     def compiled() -> Any:
         compile(model := copy.deepcopy(block))
         with untraced():
-            past_checks(partial(model, *inputs))
+            settled(partial(model, *inputs))
         return model(*inputs)
 
     return {

@@ -5,6 +5,8 @@
     backend         compiles each graph
     passes/         rewrite its ATen operators. `allow_list` says what may be fused, and all else stays ATen's kernel
     inductor        fuses the rest of the allow-list, allocates and schedules, while `parallel_build` builds the chains
+    strengths       keeps a float that changes, such as a LoRA's strength, an input of the graph
+    background      has a worker compile it, from its `description` and through `building`
     graph           a call of a compiled graph: whether it runs, is checked, or leaves the call to the user's Python
     checking/       compares it with that Python
     autograd/       makes its node of autograd's graph behave as eager's nodes do
@@ -17,6 +19,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+
+WORKERS_MODULE = f"{__name__}.building"  # what a worker imports before it can compile a graph
 
 
 @functools.cache

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from torch._dynamo.exc import SkipFrame
 from torch.fx import GraphModule
 
+from ..runtime import waiting
 from ..runtime.trace import Call, record
+from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause, GraphBreak, History, Outcome, summary
 from . import import_failure
 
@@ -28,9 +30,12 @@ class Backend:
         self.name, self.cuda_graphs, self.history = name, cuda_graphs, History(strict)
         self.calls = 0  # of its frames, compiled or not
         self.limit: int | None = None
+        self.retraces = 0  # frames whose graph it had compiled already
+        self.is_behind = False  # its last call's tracing was put off. Asking Dynamo again costs a millisecond
         self.entries: list[CodeType] = []
         self.while_tracing: list[Callable[[], AbstractContextManager[Any]]] = []
         self._graphs = weakref.WeakSet["CompiledGraph"]()
+        self._known: dict[Any, CompiledGraph] = {}  # those that any frame with the same description can use
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -43,15 +48,13 @@ class Backend:
             return graph
         outcome, frame.has_graph = Outcome(self.name), True
         try:
-            run = self._compiled(graph, inputs, frame, outcome)
+            return self._compiled(graph, list(inputs), frame, outcome)
         except scope.RETRACING:
             raise
         except Exception as error:
             self.history.give_up(outcome, Cause.COMPILE_FAILED, f"it could not be compiled: {summary(error)}", error)
-            run = functools.partial(self._hand_back, outcome.reason)
-        if not frame.refusal:
-            self.outcomes.append(outcome)
-        return run
+        self.outcomes.append(outcome)
+        return functools.partial(self._hand_back, outcome.reason)
 
     def broke(self, where: str, reason: str) -> None:
         self.history.breaks.append(GraphBreak(self.name, where, reason))
@@ -66,6 +69,12 @@ class Backend:
         self._count_call()
         return python()
 
+    def put_off(self) -> None:
+        """The frame's Python runs, and a later call traces it."""
+        self._count_call()
+        self.is_behind = True
+        record(Call("graph", "torch", NOT_READY))
+
     def refused(self, reason: str) -> Handler:
         self.leave_eager(self.name, Cause.REFUSED, reason)
         return functools.partial(self._run_python, reason)
@@ -77,20 +86,42 @@ class Backend:
     def release(self) -> None:
         for graph in self._graphs:
             graph.release()
+        self._known.clear()
 
-    def _compiled(self, graph: GraphModule, inputs: Sequence[Any], frame: Any, outcome: Outcome) -> Callable[..., Any]:
-        from .graph import CompiledGraph, Settings, cannot_be_undone  # it imports Inductor, which takes seconds
-        from .tracing.graphs import effects_of
+    def _compiled(self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome) -> Callable[..., Any]:
+        from . import strengths  # these import Inductor, which takes seconds
+        from .background import say_compiled_in_place
+        from .description import Indescribable, described
+        from .graph import CompiledGraph, Settings, cannot_be_undone
+        from .tracing import graphs
         from .tracing.refusals import handling_function, sets_attributes
 
-        effects, handler = effects_of(graph), handling_function(frame.trace)
+        if not strengths.are_only_factors(graph):
+            scope.retrace_with_fixed_floats()
+        floats = tuple(strengths.make_tensors(graph, inputs).items())
+        effects, handler = graphs.effects_of(graph), handling_function(frame.trace)
         if handler and cannot_be_undone(inputs, effects):
             frame.refusal = f"an `except` could not be given back the large tensor that it writes to, at {handler}"
             return graph
-        settings = Settings(frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs)
-        self._graphs.add(
-            run := CompiledGraph(graph, inputs, effects, settings, self.history, outcome, self._count_call)
-        )
+        settings = Settings(frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs, floats)
+        description, key, waits = None, None, waiting.thread.waits
+        if self.entries and not graphs.has_backward(graph, effects.written):
+            try:
+                description = described(copy := graphs.copy_of(graph))
+                graphs.forget_real_inputs(copy)
+                key = description.key(), settings
+            except Indescribable as why:
+                if not waits:
+                    say_compiled_in_place(self.name, str(why))
+        if key in self._known:
+            self.retraces += 1
+            return self._known[key]
+        sent = None if waits else description
+        run = CompiledGraph(graph, inputs, effects, settings, self.history, outcome, self._count_call, sent)
+        self._graphs.add(run)
+        self.outcomes.append(outcome)
+        if description and (sent or not description.symbols):  # or else it relies on this frame's guards on sizes
+            self._known[key] = run
         return run
 
     def _count_call(self) -> None:
@@ -98,13 +129,11 @@ class Backend:
 
     def _run_python(self, reason: str, python: Callable[[], Any], arguments: Any) -> Any:
         self._count_call()
-        record(Call("graph", "torch", reason))
-        return python()
+        return gate.run_python(reason, python, arguments)
 
     def _hand_back(self, reason: str, *inputs: Any) -> None:
-        from .tracing.gate import RunPython
-
-        raise RunPython(functools.partial(self._run_python, reason))
+        self._count_call()
+        gate.hand_back(reason)
 
 
 def backend(
@@ -132,6 +161,6 @@ def _owner_of(given: Any, named: dict[str, Any]) -> Backend | None:
 
 
 if not (_FAILURE := import_failure()):
-    from .tracing import scope
+    from .tracing import gate, scope
 
     scope.serve(_owner_of)

@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..recognition.blocks import is_cache, numbers_its_cache
+from ..runtime import waiting
 from ..runtime.private import running_transform, switched_off, under_dispatch_mode
 from ..runtime.trace import Call, Tally, counted_in, record
+from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause
-from ..sites.slots import is_plain, watches_a_part
+from ..sites.slots import is_plain, moves_weights_inside, watches_a_part
 from ..sites.way import Declined
 from .backend import Backend
+from .parallel_build import devices_among, verdicts_for
 from .tracing import scope
 
 _GRAPHS_PER_LAYER = 6  # a prompt into a new cache or a used one, and a token, each at its first length and then at any
 _UNWATCHED = nn.Identity()  # only a global hook can watch it
+_MOST_RETRACES = 8
+# In an order in which none brings in much more than its share.
+_INDUCTOR = (
+    "codegen.common", "codecache", "ir", "decomposition", "scheduler", "codegen.triton", "select_algorithm",
+    "codegen.cpp", "lowering", "compile_fx",
+)  # fmt: skip
+_IMPORTS = "networkx", "torch._functorch.aot_autograd", *(f"torch._inductor.{name}" for name in _INDUCTOR)
 _numbers = itertools.count()
+_first_steps: list[Callable[[], object]] = [
+    *(functools.partial(importlib.import_module, name) for name in (*_IMPORTS, f"{__package__}.graph")),
+    *scope.FIRST_STEPS,
+]
 
 
 class CompiledBlocks:
@@ -29,25 +47,37 @@ class CompiledBlocks:
 
     def __init__(self, backend: Backend, least_limit: int = 0) -> None:
         self.backend, backend.limit = backend, max(scope.recompile_limit(), least_limit)
+        self._name = f"{backend.name}_{next(_numbers)}"
         self._compiled: dict[Any, Callable[..., Any]] = {}
         weakref.finalize(self, _release, backend).atexit = False
 
     def add(self, block: nn.Module) -> None:
         """A layer that finds its cache by its own number needs graphs of its own. Inductor's work is still shared."""
-        if self.backend.limit and any(isinstance(vars(module).get("layer_idx"), int) for module in block.modules()):
+        if self.backend.limit and any(map(numbers_its_cache, block.modules())):
             self.backend.limit += _GRAPHS_PER_LAYER
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
             return Declined(reason)
-        forward, calls = type(block).forward, self.backend.calls
+        if (_first_steps and not _is_warm(args)) or (self.backend.is_behind and not waiting.may_stall()):
+            return Declined(NOT_READY)
+        if self.backend.retraces >= _MOST_RETRACES:
+            self._drop_frames()
+        forward, calls, self.backend.is_behind = type(block).forward, self.backend.calls, False
         if (compiled := self._compiled.get(forward)) is None:
-            self.backend.entries.append((entry := _entry(forward, self.backend.name)).__code__)
+            self.backend.entries.append((entry := _entry(forward, self._name)).__code__)
             compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
         result = counted_in(tally, compiled, block, *args, **kwargs)
         if self.backend.calls == calls:
             counted_in(tally, self._ran_no_graph)
         return result
+
+    def _drop_frames(self) -> None:
+        """Each new LoRA leaves one behind, whose guards every call would try. The compiled code stays."""
+        self._compiled.clear()
+        while self.backend.entries:
+            scope.forget(self.backend.entries.pop())
+        self.backend.retraces = -len(self.backend.outcomes)  # as the ones in use will now be traced again
 
     def _ran_no_graph(self) -> None:
         """Warn once, unless the back end has said why already."""
@@ -64,15 +94,32 @@ class CompiledBlocks:
         record(Call(backend.name, "torch", reason))
 
 
-def _obstacle(block: nn.Module, arguments: Iterable[Any]) -> str | None:
+def _is_warm(args: tuple[Any, ...]) -> bool:
+    """What a process's first trace would do in one long stall is done in short ones."""
+    if waiting.thread.waits:
+        _first_steps.clear()
+    elif waiting.may_stall():  # the workers need the verdicts of these checks, and can build their kernels meanwhile
+        with waiting.stall(), contextlib.suppress(waiting.Postponed):
+            verdicts_for(devices_among(args), is_complex=False)
+    while _first_steps and waiting.may_stall():
+        with waiting.stall(), contextlib.suppress(Exception):  # the trace itself reports what is wrong
+            _first_steps.pop(0)()
+    return not _first_steps
+
+
+def _obstacle(block: nn.Module, arguments: Sequence[Any]) -> str | None:
     if torch.compiler.is_exporting():
         return "it is being exported"
     if under_dispatch_mode():  # Dynamo would leave the code to Python for good
         return "a dispatch mode is active"
     if not is_plain(_UNWATCHED):
         return "a hook watches every module"
+    if any(is_cache(argument.__class__) for argument in arguments):
+        return "it was given a cache, so its parts are compiled in its place, and serve every layer"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
+    if moves_weights_inside(block):
+        return "offloading or layerwise casting wraps its layers, which would end a graph at each"
     if torch.is_grad_enabled() and watches_a_part(block):
         return "a hook inside it may want the gradient of a tensor, which a compiled backward does not pass through"
     return None
@@ -84,7 +131,7 @@ def _entry(forward: Callable[..., Any], name: str) -> FunctionType:
     def entry(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return forward(block, *args, **kwargs)
 
-    code = entry.__code__.replace(co_name=f"{name}_{next(_numbers)}")
+    code = entry.__code__.replace(co_name=name)
     return FunctionType(code, globals(), code.co_name, None, entry.__closure__)
 
 

@@ -1,4 +1,4 @@
-"""Replaying a compiled graph as a CUDA graph.
+"""Replaying a compiled graph as a CUDA graph, for the back end alone. It has no module, as `replay` needs.
 
 Dynamo's guards still run before each replay, so nothing that changes in the model is missed. Weights, and whatever
 the graph writes to, are read where they are, and there is one recording for each set of their addresses. All other
@@ -7,37 +7,50 @@ inputs are copied in, and every result is copied out, so no later call can overw
 
 from __future__ import annotations
 
-import threading
 import warnings
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.fx import GraphModule
 
+from ..runtime import capture
 from ..runtime.device import capturing
+from ..runtime.layout import copy_alike
 from ..runtime.private import current_stream
-from .capture import CudaGraph, Lane
+from ..sites.settings import replay_settings
 from .checking.trial import Graph
 from .tracing.graphs import Effects, example
-from .tracing.settings import replay_settings
 
 _MOST_RECORDINGS = 1024  # of one graph. Offloaded weights may land on a new address each time
 _MOST_SIZES = 8  # a cache that grows has a new length on every call
 _MEMORY_SHARE = 1 / 16  # of the GPU's, that the results of one graph's recordings may hold
 
-_lock = threading.RLock()  # recordings share their buffers and their pool
-
 
 class _Recording(NamedTuple):
-    graph: CudaGraph
+    graph: capture.CudaGraph
     inputs: list[Tensor]
+    outputs: Sequence[Any]
+    pool: _Pool
 
 
-_lanes = WeakValueDictionary[tuple[torch.device, int], Lane]()  # a pool cannot outlive its last recording
+class _Pool:
+    """The memory of the recordings that replay on one stream. They never overlap, so they can all use the same."""
+
+    def __init__(self) -> None:
+        self.handle, self.uses = torch.cuda.graph_pool_handle(), list[torch.device]()
+        weakref.finalize(self, _release, self.handle, self.uses).atexit = False
+
+
+def _release(pool: Any, uses: list[torch.device]) -> None:
+    for device in uses:
+        capture.release(pool, device)
+
+
+_pools = weakref.WeakValueDictionary[tuple[torch.device, int], _Pool]()
 
 
 class Replayed:
@@ -60,7 +73,7 @@ class Replayed:
         key = shared, *replay_settings(), *[inputs[i].data_ptr() for i in self._resident]
         if capturing(self._device):
             return self._run(*inputs)
-        with _lock:
+        with capture.lock:
             if (recording := self._recordings.get(key)) is None:
                 # The first call with these addresses may be the last, and it warms the kernels up.
                 if key in self._recordings and self._has_room(shared):
@@ -70,11 +83,11 @@ class Replayed:
                 if recording is None:
                     return self._run(*inputs)
             for buffer, i in zip(recording.inputs, self._copied, strict=True):
-                _copy(buffer, inputs[i])
+                copy_alike(buffer, inputs[i])
             recording.graph.replay()
             if self._written:
                 increment_version([inputs[i] for i in self._written])
-            return [_copy(_like(y), y) if isinstance(y, Tensor) else y for y in recording.graph.outputs]
+            return [copy_alike(_like(y), y) if isinstance(y, Tensor) else y for y in recording.outputs]
 
     def _has_room(self, shared: tuple[Any, ...]) -> bool:
         return (
@@ -82,23 +95,30 @@ class Replayed:
         )
 
     def _record(self, shared: tuple[Any, ...], inputs: Sequence[Any]) -> _Recording | None:
-        lane = _lanes.get((self._device, shared[0])) or Lane(self._device, shared[0])
+        device, stream = self._device, shared[0]
+        pool = _pools.get((device, stream)) or _Pool()
         try:
             if shared not in self._buffers:
                 with torch.inference_mode(False):
                     self._buffers[shared] = [_like(inputs[i]) for i in self._copied]
             buffers = dict(zip(self._copied, self._buffers[shared], strict=True))
             arguments = [buffers.get(i, given) for i, given in enumerate(inputs)]
-            graph = CudaGraph(lane, lambda: self._run(*arguments))
+            with capture.recording_on(capture.side_stream(device, stream)), capture.allocating_in(pool.handle, device):
+                pool.uses.append(device)
+                graph = capture.CudaGraph(device, stream)
+                try:
+                    outputs = self._run(*arguments)
+                finally:
+                    graph.end()
         except Exception as error:
             self._failed = True
             warnings.warn(
                 f"fusenorm: a graph runs without a CUDA graph, since recording it failed: {error}", stacklevel=2
             )
             return None
-        _lanes[self._device, shared[0]] = lane
-        self._spare_bytes -= sum(y.untyped_storage().nbytes() for y in graph.outputs if isinstance(y, Tensor))
-        return _Recording(graph, self._buffers[shared])
+        _pools[device, stream] = pool
+        self._spare_bytes -= sum(y.untyped_storage().nbytes() for y in outputs if isinstance(y, Tensor))
+        return _Recording(graph, self._buffers[shared], outputs, pool)
 
 
 def can_replay(graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> bool:
@@ -120,12 +140,3 @@ def can_replay(graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> b
 
 def _like(t: Tensor) -> Tensor:
     return t.new_empty_strided(t.shape, t.stride())
-
-
-def _copy(into: Tensor, t: Tensor) -> Tensor:
-    """Both have the same strides. `copy_` refuses to write to a tensor that is expanded."""
-    if 0 not in (strides := t.stride()):
-        return into.copy_(t)
-    shape = [n if stride else min(n, 1) for n, stride in zip(t.shape, strides, strict=True)]
-    into.as_strided(shape, strides).copy_(t.as_strided(shape, strides))
-    return into

@@ -10,37 +10,42 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ..runtime import waiting, workers
 from ..runtime.device import capturing
 from ..runtime.generators import random_states, set_random_states
 from ..runtime.overrides import overridden
 from ..runtime.private import running_transform, switched_off
 from ..runtime.trace import Call, record
+from ..sites.choosing import NOT_READY
 from ..sites.memory import Saved, has_storage
 from ..sites.outcomes import Cause, History, Outcome, summary
 from ..sites.schedule import CHECKING, Schedule
-from . import inductor
 from .autograd.backward_node import Hooked
 from .autograd.second_derivative import TwiceDifferentiable
 from .autograd.unused import Unreached
+from .background import Background
+from .building import Code, compiled_here
 from .checking import blame, checkpoints, stock, untested
 from .checking.aliasing import SHARED, Aliasing
 from .checking.operators import Recording
-from .checking.trial import Found, Trial, Verdict
+from .checking.trial import Found, Graph, Trial, Verdict
 from .cuda_graphs import Replayed, can_replay
+from .description import Description
+from .strengths import as_tensors
 from .tracing import graphs
-from .tracing.gate import Python, RunPython
+from .tracing.gate import Python, RunPython, hand_back
 from .tracing.graphs import Effects
 from .tracing.refusals import computes_with_sizes
 
 _FUSED = Call("graph", "kernel")
 UNFUSED = Call("graph", "torch", "its compiled code has nothing but PyTorch's own kernels")
-_POSTPONED = "it cannot be checked while memory is short, or inside a CUDA graph capture"
+_POSTPONED = "its check has to wait: for a later call, for a kernel, for memory, or for the end of a capture"
 _MOST_UNDONE = 2**20  # bytes that are copied on every call, so that its writes can be undone
 
 
@@ -49,6 +54,7 @@ class Settings(NamedTuple):
     handles_errors: bool  # it is called through a function that has an `except`
     changes_state: bool  # of Python's, so that the same call may take another graph the next time
     cuda_graphs: bool
+    strengths: tuple[tuple[int, torch.device], ...]  # the position and device of each float among its inputs
 
 
 def cannot_be_undone(inputs: Sequence[Any], effects: Effects) -> bool:
@@ -60,44 +66,55 @@ def cannot_be_undone(inputs: Sequence[Any], effects: Effects) -> bool:
 class CompiledGraph:
     def __init__(
         self, graph: GraphModule, inputs: Sequence[Any], effects: Effects, settings: Settings,
-        history: History, outcome: Outcome, count_call: Callable[[], None],
+        history: History, outcome: Outcome, count_call: Callable[[], None], description: Description | None,
     ) -> None:  # fmt: skip
+        """With a `description`, its code is compiled in the background."""
         self._graph, self._effects, self._settings = graph, effects, settings
         self._history, self._outcome, self._count_call = history, outcome, count_call
         self._has_backward = graphs.has_backward(graph, effects.written)
         self._aliasing = Aliasing(inputs, effects.written, self._has_backward) if effects.written else None
         if self._aliasing and self._aliasing.found_in(inputs):  # PyTorch would build their layout into the code
             raise ValueError(SHARED)
-        with inductor.autograd_settings(), inductor.generated_code() as modules:
-            self._compiled = self._run = inductor.compiled(own := graphs.copy_of(graph), inputs)
-        self._call = _FUSED if not modules or any(map(inductor.has_own_kernel, modules)) else UNFUSED
+        self.background, self._lacking_at = None, -1  # the workers' finished jobs when a check last lacked a kernel
+        self._codes: list[Code] = []
+        if description is None:
+            with waiting.insisting():
+                self._take(compiled_here(own := graphs.copy_of(graph), inputs))
+            graphs.forget_real_inputs(own)
+        else:
+            self.background = Background(outcome.name, description, [*map(graphs.example, graph.graph.nodes)])
         self._reference = functools.partial(graphs.run_unwinding, reference := graphs.as_reference(graph))
         self._foreign = graphs.foreign_operators(graph)
-        for copy in (own, reference):
-            graphs.forget_real_inputs(copy)
-        self._can_undo = settings.handles_errors or bool(effects.drawn_on and not effects.written)
+        graphs.forget_real_inputs(reference)
+        self._can_undo = settings.handles_errors or (
+            graphs.may_raise(graph) if effects.written else bool(effects.drawn_on)
+        )
         self._sizes = [i for i, x in enumerate(inputs) if not isinstance(x, Tensor)]
         self._aligned, self._overridden = list[int](), overridden()
         self._schedule = Schedule(every_size=computes_with_sizes(graph))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         self._count_call()
+        if self._settings.strengths:
+            inputs = as_tensors(inputs, dict(self._settings.strengths))
         if not torch.is_grad_enabled():
-            self._choose(inputs)
+            run = self._choose(inputs)
         elif (compiled := checkpoints.forwards_way()) is None:
             try:
                 if self._settings.changes_state and checkpoints.is_open():
-                    _hand_back("it sets attributes, so its checkpoint's recomputation might take another graph")
-                self._choose(inputs)
+                    hand_back("it sets attributes, so its checkpoint's recomputation might take another graph")
+                run = self._choose(inputs)
             except RunPython:
                 checkpoints.note_way(compiled=False)
                 raise
             checkpoints.note_way(compiled=True)
-        elif not compiled:
-            _hand_back("its checkpoint's forward ran the stock code")
+        elif compiled:
+            run = self._ready(inputs)
+        else:
+            hand_back("its checkpoint's forward ran the stock code")
         undo = self._undoer(inputs) if self._can_undo else None
         try:
-            outputs: Sequence[Any] = self._run(*inputs)
+            outputs: Sequence[Any] = run(*inputs)
         except Exception as error:
             if checkpoints.is_recomputing():  # a checkpoint ends its recomputation by raising
                 raise
@@ -113,34 +130,61 @@ class CompiledGraph:
 
     def release(self) -> None:
         """Free the compiled code and its CUDA graphs. Dynamo's caches would keep them, and may still call this."""
-        kept = {name: vars(self)[name] for name in ("_history", "_outcome", "_count_call")}
+        kept = {name: vars(self)[name] for name in ("_history", "_outcome", "_count_call", "_settings")}
         vars(self).clear()
-        vars(self).update(kept, _choose=lambda inputs: _hand_back("its model is gone"))
+        vars(self).update(kept, _choose=lambda inputs: hand_back("its model is gone"))
 
-    def _choose(self, inputs: Sequence[Any]) -> None:
-        """Returns if the compiled code is to run."""
+    def _take(self, code: Code) -> None:
+        self._codes.append(code)
+        self._compiled = self._run = code.run
+        self._call = _FUSED if code.is_fused else UNFUSED
+
+    def _ready(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """The compiled code for these inputs. Without it, the call is handed back."""
+        if self.background is None:
+            return self._run
+        try:
+            code = self.background.code_for(inputs)
+        except Exception as error:
+            self._give_up(Cause.COMPILE_FAILED, f"it could not be compiled: {summary(error)}", error)
+            hand_back(self._outcome.reason)
+        if code is None:
+            hand_back(NOT_READY)
+        if code not in self._codes:
+            self._take(code)
+            self._schedule = Schedule(computes_with_sizes(self._graph))
+        return code.run
+
+    def _choose(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Returns the compiled code, if that is to run."""
         if self._outcome.state == "eager":
-            _hand_back(self._outcome.reason)
+            hand_back(self._outcome.reason)
         if (
             reason := switched_off()
             or running_transform()
             or (self._aliasing and self._aliasing.found_in(inputs) and SHARED)
         ):
-            _hand_back(reason)
+            hand_back(reason)
         for i in self._aligned:
             if inputs[i].data_ptr() & 15:  # Inductor would copy it, and PyTorch may sum a copy in another order
-                _hand_back("an input is not aligned as it was when the graph was compiled")
+                hand_back("an input is not aligned as it was when the graph was compiled")
         if overridden() != self._overridden:
             self._overridden, self._schedule = overridden(), Schedule(computes_with_sizes(self._graph))
-        sizes = tuple([inputs[i] for i in self._sizes])
-        if self._schedule.is_due(sizes) and not self._check(inputs, sizes) and not self._schedule.is_trusted(sizes):
-            _hand_back(self._outcome.reason if self._outcome.cause else _POSTPONED)
-        if self._outcome.cause:
-            _hand_back(self._outcome.reason)
+        run, sizes = self._ready(inputs), tuple([inputs[i] for i in self._sizes])
+        if self._schedule.is_due(sizes):
+            is_checked = self._check(run if self.background else self._compiled, inputs, sizes)
+            if self._outcome.cause or not (is_checked or self._schedule.is_trusted(sizes)):
+                hand_back(self._outcome.reason if self._outcome.cause else _POSTPONED)
+        return run if self.background else self._run
 
-    def _check(self, inputs: Sequence[Any], sizes: tuple[Any, ...]) -> bool:
+    def _check(self, run: Graph, inputs: Sequence[Any], sizes: tuple[Any, ...]) -> bool:
         """Whether it could be made. Where it takes the real call for its reference, it hands that back."""
         if self._schedule.is_waiting() or any(capturing(t.device) for t in inputs if isinstance(t, Tensor)):
+            return False
+        if self._lacking_at == workers.finished() and not waiting.thread.waits:
+            waiting.note(waiting.WORKER)
+            return False
+        if not waiting.may_stall():
             return False
         recording, trial = Recording(self._foreign) if self._foreign else None, None
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -149,11 +193,17 @@ class CompiledGraph:
             self._schedule.postpone()
             return False
         if self._settings.is_complete or recording:
-            raise RunPython(functools.partial(self._check_against_python, trial, recording, sizes))
-        return self._judge(trial, sizes, lambda traced: traced)
+            raise RunPython(functools.partial(self._check_against_python, run, trial, recording, sizes))
+        return self._judge(run, trial, sizes, lambda traced: traced)
 
     def _check_against_python(
-        self, trial: Trial, recording: Recording | None, sizes: tuple[Any, ...], python: Python, arguments: Any
+        self,
+        run: Graph,
+        trial: Trial,
+        recording: Recording | None,
+        sizes: tuple[Any, ...],
+        python: Python,
+        arguments: Any,
     ) -> Any:
         record(CHECKING)
         before, grad_enabled = stock.tensors_in(arguments), torch.is_grad_enabled()
@@ -171,13 +221,15 @@ class CompiledGraph:
             return traced | {place: t for place, t in left.items() if place.kind == "operand" and place in traced}
 
         with torch.set_grad_enabled(grad_enabled):  # the Python may have left it changed
-            self._judge(trial, sizes, wanted)
+            self._judge(run, trial, sizes, wanted)
         return result
 
-    def _judge(self, trial: Trial, sizes: tuple[Any, ...], wanted: Callable[[Found], Found]) -> bool:
-        """Compare, and note the outcome. False if memory was short."""
+    def _judge(self, run: Graph, trial: Trial, sizes: tuple[Any, ...], wanted: Callable[[Found], Found]) -> bool:
+        """Compare, and note the outcome. False if memory was short, or if PyTorch's code stood in for some kernel."""
+        finished = workers.finished()
         try:
-            trial, verdict = self._compare(trial, wanted)
+            with waiting.stall(), waiting.noted() as notes:
+                trial, verdict = self._compare(run, trial, wanted)
         except torch.OutOfMemoryError:
             self._schedule.postpone()
             return False
@@ -187,11 +239,13 @@ class CompiledGraph:
             self._give_up(Cause.RUN_FAILED, f"its compiled code failed: {summary(error)}", error)
             return True
         if verdict.differing:
-            where = blame.first_fault(
-                self._graph, verdict.differing[0], trial, lambda g: inductor.compiled(g, trial.inputs)
-            )
+            where = blame.first_fault(self._graph, verdict.differing[0], trial)
             self._give_up(Cause.DIFFERS, f"its compiled code differs from eager, first in {where}")
             return True
+        if notes[0]:
+            self._lacking_at = finished if notes[0] == waiting.WORKER else -1
+            return False
+        waiting.note(waiting.AGAIN)
         if self._outcome.state == "unchecked":
             self._prepare(trial.inputs)
             self._outcome.state = "equal"
@@ -201,7 +255,7 @@ class CompiledGraph:
         self._schedule.passed(sizes, on_zeros=_is_on_zeros(trial.inputs, graphs.resident_inputs(self._graph)))
         return True
 
-    def _compare(self, trial: Trial, wanted: Callable[[Found], Found]) -> tuple[Trial, Verdict]:
+    def _compare(self, run: Graph, trial: Trial, wanted: Callable[[Found], Found]) -> tuple[Trial, Verdict]:
         """The verdict, and the trial that gave it."""
         try:
             traced = trial.outcome(self._reference)
@@ -209,7 +263,7 @@ class CompiledGraph:
             if isinstance(error, torch.OutOfMemoryError) or self._settings.is_complete or self._foreign:
                 raise
             raise _BadInput(summary(error)) from None
-        is_first, run = self._outcome.state == "unchecked", self._compiled
+        is_first = self._outcome.state == "unchecked"
         if is_first:
             self._effects = self._effects._replace(written=trial.written(traced))
         if self._has_backward:
@@ -270,16 +324,6 @@ class CompiledGraph:
 
 class _BadInput(Exception):
     """The traced graph raised, ahead of the real call."""
-
-
-def _run_python(reason: str, python: Python, arguments: Any) -> Any:
-    """A `Handler`, once it is given its reason."""
-    record(Call("graph", "torch", reason))
-    return python()
-
-
-def _hand_back(reason: str) -> NoReturn:
-    raise RunPython(functools.partial(_run_python, reason))
 
 
 def _is_on_zeros(inputs: Sequence[Any], resident: Sequence[int]) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch._inductor import config, ir, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -28,16 +29,16 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ..dispatch.graph_operators import DIRECT_NAMES
+from ..dispatch.graph_operators import DIRECT_NAMES, graph_operator
 from ..eager.elementwise import ENTRIES
 from ..runtime.overrides import overridden
+from ..runtime.replacing import generators_left_alone, replaced
+from ..sites.settings import kernel_settings
 from . import parallel_build
 from .passes import sequence
 from .passes.allow_list import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
 from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, symbolic, value, viewed
 from .tracing import composites
-from .tracing.replacing import generators_left_alone
-from .tracing.settings import kernel_settings
 
 _SETTINGS = {
     # Each of these rewrites arithmetic, or changes a layout that decides how PyTorch sums.
@@ -80,7 +81,8 @@ def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if missing := _SETTINGS.keys() - config.get_config_copy().keys():
         raise LookupError(f"this release of Inductor has no setting {min(missing)}")
     patches = _SETTINGS | {"post_grad_custom_post_pass": _Pass()}
-    with composites.as_aten_has_them(), generators_left_alone(), parallel_build.building(inputs):
+    floats_left_alone = replaced(graph_compile, "tensorify_python_scalars", lambda *_: None)  # see `strengths`
+    with composites.as_aten_has_them(), generators_left_alone(), floats_left_alone, parallel_build.building(inputs):
         run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
     return run  # type: ignore[no-any-return]
 
@@ -125,6 +127,8 @@ def _without_donation(*args: Any, **kwargs: Any) -> Any:
     """A backward that may overwrite what the forward saved refuses `retain_graph=True`."""
     if (metadata := TracingContext.get().fw_metadata) is not None:
         metadata.bw_donated_idxs = []
+    if "get_decomp_fn" in kwargs:  # from PyTorch 2.13. Inductor bypasses its cache if it cannot pickle this
+        kwargs["get_decomp_fn"] = decompositions
     with generators_left_alone():  # a backward is compiled when it first runs
         return compile_fx_inner(*args, **kwargs)
 
@@ -140,18 +144,18 @@ class _Pass(CustomGraphPass):
         sequence.rewrite(graph)
         _keep_results_out_of_inputs(graph)
         parallel_build.build_chains(graph)
-        lowerings = {node: _lowering_of(node) for node in graph.nodes if node.op == "call_function"}
+        lowerings = {node: _lowering_of(node) for node in list(graph.nodes) if node.op == "call_function"}
         for node, lower in lowerings.items():
             if lower is not None:
                 _retarget(node, lower, getattr(node.target, "__name__", "").replace(".", "_"))
         _restore_output_strides(graph)
 
     def uuid(self) -> bytes:
-        return _source_hash() + repr([kernel_settings(), sorted(overridden())]).encode()
+        return source_hash() + repr([kernel_settings(), sorted(overridden())]).encode()
 
 
 @functools.cache
-def _source_hash() -> bytes:
+def source_hash() -> bytes:
     """What Inductor's caches know these passes by."""
     root = Path(__file__).parents[1]
     files = sorted(path for folder in ("compiler", "eager", "ops/chain") for path in (root / folder).rglob("*.py"))
@@ -177,7 +181,11 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
                 _pointwise, use._replace(operands=tuple(places)), value(node), _is_modulation(node)
             )
         if on_gpu and (use := looked_up(node)):
-            node.args, node.kwargs = use.operands, {}
+            x = value(use.operands[0])
+            with node.graph.inserting_before(node):
+                table = node.graph.call_function(_LOOKUP_TABLE, (use.op, x.dtype, x.device))
+            table.meta["val"] = x.new_empty(2**16)
+            node.args, node.kwargs = (*use.operands, table), {}
             return functools.partial(_lookup, use)
     if target._schema.is_mutable:
         return None
@@ -262,11 +270,10 @@ def _pointwise(use: Use, fake: Tensor, stored: bool, /, *tensors: Any) -> Any:
     return lowering.constrain_to_fake_tensor(loop, fake) if stored else loop
 
 
-def _lookup(use: Use, x: Any) -> Any:
+def _lookup(use: Use, x: Any, kept: Any) -> Any:
     dtype, load = x.get_dtype(), x.make_loader()
-    with unset_fake_temporarily():
-        patterns = torch.arange(2**16, device=x.get_device()).to(torch.int16).view(dtype)
-        table = V.graph.add_tensor_constant(ENTRIES[use.op].eager(patterns)).make_loader()
+    V.graph.never_reuse_buffers.add(kept.get_name())
+    table = kept.make_loader()
 
     def element(index: Any) -> Any:
         bits = ops.to_dtype_bitcast(ops.to_dtype(load(index), dtype, use_compute_types=False), torch.int16, dtype)
@@ -274,6 +281,21 @@ def _lookup(use: Use, x: Any) -> Any:
         return table([ops.indirect_indexing(place, 2**16, check=False, wrap_neg=False)])
 
     return ir.Pointwise.create(device=x.get_device(), dtype=dtype, inner_fn=element, ranges=x.get_size())
+
+
+@functools.cache
+def _lookup_table(entry: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """PyTorch's result for each 16 bits. It is no constant of the graph, since a worker cannot compute it."""
+    with torch.inference_mode(False):
+        table: Tensor = ENTRIES[entry].eager(torch.arange(2**16, device=device).to(torch.int16).view(dtype))
+    return table
+
+
+_LOOKUP_TABLE = graph_operator(
+    "lookup_table(str entry, ScalarType dtype, Device device) -> Tensor",
+    _lookup_table,
+    lambda entry, dtype, device: torch.empty(2**16, dtype=dtype, device=device),
+)
 
 
 class _Plain:

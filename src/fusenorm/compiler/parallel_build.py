@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.fx import Graph, map_arg
 
 from ..dispatch.norms import LAYER_NORM_FORM
-from ..dispatch.selfcheck import verdict_of
+from ..dispatch.selfcheck import verdict_of, verdicts_of
 from ..ops.chain.functions import OPERATOR
 from ..ops.chain.plan import builds
-from ..ops.chain.trial import proven_entries
+from ..ops.chain.trial import PROVEN_ENTRIES, proven_entries
+from ..ops.rope.trial import form_check
 from ..runtime.device import capturing
 from ..runtime.threads import Calls, alongside
 from .passes.allow_list import complex_form, has_cuda_arithmetic
@@ -29,7 +30,7 @@ _start: ContextVar[Callable[[Calls], None] | None] = ContextVar("start", default
 @contextlib.contextmanager
 def building(inputs: Iterable[Any]) -> Iterator[None]:
     """Around the compile of a graph on these inputs. It starts the self-check, and ends when all is built."""
-    checks = [partial(proven_entries, device) for device in _devices(inputs) if not capturing(device)]
+    checks = [partial(proven_entries, device) for device in devices_among(inputs) if not capturing(device)]
     # Triton swaps the warning filters on every thread that compiles, and may put back another thread's.
     with warnings.catch_warnings(), alongside(checks) as start:
         token = _start.set(start)
@@ -42,12 +43,22 @@ def building(inputs: Iterable[Any]) -> Iterator[None]:
 def await_forms(graph: Graph) -> None:
     """Finish the self-checks that the passes depend on. Tensors must be real."""
     values = [value(node) for node in graph.nodes]
-    for device in _devices(values):
+    for device in devices_among(values):
         proven_entries(device)
         if calls(graph, aten.native_layer_norm.default):
             verdict_of(LAYER_NORM_FORM, device)
-        if any(isinstance(t, Tensor) and t.is_complex() for t in values):
+        if has_complex(values):
             complex_form(device)
+
+
+def verdicts_for(devices: Iterable[torch.device], is_complex: bool) -> dict[Any, Any]:
+    """Those that `await_forms` may want, for a worker. Raises `Postponed`."""
+    checks = [PROVEN_ENTRIES, LAYER_NORM_FORM, *[form_check("complex")] * is_complex]
+    return {key: verdict for device in devices for key, verdict in verdicts_of(checks, device).items()}
+
+
+def has_complex(values: Iterable[Any]) -> bool:
+    return any(isinstance(t, Tensor) and t.is_complex() for t in values)
 
 
 def build_chains(graph: Graph) -> None:
@@ -57,5 +68,5 @@ def build_chains(graph: Graph) -> None:
         (_start.get() or start)([build for text, operands in chains for build in builds(text, operands)])
 
 
-def _devices(values: Iterable[Any]) -> set[torch.device]:
+def devices_among(values: Iterable[Any]) -> set[torch.device]:
     return {t.device for t in values if isinstance(t, Tensor) and has_cuda_arithmetic(t.device)}

@@ -20,13 +20,13 @@ from ..runtime.launch import CompileFailure
 from ..runtime.overrides import ARITHMETIC, overridden, override_among
 from ..runtime.private import STAND_INS, checkpointing, foreign_mode, interception, switched_off, transformed
 from ..runtime.trace import listeners, record, record_fallback
+from ..runtime.waiting import Postponed
 from .autograd import recorded
 from .operands import Operands, Roles, present
 from .operation import Operation, Plan
 from .operator_call import call_text, through_operator
 from .outputs import OutputGuard
 from .saving import unseen_by_checkpoint
-from .selfcheck import Postponed
 from .sharded import has_dtensor, run_sharded
 from .steps import torch_plan
 from .twin import twin_failure

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,15 +20,13 @@ from ..runtime.device import capturing, facts
 from ..runtime.launch import Launch, launcher_of
 from ..runtime.overrides import overridden
 from ..runtime.tuning import trying
+from ..runtime.waiting import Postponed, may_stall, stall
+from ..runtime.workers import is_worker
 from .operands import Operands, present, slots_of
 
 _Key = tuple[torch.device, Hashable, frozenset[str]]  # a verdict lapses when an operator is overridden or restored
 _locks: dict[_Key, threading.Lock] = {}
 _verdicts: dict[_Key, Hashable] = {}
-
-
-class Postponed(Exception):
-    """The check has not run and cannot now: it would synchronise inside a graph capture, or memory is short."""
 
 
 class Random:
@@ -76,8 +74,11 @@ def verdict_of(check: Check, device: torch.device) -> Any:
         if key not in _verdicts:
             if capturing(device):
                 raise Postponed(f"the self-check of {check.name} cannot run inside a graph capture")
+            if is_worker() or not may_stall():
+                raise Postponed(f"the self-check of {check.name} is left to a later call")
             shapes = nullcontext() if check.tuned else trying({})
-            with suppress(torch.OutOfMemoryError), torch.no_grad(), torch.autocast(device.type, enabled=False), shapes:
+            plain = torch.autocast(device.type, enabled=False)
+            with suppress(torch.OutOfMemoryError), torch.no_grad(), plain, shapes, stall():
                 _verdicts[key] = check.trial(Random(device))
             if key not in _verdicts:
                 raise Postponed(f"the self-check of {check.name} waits for free memory")
@@ -88,6 +89,24 @@ def verdict_of(check: Check, device: torch.device) -> Any:
                     stacklevel=2,
                 )
         return _verdicts[key]
+
+
+def verdicts_of(checks: Iterable[Check], device: torch.device) -> dict[Any, Any]:
+    """As `adopt` takes them. If some are postponed, all have begun."""
+    found, postponed = {}, None
+    for check in checks:
+        try:
+            found[device, check.key] = verdict_of(check, device)
+        except Postponed as why:
+            postponed = str(why)
+    if postponed:
+        raise Postponed(postponed)
+    return found
+
+
+def adopt(verdicts: Mapping[Any, Any]) -> None:
+    """In a worker, which cannot run a trial."""
+    _verdicts.update({(device, key, overridden()): verdict for (device, key), verdict in verdicts.items()})
 
 
 def run_once(launch: Launch, operands: Operands) -> None:

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_variadic
 
 from ..norm import ModuleRMSNorm, Norm, RoundedNorm, as_run, norm_of_module, width_of
 from ..recognition.attributes import Reads, setting, tensor_names, tensors_of
@@ -22,7 +21,7 @@ from ..runtime.dynamo import autocasts, constant
 from ..runtime.overrides import ROW_NORMS, override_among
 from ..runtime.private import foreign_mode
 from ..runtime.trace import record_fallback
-from ..sites.slots import is_plain, members, parameters
+from ..sites.slots import is_plain, members
 
 
 class _Recipe(NamedTuple):
@@ -129,15 +128,6 @@ def _is_autocast(x: Tensor) -> bool:
     if x.is_cuda or x.is_cpu:
         return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
     return autocasts(x.device.type)
-
-
-def own_forward(module: Any, x: Tensor) -> Any:
-    """What the module's class computes. `nn.LayerNorm` goes straight to its operator, to make up for the patch."""
-    if type(module) is nn.LayerNorm and nn.LayerNorm.forward is _LAYER_NORM and F.layer_norm is _FUNCTIONAL:
-        own = parameters(module)
-        if "weight" in own and "bias" in own and not has_torch_function_variadic(x, own["weight"], own["bias"]):
-            return torch.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
-    return type(module).forward(module, x)
 
 
 def bypass(module: nn.Module | None, x: Tensor, dtype: torch.dtype | None = None) -> Norm | None:

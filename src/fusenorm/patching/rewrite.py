@@ -19,7 +19,7 @@ from ..sites import slots
 from ..sites.stock import name_of, run_stock
 from .fingerprints import is_known
 
-SMALL = "PyTorch's own kernel is as quick at this size"
+UNTIMED = "it needs a gradient, so it is not timed, and PyTorch's own kernel may be quicker"
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,7 @@ class Rewrite:
         also: The full names of the class's other methods, and of the upstream functions, that it stands in for.
         leaf: It is a small module that any model may have. Under `torch.compile`, it is left to the compiler.
         when: For the report of a leaf, the condition under which it runs a kernel, if that is not nearly always.
-        is_small: Takes the module and its first argument. True sends the call to the stock code, ahead of any guard.
-        small_forward: Runs such a call if it has no other argument, and costs the host less than the stock code.
-        traces_small: False if only the report hears of such a call. `trace` lists an activation only if it is fused.
-        covers_parts: It fuses the work of its submodules too. So on a small call, they all run their stock code.
+        covers_parts: It fuses the work of its submodules too.
         processor: The full name of the attention processor class that it stands in for.
         ignored: Keyword arguments that upstream drops in silence.
         home: For a copy of the class, the Python module in which it finds the helpers that upstream has beside it.
@@ -52,9 +49,6 @@ class Rewrite:
     _helpers: tuple[tuple[str, str | None, str], ...] = field(init=False)  # `also`, as (name, module, attribute)
     leaf: bool = field(default=False, kw_only=True)
     when: str = field(default="", kw_only=True)
-    is_small: Callable[[Any, Tensor], bool] | None = field(default=None, kw_only=True)
-    small_forward: Callable[[Any, Tensor], Any] | None = field(default=None, kw_only=True)
-    traces_small: bool = field(default=True, kw_only=True)
     covers_parts: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from ..runtime.collecting import without_collections
 from .attributes import MISSING, OPAQUE, Outside, Reads
 from .bytecode import Use, uses_in
 
@@ -52,11 +53,12 @@ def watching(functions: Iterable[Any], operations: Collection[str], reads: Reads
         The set of the code that has run.
     """
     watcher, before = _Watcher(functions, operations, reads), sys.gettrace()
-    sys.settrace(watcher.enter)
-    try:
-        yield watcher.ran
-    finally:
-        sys.settrace(before)
+    with without_collections():
+        sys.settrace(watcher.enter)
+        try:
+            yield watcher.ran
+        finally:
+            sys.settrace(before)
     if watcher.objections:  # the code has caught it
         raise ValueError(watcher.objections[0])
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,3 +41,11 @@ def rewinding(devices: Iterable[torch.device]) -> Iterator[None]:
         yield
     finally:
         set_random_states(states)
+
+
+def draws(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call of an ATen operator draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    named = dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | dict(kwargs)
+    return "attention" not in operator.__name__ or bool(named.get("dropout_p"))

@@ -10,9 +10,11 @@ import hashlib
 import importlib
 import logging
 import operator
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,8 +22,9 @@ from typing import Any
 import torch
 
 from ..kernels.spec import Order, View
+from . import waiting, workers
 from .device import facts, made_current
-from .direct import blank, load_directly
+from .direct import blank, build_launcher, load_directly
 from .private import current_device, current_stream
 from .ptx import with_scalar_multiplies
 
@@ -31,8 +34,10 @@ Launcher = Callable[[list[int]], None]
 
 _compiled: dict[tuple[Variant, torch.device], Any] = {}  # never evicted: Triton 3.8 unloads a kernel that is freed
 _building: dict[tuple[Variant, torch.device], threading.Lock] = {}
+_requested: dict[tuple[Variant, torch.device, str | None], Future[None]] = {}
 _front_end = threading.RLock()  # for the parts of Triton that keep state in globals
 
+_NOT_READY = "its kernel is still being compiled"
 _TYPES = {
     torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "i1",
     torch.float8_e4m3fn: "fp8e4nv",
@@ -160,17 +165,51 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
 
 
 def compiled_for(launch: Launch, device: torch.device) -> Any:
-    """The kernel, compiled and loaded once. Different kernels can be built on different threads at the same time."""
+    """The kernel, compiled and loaded once. Different kernels can be built on different threads at the same time.
+
+    Raises `Postponed` on a thread that does not wait, until a worker has compiled it.
+    """
     key = variant_of(launch), device
+    if workers.is_worker():
+        _compile_in_worker(key[0], torch.cuda.get_device_capability(device))
+        raise waiting.Postponed("a worker loads no kernel")
+    if key not in _compiled and not waiting.thread.waits:
+        _require_in_cache(*key)
     with _building.setdefault(key, threading.Lock()):
         if key not in _compiled:
             try:
-                _compiled[key] = _compile_and_load(*key)
+                with waiting.stall():
+                    _compiled[key] = _compile_and_load(*key)
             except Exception as error:  # only its text is kept: its traceback would keep the caller's tensors alive
                 _compiled[key] = f"Triton could not build the kernel: {type(error).__name__}: {error}"
     if isinstance(_compiled[key], str):
         raise CompileFailure(_compiled[key])
     return _compiled[key]
+
+
+def _require_in_cache(variant: Variant, device: torch.device) -> None:
+    """If the worker fails, this process compiles the kernel, and so learns why."""
+    if device.type == "cuda" and torch.version.hip is None:
+        key = variant, device, os.environ.get("TRITON_CACHE_DIR")  # Inductor sets it when it first loads a kernel
+        if key not in _requested:
+            _requested[key] = workers.submit("", _compile_in_worker, variant, torch.cuda.get_device_capability(device))
+        if not _requested[key].done():
+            waiting.note(waiting.WORKER)
+            raise waiting.Postponed(_NOT_READY)
+    if not waiting.may_stall():
+        raise waiting.Postponed(_NOT_READY)
+
+
+def _compile_in_worker(variant: Variant, capability: tuple[int, int]) -> None:
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    compiled = compile_variant(variant, GPUTarget("cuda", 10 * capability[0] + capability[1], 32))
+    build_launcher(driver.active, compiled, _run_time_types(variant))
+
+
+def _run_time_types(variant: Variant) -> list[str]:
+    return [name for name in _leaves(variant.types) if name != "constexpr"]
 
 
 def launcher_of(launch: Launch, device: torch.device, slots: Sequence[int]) -> Launcher:
@@ -229,7 +268,7 @@ def _compile_and_load(variant: Variant, device: torch.device) -> Any:
         compiled, direct = compile_variant(variant), device.type == "cuda"
         if direct:
             try:
-                load_directly(compiled, [name for name in _leaves(variant.types) if name != "constexpr"])
+                load_directly(compiled, _run_time_types(variant))
             except Exception as error:
                 logger.info("a %s kernel takes Triton's slower, public launcher: %r", variant.kernel.name, error)
                 compiled, direct = compile_variant(variant), False

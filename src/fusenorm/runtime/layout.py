@@ -64,3 +64,12 @@ def channels_last(shape: Shape) -> Shape:
     for d in (*range(len(shape) - 1, 1, -1), 0):
         strides[d], step = step, step * shape[d]
     return tuple(strides)
+
+
+def copy_alike(into: Tensor, t: Tensor) -> Tensor:
+    """Both have the same strides. `copy_` refuses to write to a tensor that is expanded."""
+    if 0 not in (strides := t.stride()):
+        return into.copy_(t)
+    shape = [n if stride else min(n, 1) for n, stride in zip(t.shape, strides, strict=True)]
+    into.as_strided(shape, strides).copy_(t.as_strided(shape, strides))
+    return into

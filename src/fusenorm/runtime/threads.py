@@ -6,6 +6,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from . import waiting
+
 Calls = Sequence[Callable[[], object]]
 
 
@@ -24,6 +26,9 @@ def alongside(calls: Calls) -> Iterator[Callable[[Calls], None]]:
 
     def start(calls: Calls) -> None:
         for call in calls:
+            if not waiting.thread.waits:
+                attempt(call)  # it only asks the workers for its kernels
+                continue
             with contextlib.suppress(RuntimeError):
                 (thread := threading.Thread(target=attempt, args=(call,), name="fusenorm-compile")).start()
                 started.append(thread)

@@ -6,9 +6,13 @@ take any at any call. It asks its ways in turn, and runs the stock code if all d
     site, way, stock   the interceptor, what it asks, and what it falls back to
     slots              where `forward` lives among other libraries' wrappers
     attachment         what a module keeps besides, so that it can be copied
+    choosing, timing   which way is the fastest for each kind of call
+    idle               taking a site out while it gains nothing
+    pacing             how long one call of a compiled model may stall
+    settings           what chooses PyTorch's kernels, besides a call's arguments
     schedule           on which calls a way is compared with the stock code
     objects, memory    finding the tensors that a call reads and leaves, and saving what it may write to
     outcomes, report   what has become of each way
 
-Nothing here knows a rewrite or the compiler. `patching` and `compiler` each offer ways, and `entry` chooses among them.
+Nothing here knows a way. `patching`, `compiler` and `replay` offer ways, which `entry` hands out.
 """

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..runtime.trace import Tally
 from . import slots
+from .pacing import Pacing
 from .way import Way
 
 _REDUCE = "__reduce_ex__"
@@ -27,6 +28,8 @@ class Attachment:
     def __init__(self, module: nn.Module) -> None:
         self._module, self.tally = weakref.ref(module), Tally()
         self.ways: Sequence[Way] = ()
+        self.pacing: Pacing | None = None
+        self.idle_forward: Any = None  # that of a site which has taken itself out
 
     @staticmethod
     def of(module: nn.Module) -> Attachment | None:
@@ -38,6 +41,21 @@ class Attachment:
         for name in (slots.REPLICATE, _REDUCE):
             if isinstance(getattr(vars(module).get(name), "__self__", None), Attachment):
                 del vars(module)[name]
+
+    def take_site_out(self) -> None:
+        """The module runs its own `forward` at no cost. A site that is inside another library's wrapper stays."""
+        module = self._module()
+        state = vars(module) if module is not None and Attachment.of(module) is self else {}
+        if isinstance(getattr(forward := state.get("forward"), "__self__", None), slots.Patch):
+            self.idle_forward = forward
+            state.pop("forward", None)
+
+    def put_site_back(self) -> None:
+        module, forward = self._module(), self.idle_forward
+        if module is not None and forward is not None and Attachment.of(module) is self:
+            for slot in slots.holding(module, slots.is_original):
+                slot.put(forward)
+        self.idle_forward = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a class that copies its attributes itself, as a parametrized module's does."""
@@ -55,6 +73,8 @@ class Attachment:
             return reduced
         make, arguments, state, *others = reduced
         state = {name: value for name, value in state.items() if name not in (slots.REPLICATE, _REDUCE)}
+        if self.idle_forward is not None:
+            state.setdefault("forward", self.idle_forward)
         if sys._getframe(1).f_code is not copy.copy.__code__:  # a deep copy or a pickle, which copies the site too
             return make, arguments, state, *others
         (twin := make(*arguments)).__setstate__(state)

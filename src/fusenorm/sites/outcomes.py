@@ -1,4 +1,4 @@
-"""What has become of each graph."""
+"""What has become of each graph, and which way each kind of call takes."""
 
 from __future__ import annotations
 
@@ -43,6 +43,25 @@ class GraphBreak(NamedTuple):
     name: str
     where: str
     reason: str
+
+
+@dataclass
+class Choice:
+    """The way that one kind of call takes.
+
+    Attributes:
+        name: That of the module's class.
+        kind: The dtype and shape of the first such call. Those of about the same size go with it.
+        way: "stock", "rewrite", "compiled" or "replay". None while they are being timed.
+        gain: How many times as fast as the stock code it was.
+        reason: Why a way that might be faster is not taken, if there is one.
+    """
+
+    name: str
+    kind: str
+    way: str | None = None
+    gain: float | None = None
+    reason: str = ""
 
 
 @dataclass

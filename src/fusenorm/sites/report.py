@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from ..runtime.trace import FUSED, Tally
-from .outcomes import GraphBreak, History, Outcome
+from .outcomes import Choice, GraphBreak, History, Outcome
+from .pacing import Pacing
+
+_MISTAKE = (
+    "fusenorm.compile and fusenorm.patch change the model in place, and return a report. "
+    "Write `fusenorm.compile(model)`, and not `model = fusenorm.compile(model)`"
+)
 
 
 @dataclass
@@ -28,6 +36,8 @@ class Report:
     leaves: dict[str, str] = field(default_factory=dict, compare=False, kw_only=True)
     unrecognised: dict[str, str] = field(default_factory=dict, compare=False, kw_only=True)
     compiled: list[str] = field(default_factory=list, kw_only=True)
+    _choices: list[Choice] = field(default_factory=list, compare=False, repr=False, init=False)
+    _pacing: Pacing | None = field(default=None, compare=False, repr=False, init=False)
     _histories: list[History] = field(default_factory=list, compare=False, repr=False, init=False)
     _tallies: dict[str, Tally] = field(default_factory=dict, compare=False, repr=False, init=False)
 
@@ -47,6 +57,18 @@ class Report:
         return list(dict.fromkeys(each for history in self._histories for each in history.breaks))
 
     @property
+    def choices(self) -> list[Choice]:
+        """The way of each kind of call that has been timed, with `.name`, `.kind`, `.way`, `.gain` and `.reason`."""
+        return [choice for choice in self._choices if choice.way]
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until what is being compiled is ready. False if that takes more than `timeout` seconds.
+
+        The model's next calls then do at once what they would have spread over many, until it is at full speed.
+        """
+        return self._pacing is None or self._pacing.wait(timeout)
+
+    @property
     def fused(self) -> int:
         """How many calls have run a fused kernel. Backward passes and compiled code are not counted."""
         return self._counts(self._tallies)[FUSED]
@@ -55,6 +77,12 @@ class Report:
     def not_fused(self) -> dict[str, int]:
         """How many calls have run PyTorch's code instead, for each reason. The commonest comes first."""
         return {reason: count for reason, count in self._counts(self._tallies).most_common() if reason != FUSED}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"a Report cannot be called. {_MISTAKE}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a Report has no attribute {name!r}. {_MISTAKE}")
 
     def __str__(self) -> str:
         return "\n".join([self._headline(), *self._sections()])
@@ -81,6 +109,14 @@ class Report:
             counts = "".join(f", {states[state]} {words}" for state, words in others.items() if states[state])
             yield f"Graphs so far: {states['equal']} equal to eager{counts}, {states['eager']} left eager"
             yield from dict.fromkeys(f"  {graph.name}: {graph.reason}" for graph in graphs if graph.reason)
+        if choices := self.choices:
+            yield "Fastest ways"
+            rows: dict[tuple[str, str, str | None, str], list[float]] = {}
+            for each in choices:
+                rows.setdefault((each.name, each.kind, each.way, each.reason), []).extend(filter(None, [each.gain]))
+            for (name, kind, way, reason), gains in rows.items():
+                gain = f", {statistics.median(gains):.2f}x" if gains and way != "stock" else ""
+                yield f"  {name}, {kind}: {way}{gain}{f' ({reason})' if reason else ''}"
         if breaks := self.breaks:
             yield "Graph breaks"
             yield from (f"  {each.name} at {each.where}: {each.reason}" for each in breaks)

@@ -6,13 +6,11 @@ is compared on its first two calls, at new sizes, and then at intervals that gro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import TypeVar
+from collections.abc import Hashable
 
 from ..runtime.cache import remember
-from ..runtime.trace import Call, trace
+from ..runtime.trace import Call
 
-T = TypeVar("T")
 CHECKING = Call("graph", "torch", "its stock code ran, to check the compiled code against")
 _FIRST_PASSES = 2
 _FIRST_INTERVAL, _GROWTH = 16, 8  # in calls
@@ -20,21 +18,11 @@ _NEW_SIZES = 8  # of which each is checked. After them, the 16th is, the 32nd, a
 _MOST_ON_ZEROS = 16  # passes that do not count. A block may be given zeros for good
 
 
-def past_checks(run: Callable[[], T]) -> tuple[T, list[Call]]:
-    """Repeat a pass until one has no check in it, and so shows the usual speed and paths. Its result and its calls."""
-    for _ in range(_MOST_ON_ZEROS + _FIRST_PASSES + 2):
-        with trace() as calls:
-            result = run()
-        if CHECKING not in calls:
-            break
-    return result, calls
-
-
 class Schedule:
     """With `every_size`, no new size goes unchecked."""
 
-    def __init__(self, every_size: bool = False) -> None:
-        self.passes = 0
+    def __init__(self, every_size: bool = False, first_passes: int = _FIRST_PASSES) -> None:
+        self.passes, self._first_passes = 0, first_passes
         self._every_size, self._on_zeros = every_size, 0
         self._calls, self._next = 0, _FIRST_INTERVAL
         self._sizes: dict[Hashable, bool] = {}  # whether a call of those sizes may run unchecked
@@ -46,7 +34,7 @@ class Schedule:
         if (trusted := self._sizes.get(sizes)) is None:
             self._new_sizes = n = self._new_sizes + 1
             trusted = remember(self._sizes, sizes, not self._every_size and n > _NEW_SIZES and n & (n - 1) != 0)
-        return not trusted or self.passes < _FIRST_PASSES or self._calls >= self._next
+        return not trusted or self.passes < self._first_passes or self._calls >= self._next
 
     def is_trusted(self, sizes: Hashable) -> bool:
         """Whether a call that is due may run the way all the same, if it cannot be checked now."""

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..runtime.trace import counted_in
+from ..runtime.trace import Tally, counted_in
 from . import slots
 from .attachment import Attachment, attached
+from .choosing import wants_gradient
+from .pacing import running
 from .stock import run_stock, traced_stock
-from .way import Declined, Traced, Way
+from .way import STOCK, Declined, Traced, Way, inner
 
 
 class Stored(NamedTuple):
@@ -51,6 +53,7 @@ class Site(slots.Patch):
         self.module, self._stored = weakref.ref(module), stored
         self.attachment = attached(module) if stored else Attachment(module)
         self.attachment.ways, self.attachment.tally.undone = ways, False
+        self.attachment.pacing = self.attachment.idle_forward = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert self._stored
@@ -67,13 +70,34 @@ class Site(slots.Patch):
         """Only the module's `forward` holds a site. So if the module is still there, that has been overwritten."""
         if (module := self.module()) is None or Attachment.of(module) is not self.attachment:
             return
-        if not slots.runs_a_patch(module):
+        if self._stored is not AS_STOCK and not slots.runs_a_patch(module):
             self.attachment.tally.undone = True
             warnings.warn(
                 f"fusenorm: the patched forward of a {type(module).__name__} was removed or replaced, so it is no "
                 "longer fused. Call fusenorm.patch after the code that does this.",
                 stacklevel=2,
             )
+
+
+def ask(ways: Sequence[Way], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+    """The result of the first way that takes the call, or else of the stock code."""
+    reason = ""
+    if inner.rule is not STOCK:
+        for way in ways:
+            if type(result := way(module, args, kwargs, tally)) is not Declined:
+                return result
+            reason = result.reason
+    if reason:
+        return counted_in(tally, run_stock, module, reason, *args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
+
+
+def stock_site(module: nn.Module, version: int) -> Site:
+    """What a copy or a pickle gets in place of a site that fuses nothing itself. A pickle can hold this name."""
+    return Site(module, [], AS_STOCK)
+
+
+AS_STOCK = Stored(stock_site, 1)
 
 
 @functools.cache
@@ -96,10 +120,10 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
             return traced(module, args, kwargs)
         if (attachment := Attachment.of(module) if rebound else self.attachment) is None:
             return type(module).forward(module, *args, **kwargs)  # it has been unpatched
-        for way in attachment.ways:
-            if type(result := way(module, args, kwargs, attachment.tally)) is not Declined:
-                return result
-        return counted_in(attachment.tally, run_stock, module, result.reason, *args, **kwargs)
+        if attachment.pacing is None or running.at_end is not None:
+            return ask(attachment.ways, module, args, kwargs, attachment.tally)
+        call = functools.partial(ask, attachment.ways, module, args, kwargs, attachment.tally)
+        return attachment.pacing.run(call, name, functools.partial(wants_gradient, module, args, kwargs))
 
     code = forward.__code__.replace(co_name=f"forward_of_{name}")
     own: Any = FunctionType(code, globals(), "forward", None, forward.__closure__)

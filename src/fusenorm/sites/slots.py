@@ -110,6 +110,17 @@ def watches_a_part(module: nn.Module) -> bool:
     return False
 
 
+def moves_weights_inside(module: nn.Module) -> bool:
+    """Whether diffusers or accelerate has wrapped its first layer, to move or cast it. They then wrap all."""
+    parts = children(module)
+    for part in parts:
+        state = part.__dict__
+        if "weight" in (own := parameters(part)) and getattr(own["weight"], "ndim", 0) > 1:
+            return "forward" in state and ("_diffusers_hook" in state or "_hf_hook" in state)
+        parts += children(part)
+    return False
+
+
 def _has_own_call(cls: type[nn.Module]) -> bool:
     """An export replaces `nn.Module.__call__` for a while, only to follow the calls."""
     if cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:

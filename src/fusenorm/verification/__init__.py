@@ -23,9 +23,9 @@ from torch import nn
 
 from ..eager.equality import differing
 from ..entry import patch, unpatch
+from ..runtime.waiting import settled
 from ..sites.objects import modules_of
 from ..sites.report import Report
-from ..sites.schedule import past_checks
 from .blame import first_difference
 from .result import Verification, any_fused
 from .runs import Side, is_under_torch_compile, left_as_found
@@ -118,7 +118,7 @@ def compare(
         fused = Side(call, arguments, Attributes(root), contents, compiles=bool(compiled))
         counts: list[int] = []
         with _fusenorms_errors():
-            calls = past_checks(lambda: counts.append(differing(fused.run().results, want)))[1]
+            calls = settled(lambda: counts.append(differing(fused.run().results, want)))[1]
         differ = max(counts)
 
         repeatable, times, peaks = True, list[tuple[float, float]](), None

@@ -23,10 +23,10 @@ from ...dispatch.autograd import recomputed_gradients
 from ...runtime.device import capturing
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.private import checkpointing, saving_hooks, version_of
+from ...sites.settings import kernel_settings
 from ..inductor import backward_retains_graph, base_of
 from ..tracing import graphs
 from ..tracing.graphs import Effects
-from ..tracing.settings import kernel_settings
 from .backward_node import Hooking, Sources
 
 _MOST_COPIED = 2**20  # bytes, of a buffer that the graph writes to

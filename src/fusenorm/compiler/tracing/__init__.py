@@ -3,7 +3,7 @@
 scope       what is changed in Dynamo, for the length of each of our compiles
 composites  the operators that tracing would rewrite before the allow-list sees them
 refusals    Python that Dynamo does not follow
-guards      what Dynamo does not guard on, with the `settings` that pick a kernel
+guards      what Dynamo does not guard on
 gate        the code that runs in place of a frame, and can fall back to the frame's own
 graphs      reading a traced graph
 """

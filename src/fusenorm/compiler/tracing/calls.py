@@ -12,7 +12,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, TorchInGra
 from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from .replacing import replaced
+from ...runtime.replacing import replaced
 
 # Dynamo writes each of these as several operations, which round more often.
 _SPLIT_FUNCTIONS = (torch.addcdiv, torch._foreach_lerp_, torch._foreach_pow)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _meta_registrations
 from torch._C import DispatchKey
 from torch._decomp import decompositions
 from torch._higher_order_ops import effects
@@ -21,8 +21,8 @@ from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...dispatch.graph_operators import graph_operator
+from ...runtime.replacing import replaced
 from ..passes.nodes import aten
-from .replacing import replaced
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 _KEPT = (
@@ -36,6 +36,7 @@ _VALUES_ALONE: dict[Any, Callable[..., Any]] = {
     aten.linalg_eigvals.default: aten._linalg_eigvals,
 }
 
+_pytorchs_grouped_product = _meta_registrations._meta_grouped_mm_common
 _active = False  # Dynamo compiles one frame at a time
 
 
@@ -50,7 +51,8 @@ def as_aten_has_them() -> Iterator[None]:
         _active = True
         for op, kernels in saved.items():
             _set(op, {key: kernel for key, kernel in kernels.items() if key not in _KEYS} | _stand_ins(op, kernels))
-        with replaced(decompositions, "should_fold", _folds), _linear_algebra_errors_kept():
+        grouped = replaced(_meta_registrations, "_meta_grouped_mm_common", _grouped_product)
+        with replaced(decompositions, "should_fold", _folds), grouped, _linear_algebra_errors_kept():
             yield
     finally:
         _active = False
@@ -109,6 +111,14 @@ def _folds(a: Tensor, b: Tensor, has_out: bool) -> bool:
         return False
     joined = (large.stride(i) == large.stride(i + 1) * large.shape[i + 1] for i in range(large.ndim - 2))
     return guard_or_false(large.numel() == 0) or all(map(guard_or_false, joined))
+
+
+def _grouped_product(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The layout of a mixture's product. PyTorch's function for that takes only bf16, unlike ATen's kernel."""
+    if args or kwargs.get("scale_a") is not None or a.dtype != b.dtype or a.dtype == torch.bfloat16:
+        return _pytorchs_grouped_product(a, b, *args, **kwargs)
+    dtype = kwargs.get("out_dtype") or a.dtype
+    return _meta_registrations._create_grouped_mm_output_tensor(a, b, kwargs.get("offs"), dtype)
 
 
 def _values_alone(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.bytecode_transformation import (
@@ -21,6 +21,8 @@ from torch._dynamo.bytecode_transformation import (
     transform_code_object,
 )
 from torch._dynamo.eval_frame import skip_code
+
+from ...runtime.trace import Call, record
 
 Python = Callable[[], Any]  # runs the frame's own code, with nothing compiled inside it
 Handler = Callable[[Python, tuple[Any, ...]], Any]  # takes that and the frame's arguments, and gives the frame's result
@@ -34,6 +36,16 @@ class RunPython(BaseException):
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
+
+
+def hand_back(reason: str) -> NoReturn:
+    raise RunPython(partial(run_python, reason))
+
+
+def run_python(reason: str, python: Python, arguments: Any) -> Any:
+    """A `Handler`, once it is given its reason."""
+    record(Call("graph", "torch", reason))
+    return python()
 
 
 def gated(code: CodeType, translation: CodeType, handler: Handler | None) -> CodeType:

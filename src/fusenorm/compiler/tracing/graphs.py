@@ -16,10 +16,12 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...runtime.generators import draws
 from ..passes.nodes import symbolic
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "unflatten", torch.reshape)
 _KNOWN_NAMESPACES = ("aten", "prims", "fusenorm")
+_CHECKED_ON_GPUS = re.compile("linalg|cholesky|inverse|svd|solve|lu_|histc")
 
 
 class Line(NamedTuple):
@@ -146,10 +148,15 @@ class _Draws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, OpOverload) or func.namespace not in (*_KNOWN_NAMESPACES, "prim"):
             self.seen = True
-        elif torch.Tag.nondeterministic_seeded in func.tags:
-            named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | (kwargs or {})
-            self.seen |= "attention" not in func.__name__ or bool(named.get("dropout_p"))
+        else:
+            self.seen |= draws(func, args, kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def may_raise(graph: GraphModule) -> bool:
+    """Whether it can fail for its inputs' values. A bad index raises nothing on a GPU, whose use it ends."""
+    linear_algebra = any(_CHECKED_ON_GPUS.search(str(node.target)) for node in all_nodes(graph))
+    return linear_algebra or bool(foreign_operators(graph)) or any(d.type != "cuda" for d in devices_of(graph))
 
 
 def foreign_operators(graph: GraphModule) -> set[Any]:

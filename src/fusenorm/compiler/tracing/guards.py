@@ -10,8 +10,8 @@ from typing import Any
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 
+from ...sites.settings import kernel_settings
 from .refusals import Trace
-from .settings import kernel_settings
 
 # The prefixes of the variables that change while a frame compiles.
 _COMPILERS_OWN = ("TORCH", "_TORCH", "TRITON", "PYTEST")

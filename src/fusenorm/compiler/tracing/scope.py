@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import threading
 import traceback
 import warnings
@@ -15,10 +16,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
+import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
-from torch._dynamo import config, convert_frame, exc
+from torch._dynamo import config, convert_frame, exc, trace_rules
 from torch._dynamo.eval_frame import remove_from_cache
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -29,13 +31,14 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from ...runtime import waiting
+from ...runtime.replacing import generators_left_alone, replaced
 from . import composites
 from .calls import as_python_does_them
 from .gate import Handler, gated
 from .graphs import all_nodes
 from .guards import guard_on_surroundings
 from .refusals import Trace, refusal_of
-from .replacing import generators_left_alone, replaced
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
 RETRACING = (exc.RestartAnalysis,)
@@ -46,7 +49,7 @@ _PACKAGES_THAT_SEE_IS_COMPILING = ("torch", "fusenorm", "kernels")  # their bran
 _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,  # that raises another type, and on a GPU ends the process's use of it
     "skip_nnmodule_hook_guards": False,
-    "specialize_float": True,
+    "specialize_float": False,
     "trace_numpy": False,
 }
 _WHERE_KNOWN = {
@@ -67,6 +70,7 @@ class Owner(Protocol):
     """A back end of ours."""
 
     limit: int | None  # of the graphs of one frame, if it is not Dynamo's
+    retraces: int  # which do not count towards that
     entries: list[CodeType]  # frames that may do no tensor's work on one call, and some on the next
     while_tracing: list[Callable[[], contextlib.AbstractContextManager[Any]]]
 
@@ -75,6 +79,8 @@ class Owner(Protocol):
     def failed(self, error: Exception, by_bad_input: bool) -> None: ...
 
     def idle(self, python: Callable[[], Any], arguments: Any) -> Any: ...
+
+    def put_off(self) -> None: ...
 
     def refused(self, reason: str) -> Handler: ...
 
@@ -108,7 +114,12 @@ def serve(owner_of: Callable[[Any, dict[str, Any]], Owner | None]) -> None:
         owner = owner_of(getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {}))
         if owner is None:
             return _dynamos_compile(*args, **kwargs)
-        return _compile_ours(owner, given["code"], given["one_graph"], lambda: _dynamos_compile(*args, **kwargs))
+        if not waiting.may_stall():
+            owner.put_off()
+            return _skipped_once()
+        waiting.note(waiting.AGAIN)
+        with waiting.stall():
+            return _compile_ours(owner, given["code"], given["one_graph"], lambda: _dynamos_compile(*args, **kwargs))
 
     convert_frame._compile = compile_frame
 
@@ -120,6 +131,23 @@ def forget(code: CodeType) -> None:
 
 def recompile_limit() -> int:
     return int(config.recompile_limit)
+
+
+def retrace_with_fixed_floats() -> NoReturn:
+    config.specialize_float = True  # until the end of this frame's `_changes`
+    raise exc.TensorifyScalarRestartAnalysis(restart_reason="a float that changes is more than a tensor's factor")
+
+
+def _trace_a_sum() -> None:
+    with torch.no_grad():
+        torch.compile(lambda x: torch.nn.functional.silu(x) + 1, backend="eager")(torch.ones(2, device="cpu"))
+
+
+FIRST_STEPS = (trace_rules.get_torch_obj_rule_map, _trace_a_sum)  # of a process's first trace
+
+
+def _skipped_once() -> Any:
+    return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), False)
 
 
 def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[], Any]) -> Any:
@@ -148,7 +176,7 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
         count = _failures[code] = _failures.get(code, 0) + 1
         owner.failed(error, by_bad_input=isinstance(error, exc.TorchRuntimeError) and count < _MOST_FAILURES)
         if count < _MOST_FAILURES:
-            return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), False)
+            return _skipped_once()
         return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.RUN_ONLY, _FrameAction.DEFAULT), True)
     if (guarded := result.guarded_code) is not None and (frame.refusal or frame.has_graph or frame.is_complete):
         handler = owner.refused(frame.refusal) if frame.refusal else None if frame.has_graph else owner.idle
@@ -160,7 +188,12 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
 @contextlib.contextmanager
 def _changes(frame: Frame, code: CodeType) -> Iterator[None]:
     known = {name: setting for name, setting in _WHERE_KNOWN.items() if hasattr(config, name)}
-    limit = {"recompile_limit": frame.owner.limit} if frame.owner.limit else {}
+    limit = {}
+    if frame.owner.limit:  # the second counts the calls whose tracing was put off, too
+        limit = {
+            "recompile_limit": frame.owner.limit + max(frame.owner.retraces, 0),
+            "accumulated_recompile_limit": sys.maxsize,
+        }
     with contextlib.ExitStack() as stack:
         stack.enter_context(
             config.patch(_SETTINGS | known | limit | {"allow_empty_graphs": code in frame.owner.entries})

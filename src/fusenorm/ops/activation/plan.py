@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ...dispatch.addressing import too_large
 from ...dispatch.operation import Operation, Plan
-from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_plan, torch_plan
 from ...runtime.device import capturing
 from ...runtime.layout import Memory
 from ...runtime.overrides import ACTIVATIONS
 from ...runtime.trace import Call
+from ...runtime.waiting import Postponed
 from .launch import activation_launch
 from .operands import FUNCTIONS, ROLES, ActivationOperands, ActivationOptions, activation_dimensions, check_activation
 

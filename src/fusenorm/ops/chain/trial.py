@@ -28,8 +28,7 @@ _WIDTH = 256
 
 def proven_entries(device: torch.device) -> dict[str, int]:
     """For each entry that has PyTorch's bits here, the number of the form that has them."""
-    assumed = tuple((name, 0) for name in ENTRIES)
-    return dict(verdict_of(Check("entries", "elementwise arithmetic", _try_entries, assumed, sums=False), device))
+    return dict(verdict_of(PROVEN_ENTRIES, device))
 
 
 def _try_entries(random: Random) -> tuple[tuple[str, int], ...]:
@@ -53,3 +52,7 @@ def _try_entries(random: Random) -> tuple[tuple[str, int], ...]:
         if same_bits(result, ENTRIES[step.op].eager(*[operands[i] for i in step.args])):
             proven[step.op] = step.detail
     return tuple(proven.items())
+
+
+_ASSUMED = tuple((name, 0) for name in ENTRIES)
+PROVEN_ENTRIES = Check("entries", "elementwise arithmetic", _try_entries, _ASSUMED, sums=False)

@@ -13,12 +13,12 @@ from torch.autograd.graph import increment_version
 from ... import reference
 from ...dispatch.operands import memory_by_field
 from ...dispatch.operation import Operation, Plan, Step
-from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder
 from ...runtime.layout import Memory
 from ...runtime.overrides import CHANNEL_NORMS
 from ...runtime.trace import Call
+from ...runtime.waiting import Postponed
 from ..pointwise.functions import pointwise
 from ..pointwise.operands import activations_in, apply_steps, sum_of, terms_of
 from ..pointwise.plan import too_many_pixels

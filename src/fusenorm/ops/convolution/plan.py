@@ -8,6 +8,7 @@ import torch
 
 from ...runtime.cache import remember
 from ...runtime.trace import Call
+from ...runtime.waiting import may_stall, stall
 from .operands import Convolution, Pads
 from .trial import Choice, choose
 
@@ -19,6 +20,9 @@ _choices: dict[Any, Choice] = {}
 def choice_for(device: torch.device, convolution: Convolution, pads: Pads, settings: tuple[Any, ...]) -> Choice | None:
     """`pads` are zeros of the input that need not be written out, and `settings` are `cudnn_settings()`."""
     key = device, convolution, pads, settings
-    if (choice := _choices.get(key)) is None and (choice := choose(device, convolution, pads)) is not None:
-        remember(_choices, key, choice)
+    if (choice := _choices.get(key)) is None and may_stall():
+        with stall():
+            choice = choose(device, convolution, pads)
+        if choice is not None:
+            remember(_choices, key, choice)
     return choice

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ... import reference
 from ...dispatch.operation import Operation, Plan, Step
-from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import torch_plan
 from ...eager.orders import NoKernelOrder
 from ...eager.strides import suggests_channels_last
 from ...runtime.layout import Memory
 from ...runtime.overrides import GROUP_NORMS
 from ...runtime.trace import Call
+from ...runtime.waiting import Postponed
 from ..pointwise.functions import pointwise
 from ..pointwise.operands import activations_in, apply_steps, shrunk_maps, terms_of
 from ..pointwise.plan import too_many_pixels

@@ -16,13 +16,13 @@ from ...dispatch.addressing import too_large
 from ...dispatch.core import dispatch
 from ...dispatch.norms import NormOptions, differentiated_norm, formula_of, norm_of
 from ...dispatch.operation import FusedBackward, Operation, Plan
-from ...dispatch.selfcheck import Postponed
 from ...dispatch.steps import kernel_plan, torch_plan
 from ...eager.orders import NoKernelOrder, NormInput
 from ...kernels.spec import Formula
 from ...runtime.launch import Launch
 from ...runtime.layout import Memory
 from ...runtime.trace import Call
+from ...runtime.waiting import Postponed
 from ..backward.functions import gradients, keeper
 from .launch import row_launch
 from .operands import (

@@ -25,8 +25,8 @@ from .rules import RULES, Rule, memory_of, value_of
 from .tensor import Deferred, call_on_real, real
 from .values import Stored, Value, View
 
-# The threads whose patched modules all run their stock code, each with its scope if that code is deferred.
-OPEN: dict[int, Scope | None] = {}
+# The threads whose patched modules all run their stock code, which is deferred, each with its scope.
+OPEN: dict[int, Scope] = {}
 _TENSORS = (Tensor, nn.Parameter)
 _PLAIN_VALUES = {
     int,

@@ -18,12 +18,9 @@ from ...runtime.private import interference
 from ...sites.slots import descendants, is_plain
 from ...sites.stock import run_stock
 from ..deferred.scope import run_deferred
-from ..rewrite import OptionalRewrite, Rewrite
+from ..rewrite import OptionalRewrite
 from .wan_vae import BLOCKS
 
-# Deferring about doubles the host's work, so it pays only where the GPU has enough to do. Each class has its own least
-# size, from the sizes at which it broke even on an H100. They are all multiplied by this.
-SIZE_FACTOR = 1
 _PACKAGES = ("builtins", "torch", "diffusers", "peft")  # whose code hands a tensor only to PyTorch's own functions
 
 
@@ -79,36 +76,23 @@ def _is_known(*code: Any) -> bool:
     return all(str(own.__module__).partition(".")[0] in _PACKAGES for own in code)
 
 
-def _rewrite(name: str, least: int, whole: bool = False) -> Rewrite:
-    """`least` is of the input: pixels for a whole encoder or decoder, and otherwise elements."""
-
-    def is_small(module: nn.Module, x: Tensor) -> bool:
-        return x.ndim > 3 and not x.is_nested and x.numel() < least * SIZE_FACTOR * (x.shape[1] if whole else 1)
-
-    return _Deferring(f"diffusers.models.{name}", run_deferred, is_small=is_small, covers_parts=True)
+def _family(prefix: str, *classes: str) -> list[str]:
+    return [f"autoencoders.{prefix}{name}" for name in classes]
 
 
-def _family(prefix: str, wholes: dict[str, int], *blocks: str) -> list[Rewrite]:
-    """The blocks are listed too, so that they stay fused where another part of the whole has hooks."""
-    prefix = f"autoencoders.{prefix}"
-    rewrites = [_rewrite(prefix + name, least, whole=True) for name, least in wholes.items()]
-    return rewrites + [_rewrite(prefix + name, 2**25) for name in blocks]
-
-
-_KL, _WAN_BLOCKS = "autoencoder_kl", ("ResidualBlock", "Resample")
-REWRITES = (
-    *_family("vae.", {"Encoder": 250_000, "Decoder": 2500}),
-    *_family(f"{_KL}_wan.Wan", {"Encoder3d": 350_000, "Decoder3d": 1200}, *_WAN_BLOCKS),
-    *_family(f"{_KL}_qwenimage.QwenImage", {"Encoder3d": 350_000, "Decoder3d": 2900}, *_WAN_BLOCKS),
-    *_family(f"{_KL}_qwenimage21.QwenImage21", {"Encoder3d": 600_000, "Decoder3d": 1500}, *_WAN_BLOCKS),
-    *_family(
-        f"{_KL}_hunyuan_video.HunyuanVideo", {"Encoder3D": 400_000, "Decoder3D": 2000},
-        "ResnetBlockCausal3D", "UpsampleCausal3D",
-    ),
-    *_family(f"{_KL}_hunyuanvideo15.HunyuanVideo15", {"Encoder3D": 600_000, "Decoder3D": 700}, "ResnetBlock"),
-    *_family(f"{_KL}_ltx.LTXVideo", {"Encoder3d": 8_000_000, "Decoder3d": 1200}, "ResnetBlock3d"),
-    *_family(f"{_KL}_ltx2.LTX2Video", {"Encoder3d": 8_000_000, "Decoder3d": 1200}, "ResnetBlock3d"),
-    *_family(f"{_KL}_minimax_h3.MiniMaxH3Video", {"Encoder3d": 500_000}, "ResnetBlock3d"),
-    _rewrite("upsampling.Upsample2D", 2**23),
-    _rewrite("downsampling.Downsample2D", 2**25),
-)  # fmt: skip
+# The blocks are listed too, so that they stay fused where another part of the whole has hooks.
+_KL, _HALVES = "autoencoder_kl", ("Encoder3d", "Decoder3d")
+_CLASSES = (
+    *_family("vae.", "Encoder", "Decoder"),
+    *_family(f"{_KL}_wan.Wan", *_HALVES, "ResidualBlock", "Resample"),
+    *_family(f"{_KL}_qwenimage.QwenImage", *_HALVES, "ResidualBlock", "Resample"),
+    *_family(f"{_KL}_qwenimage21.QwenImage21", *_HALVES, "ResidualBlock", "Resample"),
+    *_family(f"{_KL}_hunyuan_video.HunyuanVideo", "Encoder3D", "Decoder3D", "ResnetBlockCausal3D", "UpsampleCausal3D"),
+    *_family(f"{_KL}_hunyuanvideo15.HunyuanVideo15", "Encoder3D", "Decoder3D", "ResnetBlock"),
+    *_family(f"{_KL}_ltx.LTXVideo", *_HALVES, "ResnetBlock3d"),
+    *_family(f"{_KL}_ltx2.LTX2Video", *_HALVES, "ResnetBlock3d"),
+    *_family(f"{_KL}_minimax_h3.MiniMaxH3Video", "Encoder3d", "ResnetBlock3d"),
+    "upsampling.Upsample2D",
+    "downsampling.Downsample2D",
+)
+REWRITES = tuple(_Deferring(f"diffusers.models.{name}", run_deferred, covers_parts=True) for name in _CLASSES)

@@ -29,9 +29,6 @@ from ..deferred.layouts import NotDeferred, outcome_of
 from ..rewrite import OptionalRewrite
 from .autoencoders import call_obstacle
 
-# Of each item of the input. Below this, the rewrite costs the host more than it saves the GPU. PyTorch's GroupNorm is
-# slowest on a small batch, so a larger one counts as fewer items: see `_is_small`.
-LEAST_ELEMENTS = 2**21
 _PLAIN = {Tensor, nn.Parameter, type(None)}
 _PARTS = {
     "nonlinearity": nn.SiLU, "dropout": nn.Dropout, "norm1": nn.GroupNorm, "norm2": nn.GroupNorm,
@@ -142,14 +139,6 @@ def _plan(time_embedding_norm: str, layers: tuple[Any, ...], tensors: list[Any])
     return _Plan(conv1, conv2, shortcut, middle, after(torch.add, skip, conv2.result), *norms, *passes)
 
 
-def _is_small(self: Any, x: Tensor) -> bool:
-    """A batch counts as eight items at most, or as 32 from 256 on, where PyTorch is quick on its many short groups."""
-    if x.ndim != 4 or x.is_nested:
-        return False
-    batch = x.shape[0]
-    return x.numel() < LEAST_ELEMENTS * (min(batch, 8) if batch < 256 else 32)
-
-
 def _unfit(self: Any) -> str | None:
     return None if self.upsample is None and self.downsample is None else "it changes the resolution"
 
@@ -184,4 +173,4 @@ def _unusual_call(self: Any, x: Tensor, temb: Any, projection: Any, shortcut: An
 
 
 _RESNET = "diffusers.models.resnet.ResnetBlock2D"
-REWRITES = (OptionalRewrite(_RESNET, block, unfit=_unfit, is_small=_is_small, covers_parts=True),)
+REWRITES = (OptionalRewrite(_RESNET, block, unfit=_unfit, covers_parts=True),)

@@ -12,16 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...recognition.modules import is_pytorchs
-from ...runtime.trace import record_fallback
 from ...sites.slots import is_plain, members
 from ...sites.stock import run_stock
 from ..heads import ADAPTER_KEYWORDS, SHARED_ATTENTION
-from ..norms import own_forward
-from ..rewrite import SMALL, OptionalRewrite
+from ..rewrite import UNTIMED, OptionalRewrite
 from ..streams import add_and_normalise, normed
-
-# Of the stream. Below this, a fused add and norm costs the host more than it saves the GPU.
-LEAST_ELEMENTS = 2**22
 
 
 def block(
@@ -35,26 +30,14 @@ def block(
         return run_stock(self, reason, h, attention_mask, text, *others)
 
     # Each branch is the first operand of its add, as upstream. So the sum has its strides, even where h is transposed.
-    large = torch.compiler.is_compiling() or h.numel() >= LEAST_ELEMENTS
-    if not large:
-        record_fallback(type(self).__name__, SMALL)
-    y = normed(h, self.norm1).modulated() if large else _pytorchs_norm(h, self.norm1)
+    y = normed(h, self.norm1).modulated()
     context = text if self.only_cross_attention else None
     y = self.attn1(y, encoder_hidden_states=context, attention_mask=attention_mask, **options)
     if (cross_attention := self.attn2) is not None:
-        y, h = _add_and_normalise(y, h, self.norm2, large)
+        y, h = add_and_normalise(y, h, None, self.norm2)
         y = cross_attention(y, encoder_hidden_states=text, attention_mask=encoder_attention_mask, **options)
-    y, h = _add_and_normalise(y, h, self.norm3, large)
+    y, h = add_and_normalise(y, h, None, self.norm3)
     return self.ff(y) + h  # PyTorch's add is as fast as a kernel of ours, and cheaper to launch
-
-
-def _add_and_normalise(branch: Tensor, h: Tensor, norm: Any, large: bool) -> tuple[Tensor, Tensor]:
-    return add_and_normalise(branch, h, None, norm) if large else (_pytorchs_norm(h := branch + h, norm), h)
-
-
-def _pytorchs_norm(h: Tensor, norm: Any) -> Any:
-    """Without the call of the module, whose own rewrite would only decline."""
-    return own_forward(norm, h) if type(norm) is nn.LayerNorm and is_plain(norm) else norm(h)
 
 
 def _other_block(self: Any) -> str | None:
@@ -68,6 +51,8 @@ def _other_call(self: Any, h: Tensor, options: dict[str, Any]) -> str | None:
         return "its cross_attention_kwargs have gligen or scale"
     if self._chunk_size is not None:
         return "its feed-forward runs in chunks"
+    if h.requires_grad and not torch.compiler.is_compiling():
+        return UNTIMED
     return None if h.ndim == 3 else _NOT_TOKENS
 
 

@@ -18,10 +18,7 @@ from ...sites.slots import is_plain, members
 from ...sites.stock import run_stock
 from ..activations import activated
 from ..rewrite import Rewrite
-from .glu import unfused_gate
-
-# Of the input. Below this, the host limits a language model, and PyTorch's two calls cost it less than a fused one.
-LEAST_ELEMENTS = 2**21
+from .glu import WHEN, unfused_gate
 
 
 class _Spellings:
@@ -114,7 +111,4 @@ def _gated(gate: Tensor, up: Any, activation: Any, function: str) -> Any:
     return activated(gate, activation, up, function).computed()
 
 
-REWRITE = _GatedMLP(
-    "", _forward, leaf=True, is_small=lambda module, x: x.numel() < LEAST_ELEMENTS, traces_small=False,
-    when="for 16-bit input of 2^21 elements or more that needs no gradient",
-)  # fmt: skip
+REWRITE = _GatedMLP("", _forward, leaf=True, when=WHEN)

@@ -14,8 +14,6 @@ from ..rewrite import OptionalRewrite, Rewrite
 from ..streams import are_plain
 
 UPSTREAM = "diffusers.models.activations"
-# Of GEGLU's input. Below this, the host limits a UNet, and PyTorch's two calls cost it less than a fused one.
-LEAST_ELEMENTS = 2**20
 
 
 def unfused_gate(gate: Any) -> str | None:
@@ -42,11 +40,8 @@ def _geglu(self: Any, hidden_states: Tensor) -> Any:
     return _gated(self, hidden_states, self.gelu, "gelu none")
 
 
+WHEN = "for 16-bit input that needs no gradient"
 REWRITES = (
-    Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu, leaf=True, when="for 16-bit input that needs no gradient"),
-    OptionalRewrite(
-        f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",), leaf=True,
-        is_small=lambda module, x: x.numel() < LEAST_ELEMENTS, traces_small=False,
-        when="for 16-bit input of 2^20 elements or more that needs no gradient",
-    ),
-)  # fmt: skip
+    Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu, leaf=True, when=WHEN),
+    OptionalRewrite(f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",), leaf=True, when=WHEN),
+)

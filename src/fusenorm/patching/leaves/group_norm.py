@@ -13,10 +13,6 @@ from ...recognition.modules import is_pytorchs
 from ...sites.stock import run_stock
 from ..rewrite import OptionalRewrite
 
-# Below this, PyTorch's kernels lose less on the GPU than a patched call costs the host.
-LEAST_ELEMENTS = 2**21
-_GROUPS = 64  # the limit is for each so many groups of the batch, since PyTorch is quick on many short ones
-
 
 class _GroupNorm(OptionalRewrite):
     @property
@@ -41,14 +37,6 @@ def _forward(self: Any, input: Tensor) -> Any:
         return run_stock(self, "its input does not fit it", x)
 
 
-def _is_small(self: Any, x: Tensor) -> bool:
-    size = x.numel()
-    if size < LEAST_ELEMENTS or x.is_nested or not x.ndim:
-        return size < LEAST_ELEMENTS
-    return bool(size < LEAST_ELEMENTS * (x.shape[0] * self.num_groups // _GROUPS))
-
-
 REWRITE = _GroupNorm(
-    "torch.nn.modules.normalization.GroupNorm", _forward, leaf=True, is_small=_is_small,
-    when="for input of 2^21 elements or more that needs no gradient",
-)  # fmt: skip
+    "torch.nn.modules.normalization.GroupNorm", _forward, leaf=True, when="for input that needs no gradient"
+)

@@ -12,20 +12,13 @@ from ...dispatch.operands import needs_gradient
 from ...norm import Norm, result_dtype, saves_a_copy, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
-from ...runtime.cache import remember
-from ...sites.slots import members
 from ...sites.stock import run_stock
-from ..norms import norm_for, own_forward, recognised
-from ..rewrite import SMALL, Rewrite
+from ..norms import norm_for, recognised
+from ..rewrite import UNTIMED, Rewrite
 
-# Below this, PyTorch's single kernel loses less on the GPU than a patched call costs the host.
-LEAST_ELEMENTS = 2**23
+LEAST_UNTIMED = 2**23  # elements of a call with a gradient, below which PyTorch's single kernel is left to run
 _TELLING_NAMES = {"rsqrt", "pow", "mean", "layer_norm", "rms_norm"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_LAYER_NORM, _RMS_NORM = nn.LayerNorm.forward, nn.RMSNorm.forward
-
-# Each other `forward` that has been seen to run just one kernel, with the dtype of its input.
-_one_kernel: dict[tuple[Any, torch.dtype], None] = {}
 
 
 def may_be_norm(cls: type) -> bool:
@@ -47,11 +40,7 @@ class _Norm(Rewrite):
         return weight.dtype in norms if weight is not None and weight.dtype in _DTYPES else bool(norms)
 
     def condition(self, module: nn.Module) -> str:
-        weight, norms = _weight_of(module), _norms_of(module)
-        dtype = weight.dtype if weight is not None and weight.dtype in norms else next(iter(norms))
-        if _is_one_kernel(norms[dtype], dtype):
-            return "for input of 2^23 elements or more"
-        return "for fp32 input" if [*norms] == [torch.float32] else ""
+        return "for fp32 input" if [*_norms_of(module)] == [torch.float32] else ""
 
     def obstacle(self, module: nn.Module) -> None:
         """There is no source to check: each call is recognised."""
@@ -82,23 +71,12 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
     norm = norm_for(module, x)
     if isinstance(norm, str):
         return run_stock(module, norm, x)
-    if not torch.compiler.is_compiling() and x.numel() < LEAST_ELEMENTS and _is_one_kernel(norm, x.dtype):
-        remember(_one_kernel, (type(module).forward, x.dtype), None)
-        return run_stock(module, SMALL, x)
-    if needs_gradient(x, norm.weight, norm.bias) and saves_a_copy(norm, x):
-        x = x.clone()  # so a model is free to change x in place afterwards
+    if needs_gradient(x, norm.weight, norm.bias):
+        if not torch.compiler.is_compiling() and x.numel() < LEAST_UNTIMED and _is_one_kernel(norm, x.dtype):
+            return run_stock(module, UNTIMED, x)
+        if saves_a_copy(norm, x):
+            x = x.clone()  # so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
-
-
-def _is_small(module: nn.Module, x: Tensor) -> bool:
-    """A cast that autocast adds does not tip the balance: the two calls still cost the host no more than ours."""
-    if x.numel() >= LEAST_ELEMENTS:
-        return False
-    if (forward := type(module).forward) is _LAYER_NORM:
-        return True
-    if forward is _RMS_NORM:
-        return (weight := members(module, ("weight",))[0]) is None or weight.dtype == x.dtype
-    return (forward, x.dtype) in _one_kernel
 
 
 def _is_one_kernel(norm: Norm, dtype: torch.dtype) -> bool:
@@ -106,4 +84,4 @@ def _is_one_kernel(norm: Norm, dtype: torch.dtype) -> bool:
     return norm.kind != "rms_unfused" and not norm.unit_offset and not casts
 
 
-REWRITE = _Norm("", _normalise, leaf=True, is_small=_is_small, small_forward=own_forward)
+REWRITE = _Norm("", _normalise, leaf=True)

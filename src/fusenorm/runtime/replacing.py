@@ -1,4 +1,4 @@
-"""Replacing some of PyTorch's functions for the length of one compile."""
+"""Replacing some of PyTorch's functions for the length of one compile or recording."""
 
 from __future__ import annotations
 

@@ -1,0 +1,89 @@
+"""Compiling a described graph into a file, and loading that. The first is a worker's job.
+
+The worker must not start a CUDA context, which would take half a gigabyte of the GPU. So its tensors are fake, it is
+told the verdicts of the self-checks, and it leaves its kernels unloaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
+from torch._functorch import config as autograd_config
+from torch._guards import TracingContext, tracing
+from torch._inductor import config
+from torch._inductor.codecache import write_atomic
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+from ..dispatch.selfcheck import adopt
+from ..runtime.replacing import replaced
+from ..sites.settings import restored
+from . import inductor
+from .description import Description
+
+_BUNDLING = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True, "enable_autograd_cache": True}
+_IN_ONE_PROCESS = {"compile_threads": 1}  # or Inductor would start a pool of its own
+
+
+class Code(NamedTuple):
+    run: Callable[..., Any]
+    is_fused: bool  # it has a kernel that is not PyTorch's
+    guards: str | None = None  # on the dynamic sizes, beyond Dynamo's own
+
+    def serves(self, sizes: Sequence[int]) -> bool:
+        named = {f"t{n}": size for n, size in enumerate(sizes)}
+        return not self.guards or bool(eval(self.guards, dict(SYMPY_INTERP), {"L": named}))
+
+
+def compiled_here(graph: Any, inputs: Sequence[Any]) -> Code:
+    with inductor.autograd_settings(), inductor.generated_code() as modules:
+        run = inductor.compiled(graph, inputs)
+    return Code(run, not modules or any(map(inductor.has_own_kernel, modules)))
+
+
+def compiled_from(description: Description, sizes: Sequence[int]) -> Code:
+    graph, inputs, mode, symbols = description.rebuilt(sizes)
+    with tracing(TracingContext(mode)), torch.set_grad_enabled(torch.is_grad_enabled()):
+        code = compiled_here(graph, inputs)
+    assert mode.shape_env
+    return code._replace(guards=mode.shape_env.produce_guards_expression(symbols) if symbols else None)
+
+
+def build(description: Description, sizes: Sequence[int], verdicts: Mapping[Any, Any], path: Path) -> None:
+    adopt(verdicts)
+    with (
+        _without_a_context(),
+        restored(description.settings),
+        config.patch(_IN_ONE_PROCESS | {"fx_graph_cache": True}),
+        autograd_config.patch(_BUNDLING),
+    ):
+        code = compiled_from(description, sizes)
+        bundle = Bundled.serialize_compile_artifacts(Bundled(code.run))
+    write_atomic(str(path), pickle.dumps((bundle, *code[1:])), make_dirs=True)
+
+
+def loaded(path: Path) -> Code:
+    bundle, *rest = pickle.loads(path.read_bytes())
+    with config.patch(_IN_ONE_PROCESS):
+        return Code(Bundled.deserialize_compile_artifacts(bundle).compiled_fn, *rest)
+
+
+@contextlib.contextmanager
+def _without_a_context() -> Iterator[None]:
+    def nothing(*args: Any, **kwargs: Any) -> None:
+        pass
+
+    with (
+        replaced(fake_tensor, "init_gpu_context", nothing),
+        replaced(fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        replaced(CachingAutotuner, "_make_launchers", nothing),
+        replaced(CachingAutotuner, "_dynamic_scale_rblock", nothing),
+    ):
+        yield

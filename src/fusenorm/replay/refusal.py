@@ -1,0 +1,7 @@
+"""Why a call is not replayed."""
+
+from __future__ import annotations
+
+
+class Refused(BaseException):
+    """It passes through the user's code, whose `except Exception` must not take it."""

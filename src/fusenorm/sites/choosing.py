@@ -1,0 +1,209 @@
+"""Finding the fastest of a module's ways, its stock code among them, for each kind of call.
+
+The ways and the stock code run a few real calls by turns. Modules that are alike share
+the work and the choice. It is made again when a worker has finished what a way lacked, and at intervals that grow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..dispatch.sharded import has_dtensor
+from ..runtime import waiting, workers
+from ..runtime.device import capturing, has_room
+from ..runtime.private import interception, running_transform
+from ..runtime.trace import Call, Tally, listeners
+from . import slots, timing
+from .idle import Idle
+from .outcomes import Choice
+from .timing import Lap, kind_of
+from .way import CHOOSE, FIRST, LEAST_GPU_TIME, STOCK, Declined, Way, inner, inner_sites
+
+NO_GAIN = "its stock code is as quick for this kind of call"
+NOT_READY = "its faster ways are still being compiled"
+_TIMED = "its stock code ran, to time the other ways against"
+_FIRST_REVIEW, _GROWTH = 4096, 8  # in calls
+_MOST_DECLINED = 8  # calls, after which a way is left out of a trial
+_BYTES_PER_S = 1e12  # about what a call can allocate and fill
+
+
+class Trial:
+    """Of one kind of call. Ways go by their numbers, and the stock code is the last."""
+
+    def __init__(self, names: Sequence[str], choice: Choice) -> None:
+        self.choice, self.stock, self._names = choice, len(names), [*names, "stock"]
+        self.best: int | None = None
+        self.on_gpu = list(reversed(range(self.stock)))  # the ways in the order for a CUDA graph
+        self.calls, self.review = 0, _FIRST_REVIEW
+        self.asleep: dict[int, int] = {}  # ways that wait for a worker, each with `workers.finished()` at the time
+        self._laps: list[list[Lap]] = [[] for _ in self._names]
+        self._declined = [0] * len(self._names)
+        self._has_room: bool | None = None  # for the stock code
+
+    def reopen(self) -> None:
+        if self.calls >= self.review:
+            self.review *= _GROWTH
+            self._laps, self._declined = [[] for _ in self._names], [0] * len(self._names)
+        self.best, self.asleep = None, {i: at for i, at in self.asleep.items() if at == workers.finished()}
+
+    def next_timed(self, device: torch.device) -> int | None:
+        """The way to time on this call. None while the GPU has not got that far, or once `best` is known."""
+        entered = [i for i in range(self.stock) if i not in self.asleep and self._declined[i] < _MOST_DECLINED]
+        laps, lacking = self._laps, [i for i in reversed(entered) if not timing.are_enough(self._laps[i])]
+        if entered and self._has_room is None and len(first := laps[entered[-1]]) > 1 and first[0].is_over():
+            self._has_room = _has_room_for_stock(device, first[0])
+        lacking += [self.stock] * bool(entered and self._has_room and not timing.are_enough(laps[self.stock]))
+        if lacking:
+            return min(lacking, key=lambda i: max(len(laps[i]), 1))  # by turns, since the host's speed drifts
+        if (self._has_room is not None or not entered) and all(lap.is_over() for own in laps for lap in own):
+            self._decide([*entered, self.stock])
+        return None
+
+    def ran(self, way: int, lap: Lap | None, notes: int, finished: int) -> None:
+        if notes & waiting.WORKER and not notes & waiting.AGAIN:
+            self.best, self.asleep[way], self._laps[way] = None, finished, []
+        elif lap is not None and not notes & waiting.AGAIN:
+            self._laps[way].append(lap)
+
+    def declined(self, way: int) -> None:
+        self._declined[way] += 1
+
+    def _decide(self, entered: list[int]) -> None:
+        usual = {i: timing.typical(self._laps[i]) for i in entered if self._laps[i]}
+        costs = {i: lap.cost() * (1 if i == self.stock else timing.margin(lap)) for i, lap in usual.items()}
+        self.best = best = min(costs, key=costs.__getitem__, default=self.stock)
+        # Where the host held the GPU up, the GPU's own time is not known, and a way is taken to save some.
+        known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
+        ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))
+        self.on_gpu = [i for i in ways if known.get(i, 0) <= known.get(self.stock, math.inf)]
+        self.choice.way = self._names[best]
+        self.choice.gain = usual[self.stock].seconds() / usual[best].seconds() if self.stock in usual else None
+        self.choice.reason = NOT_READY if self.asleep else ""
+
+
+def _has_room_for_stock(device: torch.device, way: Lap) -> bool:
+    """It can take twice a way's memory, and a model may fit only because of that way."""
+    if device.type != "cuda":
+        return True
+    peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return has_room(device, int(2 * min(peak, _BYTES_PER_S * way.whole)))
+
+
+class Group:
+    """Modules of one class whose weights have the same shapes. It holds none of them."""
+
+    def __init__(self, name: str, choices: list[Choice]) -> None:
+        self.name, self.choices, self.is_sharded = name, choices, False
+        self.trials: dict[Any, Trial | None] = {}  # None for a kind of call that is not timed
+
+
+class Fastest:
+    """A `Way` that takes the fastest of some others, which have names for the report. It serves one module."""
+
+    def __init__(self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None) -> None:
+        self._group, self._names, self._ways, self._idle = group, list(ways), list(ways.values()), idle
+        self._in_order = range(len(ways))
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+        """Every patched call comes through here, so it is written for speed."""
+        group, rule, call = self._group, inner.rule, (module, args, kwargs, tally)
+        if rule is FIRST or running_transform():
+            return self._first_of(self._in_order, call)
+        if torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
+            return self._in_step(call)
+        if (kind := kind_of(args, kwargs)) not in group.trials:
+            self._add_trial(kind, module, args, kwargs)
+        if self._idle is not None:
+            self._idle.saw(self, kind)
+        if (trial := group.trials[kind]) is None:
+            return self._in_step(call) if group.is_sharded else self._first_of(self._in_order, call)
+        if rule is LEAST_GPU_TIME:
+            return self._first_of(trial.on_gpu, call)
+        trial.calls += 1
+        if trial.calls >= trial.review or (trial.asleep and min(trial.asleep.values()) != workers.finished()):
+            trial.reopen()
+        if (best := trial.best) == trial.stock:
+            if self._idle is not None:
+                self._idle.was_idle(self, module)
+            return _run_stock(NOT_READY if trial.asleep else NO_GAIN, *call)
+        if best is None and (capturing(kind[0]) or interception()):
+            return self._first_of(trial.on_gpu, call)
+        return self._noting(trial, kind[0], call)
+
+    def _add_trial(self, kind: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        trial = None
+        self._group.is_sharded |= is_sharded(module, args, kwargs)
+        if kind[0] is not None and timing.can_time(kind[0]) and not self._group.is_sharded:
+            trial = Trial(self._names, choice := Choice(self._group.name, timing.described(args, kwargs)))
+            self._group.choices.append(choice)
+        self._group.trials.setdefault(kind, trial)
+
+    def _in_step(self, call: tuple[Any, ...]) -> Any:
+        """Both passes of a checkpoint must take the same way, and so must all ranks that share a DTensor."""
+        with contextlib.nullcontext() if waiting.thread.waits else waiting.insisting():
+            return self._first_of(self._in_order, call)
+
+    def _noting(self, trial: Trial, device: torch.device, call: tuple[Any, ...]) -> Any:
+        """Run the best way, or the one that is to be timed, and tell the trial what came of it."""
+        thread, timed = waiting.thread, trial.next_timed(device) if trial.best is None else None
+        if trial.best is None:
+            thread.notes |= waiting.TIMED
+        way = next((i for i in (timed, trial.best, *self._in_order) if i is not None and i not in trial.asleep), None)
+        if way is None or way == trial.stock:
+            if timed is None:
+                return _run_stock(NOT_READY if trial.asleep else NO_GAIN, *call)
+            with inner_sites(STOCK):
+                lap = Lap(device)
+                result = _run_stock(_TIMED, *call)
+            trial.ran(timed, lap.end(), 0, 0)
+            return result
+        outer, thread.notes, finished = thread.notes, 0, workers.finished()
+        try:
+            timer = None if timed is None else Lap(device)
+            if type(result := self._first_of((way,), call)) is not Declined:
+                trial.ran(way, timer and timer.end(), thread.notes, finished)
+                return result
+        finally:
+            thread.notes |= outer
+        trial.declined(way)
+        return self._first_of([i for i in self._in_order if i != way and i not in trial.asleep], call, result)
+
+    def _first_of(self, ways: Sequence[int], call: tuple[Any, ...], result: Any = Declined(NO_GAIN)) -> Any:  # noqa: B008
+        if self._idle is not None:
+            self._idle.was_busy(self)
+        before = inner.rule
+        inner.rule = FIRST if before is CHOOSE else before
+        try:
+            for i in ways:
+                if type(result := self._ways[i](*call)) is not Declined:
+                    break
+            return result
+        finally:
+            inner.rule = before
+
+
+def _run_stock(reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+    tally[reason] += 1
+    for calls in listeners.get()[1:]:
+        calls.append(Call(type(module).__name__, "torch", reason))
+    return type(module).forward(module, *args, **kwargs)
+
+
+def wants_gradient(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether an argument or a weight requires one."""
+    if any(isinstance(t, Tensor) and t.requires_grad for t in tree_leaves((args, kwargs))):
+        return True
+    weights = (weight for part in (module, *slots.descendants(module)) for weight in slots.parameters(part).values())
+    return any(weight is not None and weight.requires_grad for weight in weights)
+
+
+def is_sharded(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A check of such a call communicates, so no rank may make one on its own."""
+    return has_dtensor([*tree_leaves((args, kwargs)), *module.parameters()])

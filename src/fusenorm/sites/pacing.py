@@ -1,0 +1,55 @@
+"""What holds for the length of one call of a compiled model, which is a call of its outermost site."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..runtime import waiting, workers
+from ..runtime.trace import record_fallback
+from .way import STOCK, inner_sites
+
+_FIRST_CALL = "a model's first call runs its stock code, so that it waits for nothing"
+_CAUGHT_UP = 2  # calls in a row that leave nothing undone
+
+
+class _Running(threading.local):
+    at_end: list[Callable[[], None]] | None = None  # None outside a call
+
+
+running = _Running()
+
+
+class Pacing:
+    """The sites of one `compile` share it."""
+
+    def __init__(self, waits: bool) -> None:
+        self._waits, self._is_first = waits, True
+        self._catching_up = 0
+
+    def wait(self, timeout: float | None) -> bool:
+        """For the workers. The calls that follow then wait too, until they leave nothing undone."""
+        self._catching_up = _CAUGHT_UP
+        return workers.wait(timeout)
+
+    def run(self, call: Callable[[], Any], name: str, wants_gradient: Callable[[], bool]) -> Any:
+        thread, is_first, self._is_first = waiting.thread, self._is_first, False
+        waited, outer = thread.waits, thread.notes
+        thread.waits, thread.stalled, thread.notes = self._waits or thread.insists or self._catching_up > 0, 0.0, 0
+        running.at_end = at_end = list[Callable[[], None]]()
+        try:
+            if thread.waits or not is_first or (torch.is_grad_enabled() and wants_gradient()):
+                return call()
+            waiting.note(waiting.AGAIN)
+            record_fallback(name, _FIRST_CALL)
+            with inner_sites(STOCK):
+                return call()
+        finally:
+            if self._catching_up:
+                self._catching_up = _CAUGHT_UP if thread.notes else self._catching_up - 1
+            thread.waits, thread.notes, running.at_end = waited, thread.notes | outer, None
+            for end in at_end:
+                end()

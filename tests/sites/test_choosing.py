@@ -1,0 +1,177 @@
+"""Sites choose their ways by the clock. Here that is a clock which only the ways move."""
+
+import copy
+import pickle
+import types
+from collections import Counter
+
+import pytest
+import replaying
+import torch
+from programs import Block, assert_same
+from torch import nn
+
+import fusenorm
+from fusenorm.compiler.blocks import CompiledBlocks
+from fusenorm.patching import installed
+from fusenorm.replay.recording import Recording
+from fusenorm.runtime import waiting, workers
+from fusenorm.sites import choosing, timing
+from fusenorm.sites.way import Declined
+
+pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
+
+
+class Clock:
+    """`costs` has a function for each way, from the input's rows to microseconds."""
+
+    def __init__(self):
+        self.now, self.ran = 0.0, Counter()
+        self.costs = {"stock": lambda rows: 100}
+
+    def spend(self, way, x):
+        self.now += 1e-6 * self.costs[way](len(x))
+        self.ran[way] += 1
+
+    def way(self, name):
+        def run(*call):
+            module, args = call[-4:-2]
+            if name not in self.costs:
+                return Declined("it is not in this test")
+            self.spend(name, args[0])
+            return torch.layer_norm(args[0], (8,), module.weight, module.bias)
+
+        return run
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock, stock = Clock(), nn.LayerNorm.forward
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(installed, "rewritten", clock.way("rewrite"))
+    monkeypatch.setattr(choosing, "_run_stock", counting(clock, choosing._run_stock))
+    clock.stock = lambda model, x: [x := stock(norm, x) for norm in model][-1]
+    with torch.no_grad():
+        yield clock
+
+
+def counting(clock, run_stock):
+    def run(reason, module, args, *rest):
+        clock.spend("stock", args[0])
+        return run_stock(reason, module, args, *rest)
+
+    return run
+
+
+def norms(count=4):
+    return nn.Sequential(*[nn.LayerNorm(8) for _ in range(count)])
+
+
+def ways_of(clock, model, rows, passes=8):
+    """Those that the last pass took."""
+    for _ in range(passes):
+        clock.ran.clear()
+        assert_same(model(x := torch.randn(rows, 8)), clock.stock(model, x))
+    return dict(clock.ran)
+
+
+def test_each_kind_of_call_takes_its_fastest_way(clock):
+    clock.costs = {"stock": lambda rows: 10 + rows, "rewrite": lambda rows: 50 + rows / 4}
+    report = fusenorm.patch(model := norms())
+    assert ways_of(clock, model, 400) == {"rewrite": 4}
+    assert "rewrite" not in ways_of(clock, model, 4)
+    assert ways_of(clock, model, 410, passes=1) == {"rewrite": 4}
+    large, small = report.choices
+    assert (large.name, large.kind, large.way, small.way) == ("LayerNorm", "float32 [400, 8]", "rewrite", "stock")
+    assert large.gain == pytest.approx(410 / 150) and "LayerNorm, float32 [400, 8]: rewrite, 2.73x" in str(report)
+
+
+def test_sites_that_gain_nothing_take_themselves_out_but_for_one(clock):
+    clock.costs["rewrite"] = lambda rows: 150
+    report = fusenorm.patch(model := norms())
+    assert ways_of(clock, model, 4) == {"stock": 1}
+    assert sum("forward" in vars(norm) for norm in model) == 1 and "No longer patched" not in str(report)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert all("forward" in vars(norm) for norm in twin)
+    fusenorm.unpatch(model)
+    assert not ways_of(clock, model, 400)
+
+
+def test_a_choice_is_reviewed(clock, monkeypatch):
+    monkeypatch.setattr(choosing, "_FIRST_REVIEW", 40)
+    clock.costs["rewrite"] = lambda rows: 50
+    fusenorm.patch(model := norms())
+    assert ways_of(clock, model, 4) == {"rewrite": 4}
+    clock.costs["rewrite"] = lambda rows: 150
+    assert "rewrite" not in ways_of(clock, model, 4)
+
+
+def test_a_call_that_needs_a_gradient_is_not_timed(clock):
+    clock.costs["rewrite"] = lambda rows: 150
+    fusenorm.patch(model := norms())
+    with torch.enable_grad():
+        for _ in range(8):
+            model(torch.randn(4, 8))
+    assert clock.ran == {"rewrite": 32}
+
+
+def test_the_stock_code_is_not_timed_where_it_might_not_fit(clock, monkeypatch):
+    monkeypatch.setattr(choosing, "_has_room_for_stock", lambda *args: False)
+    clock.costs["rewrite"] = lambda rows: 150
+    report = fusenorm.patch(model := norms())
+    assert ways_of(clock, model, 4) == {"rewrite": 4} and report.choices[0].gain is None
+
+
+def test_a_way_that_waits_for_a_worker_is_timed_once_that_has_finished(clock, monkeypatch):
+    def compiled(rows):
+        waiting.note(0 if workers.finished() > before else waiting.WORKER)
+        return 20 if workers.finished() > before else 500
+
+    before, clock.costs["rewrite"], clock.costs["compiled"] = workers.finished(), lambda rows: 80, compiled
+    monkeypatch.setattr(fusenorm.entry, "rewritten_without_gradients", clock.way("rewrite"))
+    monkeypatch.setattr(CompiledBlocks, "__call__", clock.way("compiled"))
+    report = fusenorm.compile(norm := nn.LayerNorm(8), cuda_graphs=False)
+    assert ways_of(clock, nn.Sequential(norm), 4, passes=16) == {"rewrite": 1}
+    assert report.choices[0].reason == choosing.NOT_READY
+    monkeypatch.setattr(workers._pool, "finished", before + 1)
+    assert ways_of(clock, nn.Sequential(norm), 4) == {"compiled": 1}
+    assert (report.choices[0].gain, report.choices[0].reason) == (pytest.approx(5), "")
+
+
+def laps(host, whole):
+    lap = timing.Lap(torch.device("cpu"))
+    lap.host, lap.whole = host * 1e-6, whole * 1e-6
+    return lap
+
+
+@pytest.mark.parametrize(
+    ("gpu_keeps_up", "way", "stock", "wins"),
+    [
+        (True, laps(300, 300), laps(200, 330), False),  # the stock code's kernels end behind the Python that follows
+        (False, laps(150, 150), laps(100, 330), True),
+        (False, laps(90, 4), laps(20, 6), False),
+        (True, laps(10_000, 30_000), laps(5_000, 90_000), True),
+    ],
+)
+def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins, monkeypatch):
+    monkeypatch.setattr(timing, "_kept_up", [gpu_keeps_up])
+    assert (way.cost() < stock.cost()) == wins
+
+
+@pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])
+def test_a_replay_is_kept_only_if_it_is_faster(replay_s, is_kept, clock, monkeypatch):
+    def timed(lap):
+        lap.host = lap.whole = replay_s if clock.ran.pop("replay", 0) else 1e-2
+        lap._events = []
+        return lap
+
+    replay = Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda *args: clock.ran.update(["replay"]) or replay(*args))
+    monkeypatch.setattr(timing.Lap, "end", timed)
+    model = Block(lambda block, x: block.linear(x))
+    with replaying.replays():
+        fusenorm.compile(model)
+        for _ in range(30):
+            with fusenorm.trace() as calls:
+                model(torch.ones(2, 8, device=model.linear.weight.device))
+    assert replaying.count(calls) == is_kept
