@@ -48,7 +48,7 @@ def test_every_block_and_command_is_of_a_kind_that_is_run():
     assert {words[0] for words in COMMANDS} == {"fusenorm", "make", "pip"}
 
 
-def test_the_python_blocks_patch_a_pipeline_and_keep_its_bits(capsys):
+def test_the_python_blocks_compile_a_pipeline_and_keep_its_bits():
     transformer = TINY["wan"].build(BF16, DEVICE)
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     pipe = diffusers.WanPipeline(None, None, None, scheduler, transformer)
@@ -62,7 +62,7 @@ def test_the_python_blocks_patch_a_pipeline_and_keep_its_bits(capsys):
     stock, names = generate(), {"pipe": pipe}
     for block in (block for language, block in BLOCKS if language == "python"):
         exec(block, names)
-    assert "modules patched" in capsys.readouterr().out
+    assert "modules patched" in str(names["report"])
     with fusenorm.trace() as calls:
         assert_same_bits(generate(), stock)
     assert ("add_norm_modulate", "kernel" if GPU else "torch") in {(call.op, call.path) for call in calls}

@@ -20,7 +20,7 @@ from .patching.unrecognised import unrecognised_in
 from .recognition.blocks import could_be_block, numbers_its_cache, repeated_blocks
 from .recognition.modules import is_scripted
 from .replay.way import Replay
-from .runtime import workers
+from .runtime import waiting, workers
 from .runtime.installation import warn_if_gpu_unused
 from .sites import slots
 from .sites.attachment import Attachment, attached
@@ -58,6 +58,8 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
         return not reason
 
     for name, module in named:
+        if (attachment := Attachment.of(module)) is not None:
+            attachment.put_site_back()
         if not is_scripted(module) and (rewrite := chosen_for(module)) is not None and rewrite.recognises(module):
             rewrites[module] = rewrite
             if accepts(name, rewrite.obstacle(module), None if slots.is_reachable(module) else "forward"):
@@ -125,7 +127,7 @@ def compile(
     skipped = {name: obstacle for block, name in blocks.items() if (obstacle := _obstacle(block))}
     if strict and skipped:
         raise RuntimeError(f"strict: some blocks cannot be compiled, so nothing was\n{Report([], skipped)}")
-    if not (wait or strict):
+    if not (wait or strict or waiting.thread.insists):
         workers.start(1 + len(set(map(_likeness, blocks))), [WORKERS_MODULE])
     if blocks and (failure := import_failure()):
         warnings.warn(f"fusenorm: no block is compiled, since {failure}", stacklevel=2)

@@ -332,7 +332,6 @@ print(torch.equal(model(x), want), [graph.state for graph in report.graphs], cou
 """
 
 
-@pytest.mark.whole_matrix
 def test_a_second_process_reuses_the_cache(tmp_path, pytestconfig):
     paths = os.pathsep.join([str(pytestconfig.rootpath / "src"), os.environ.get("PYTHONPATH", "")])
     variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths, "TRITON_INTERPRET": "0"}

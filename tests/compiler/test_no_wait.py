@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 
+import diffusers
 import peft
 import psutil
 import pytest
@@ -174,6 +175,12 @@ os._exit(0)
         time.sleep(0.05)
 
 
+def test_what_python_prints_as_it_starts_is_no_reply(monkeypatch):
+    monkeypatch.setattr(workers, "_MAIN", f"print('c shim loaded', end='', flush=True); {workers._MAIN}")
+    kill_workers()
+    assert workers.submit("", abs, -3).result(timeout=120) == 3
+
+
 def test_progress_is_shown_on_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     workers.wait()
@@ -230,6 +237,18 @@ def test_a_float_that_is_more_than_a_factor_stays_a_constant():
     for model.strength in (0.3, 0.7, 0.9):
         until_compiled(model, x, stock(model, x))
     assert [graph.state for graph in report.graphs] == ["equal"] * 3
+
+
+def test_an_ip_adapters_strength_is_an_input_too():
+    attention = diffusers.models.attention_processor.Attention(8, 8, heads=1, dim_head=8)
+    attention.set_processor(diffusers.models.attention_processor.IPAdapterAttnProcessor2_0(8, 8))
+    text, x = (randn(1, 3, 8), [randn(1, 1, 4, 8)]), randn(1, 4, 8)
+    model = Block(lambda block, x: block.attention(x, text), attention=attention)
+    report = fusenorm.compile(model, wait=True, cuda_graphs=False)
+    for tenths in range(1, 12):
+        attention.processor.scale = [tenths / 10]
+        until_compiled(model, x, stock(model, x))
+    assert [graph.state for graph in report.graphs] == ["equal"] * 2
 
 
 def test_another_lora_of_the_same_shape_compiles_nothing():

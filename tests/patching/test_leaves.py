@@ -361,6 +361,12 @@ def test_group_norm_is_fused_where_it_needs_no_gradient():
     assert [call.path for call in calls] == ["kernel"] + ["torch"] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_patched_layer_norm_can_be_traced():
+    fusenorm.patch(model := nn.Sequential(nn.LayerNorm(8)).to(DEVICE))
+    assert "aten::layer_norm" in str(torch.jit.trace(model, rand(2, 8, dtype=FP32)).inlined_graph)
+
+
 def test_a_patched_group_norm_exports_with_any_batch_size():
     module, x = nn.Sequential(nn.GroupNorm(2, 8)).to(DEVICE), rand(2, 8, 9, dtype=FP32)
     assert fusenorm.patch(module).patched

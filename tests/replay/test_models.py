@@ -64,6 +64,18 @@ def test_one_recording_spans_the_layers_whether_or_not_a_batch_is_padded():
     assert not refusals and 4 * 12 <= replays <= 4 * 24
 
 
+def test_a_prefix_that_is_trained_inside_the_cache():
+    def program(use):
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        model, losses = use(peft.get_peft_model(language_model("Llama"), config)), []
+        with torch.enable_grad():
+            for _ in range(2 * UNTIL_REPLAYED):
+                losses.append(model(input_ids=(ids := tokens(1, 4)), labels=ids).loss)
+        return [loss.requires_grad for loss in losses]
+
+    assert not {"LlamaModel", "LlamaDecoderLayer"} & as_stock(program)[1].keys()
+
+
 def test_beam_search_reorders_the_cache():
     replays, _ = as_stock(lambda use: generated(use(language_model("Qwen3")), tokens(1, 5), num_beams=3))
     assert replays >= 10

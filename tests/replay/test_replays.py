@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import importlib
 import itertools
 import os
 import pickle
@@ -113,6 +114,12 @@ def unchanged(model, x):
     return x
 
 
+class Options:
+    def __init__(self):
+        self.factor = 2.0
+
+
+options = functools.lru_cache(maxsize=4)(lambda: Options())
 CHANGES = {
     "an attribute": (lambda m, x: x * m.factor, lambda m, patch: setattr(m, "factor", 3.0)),
     "the sign of a zero": (lambda m, x: (1 / (x * m.zero)).tanh(), lambda m, patch: setattr(m, "zero", -0.0)),
@@ -124,6 +131,8 @@ CHANGES = {
     "an order": (lambda m, x: x * next(iter(m.ordered.values())), lambda m, patch: m.ordered.move_to_end("a")),
     "a global": (lambda m, x: x * FACTOR, lambda m, patch: patch.setitem(globals(), "FACTOR", 3.0)),
     "a global dict": (lambda m, x: x * SETTINGS["factor"], lambda m, patch: patch.setitem(SETTINGS, "factor", 3.0)),
+    "a cached object": (lambda m, x: x * options().factor, lambda m, patch: patch.setattr(options(), "factor", 3.0)),
+    "a dict's key": (lambda m, x: x * min(m.keyed).factor, lambda m, patch: setattr(min(m.keyed), "factor", 3.0)),
     "a closure": with_a_closure,
     "a default": (lambda m, x: helper(x), lambda m, patch: patch.setattr(helper, "__defaults__", (3.0,))),
     "a partial": (lambda m, x: m.scaled(x), lambda m, patch: m.scaled.keywords.update(factor=3.0)),
@@ -153,7 +162,7 @@ def test_a_change_is_seen_by_the_next_call(name):
     def program(use):
         steps, change = CHANGES[name]() if callable(CHANGES[name]) else CHANGES[name]
         attributes = {"factor": 2.0, "zero": 0.0, "factors": [2.0], "options": types.SimpleNamespace(factor=2.0)}
-        attributes |= {"slotted": Slotted(), "scaled": functools.partial(helper, factor=2.0)}
+        attributes |= {"keyed": {Options(): 0}, "slotted": Slotted(), "scaled": functools.partial(helper, factor=2.0)}
         model = use(Model(steps, ordered=collections.OrderedDict(a=2.0, b=3.0), **attributes))
         with pytest.MonkeyPatch.context() as patch:
             before = repeated(model)
@@ -202,9 +211,10 @@ EFFECTS = {
     "a mask's count": (lambda m, x: x * x[x > 0].mean(), "reads a tensor's values"),
     "a list of values": (lambda m, x: x * x.tolist()[0][0], "it calls Tensor.tolist"),
     "a write to an argument": (lambda m, x: x.mul_(2), "it writes to an argument"),
+    "an id": (lambda m, x: x * (id(x) > 0), "it calls id"),
     "a cached tensor": (lambda m, x: x * cached_ones(), "cannot be watched"),
 }
-cached_ones = functools.cache(lambda: torch.ones(8, device=DEVICE))
+cached_ones = functools.lru_cache(maxsize=4)(lambda: torch.ones(8, device=DEVICE))
 
 
 @pytest.mark.parametrize("name", EFFECTS)
@@ -325,6 +335,76 @@ def test_a_call_that_needs_a_gradient_is_not_replayed():
             return [torch.autograd.grad(y.sum(), model.layers[0].linear.weight) for y in repeated(model)]
 
     assert as_stock(program)[0] == UNTIL_REPLAYED - 5
+
+
+def test_a_frozen_model_is_replayed_with_gradients_on_until_a_weight_is_thawed():
+    def program(use):
+        model = use(Model().requires_grad_(False))
+        with torch.enable_grad():
+            before, weight = repeated(model), model.layers[0].linear.weight.requires_grad_()
+            return before, [torch.autograd.grad(y.sum(), weight) for y in repeated(model)]
+
+    assert as_stock(program)[0] >= UNTIL_REPLAYED - 5
+
+
+def test_a_vector_that_a_hook_adds_to_a_frozen_model_is_trained():
+    def program(use):
+        model, vector = use(Model().requires_grad_(False)), randn(8).requires_grad_()
+        model.layers[1].linear.register_forward_hook(lambda module, args, y: y + vector)
+        with torch.enable_grad():
+            return [torch.autograd.grad(y.sum(), vector) for y in repeated(model, calls=2 * UNTIL_REPLAYED)]
+
+    replays, refusals = as_stock(program)
+    assert replays and refusals == {"Model": "it needs a gradient", "Layer": "it needs a gradient"}
+
+
+def test_a_cache_that_knows_an_argument_by_its_identity():
+    def steps(block, x, text):
+        if text is not block.text:
+            block.text, block.projected = text, block.linear(text)
+        return x + block.projected
+
+    def program(use):
+        model = use(Block(steps, text=None))
+        return [repeated(model, text) for text in (randn(8), randn(8))]
+
+    assert as_stock(program) == (0, {"Block": "it keeps an argument"})
+
+
+def test_a_result_with_an_attribute_of_its_own():
+    def steps(block, x):
+        result = collections.OrderedDict(y=block.linear(x))
+        result.note = x * 2
+        return result
+
+    replays, refusals = as_stock(lambda use: [result.note for result in repeated(use(Block(steps)))])
+    assert not replays and "adds an attribute" in refusals["Block"]
+
+
+def test_a_relative_import_inside_a_function(tmp_path, monkeypatch):
+    (package := tmp_path / "a_users_package").mkdir()
+    (package / "settings.py").write_text("FACTOR = 2.0")
+    (package / "model.py").write_text("def steps(block, x):\n    from .settings import FACTOR\n    return x * FACTOR")
+    monkeypatch.syspath_prepend(tmp_path)
+    code, settings = (importlib.import_module(f"a_users_package.{name}") for name in ("model", "settings"))
+
+    def program(use):
+        model = use(Model(code.steps))
+        return [repeated(model) for settings.FACTOR in (2.0, 3.0)]
+
+    assert as_stock(program)[0] >= UNTIL_REPLAYED
+
+
+def test_a_hook_that_is_removed_is_freed():
+    def program(use):
+        model, held = use(Model()), randn(8)
+        alive = weakref.ref(held)
+        with model.layers[0].linear.register_forward_hook(lambda module, args, y, held=held: y + held):
+            results = repeated(model)
+        del held
+        return results, alive() is None
+
+    assert as_stock(program)[0]
 
 
 def test_threads_share_a_recording():

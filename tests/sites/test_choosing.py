@@ -97,6 +97,22 @@ def test_sites_that_gain_nothing_take_themselves_out_but_for_one(clock):
     assert not ways_of(clock, model, 400)
 
 
+def test_sites_that_are_out_come_back_for_training_and_stay(clock):
+    clock.costs["rewrite"] = lambda rows: 150
+    fusenorm.patch(model := norms())
+    assert ways_of(clock, model, 4) == {"stock": 1}
+    with torch.enable_grad():
+        model(torch.randn(4, 8))
+    assert ways_of(clock, model, 4) == {"stock": 4}
+
+
+def test_patching_again_while_sites_are_out(clock):
+    clock.costs["rewrite"] = lambda rows: 150
+    fusenorm.patch(model := norms())
+    assert ways_of(clock, model, 4) == {"stock": 1}
+    assert "No longer patched" not in str(fusenorm.patch(model)) and all("forward" in vars(norm) for norm in model)
+
+
 def test_a_choice_is_reviewed(clock, monkeypatch):
     monkeypatch.setattr(choosing, "_FIRST_REVIEW", 40)
     clock.costs["rewrite"] = lambda rows: 50

@@ -13,7 +13,7 @@ from ..recognition.blocks import repeated_blocks
 from .example import Example
 from .inputs import Inputs, Sizes
 from .plain_dit import Fp8Linear
-from .vae_zoo import DECODES, UNETS
+from .vae_zoo import DECODES
 from .zoo import LANGUAGE
 
 
@@ -76,16 +76,14 @@ ANY_MODEL = [
 ]
 HOST_BOUND = [
     # `patch` has next to nothing to gain here, and must cost next to nothing.
-    Example("BERT, 8 x 128", "transformers.BertModel", {}, Sizes(8, text=128)),
-    Example("GPT-2, 1 x 64", "transformers.GPT2Model", {}, Sizes(text=64)),
-    Example("ViT, batch 8", "transformers.ViTModel", {}, Sizes(8)),
-    replace(UNETS[0], exact="graphs"),
+    Example("GPT-2, 1 x 64", "transformers.GPT2Model", {}, Sizes(text=64), exact="exact"),
+    Example("ViT, batch 8", "transformers.ViTModel", {}, Sizes(8), exact="exact"),
     WithStaticCache(
         "Llama 8B, 8 blocks, 32 steps with a static cache",
         LANGUAGE[0].cls,
         LANGUAGE[0].config | {"num_hidden_layers": 8},
         Sizes(text=8),
         new_tokens=32,
-        exact="graphs",
+        exact="exact",
     ),
 ]

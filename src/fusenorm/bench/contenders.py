@@ -12,13 +12,13 @@ import torch
 
 from ..compiler.backend import backend
 from ..entry import compile, patch
-from ..recognition.blocks import repeated_blocks
 from .case import Arguments, Case
+from .example import Example
 from .peers import PEERS
 from .timing import Work
 
 OWN = ("eager", "compile", "fusenorm")
-EXACT = ("exact", "graphs", "backend")  # `fusenorm.compile`, the same with CUDA graphs, and its back end alone
+EXACT = ("exact", "graphs", "backend")  # `fusenorm.compile`, the same with CUDA graphs forced, and its back end alone
 
 
 def names_for(case: Case, peers: Iterable[str] = PEERS) -> list[str]:
@@ -36,16 +36,15 @@ def contender_for(case: Case, name: str) -> Callable[[Arguments], Work]:
     return lambda arguments: partial(function, **arguments)
 
 
-def as_contender(model: Any, name: str) -> Any:
+def as_contender(example: Example, model: Any, name: str) -> Any:
     """The model, changed in place."""
     if name == "compile":
         torch.compiler.reset()
-        for block in repeated_blocks(model).values():  # as diffusers' `compile_repeated_blocks` does
-            block.compile(dynamic=False)
+        example.compiled_by_pytorch(model)
     elif name == "fusenorm":
         patch(model, strict=True)
-    elif name in ("exact", "graphs"):
-        compile(model, cuda_graphs=name == "graphs", strict=True)
+    elif name == "exact":
+        compile(model, wait=True)
     elif name == "backend":
         model.decoder.compile(backend=backend, options={"strict": True})
     return model

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ..recognition.blocks import repeated_blocks
 from .autoencoders import GEOMETRIES, Geometry, decode_inputs, encode_inputs
 from .case import tensors_in
 from .inputs import INPUTS, Sizes, Source
@@ -27,7 +28,8 @@ class Example:
     attributes: dict[str, Any] = field(default_factory=dict, hash=False)  # set on the model, such as `use_tiling`
     dtype: torch.dtype = torch.bfloat16  # in which the benchmark runs it
     compiled: bool = True  # whether the benchmark also times `torch.compile` of a diffusers model
-    exact: Literal["", "exact", "graphs", "backend"] = ""  # the contender for fusenorm's compiler, if it has one
+    exact: Literal["", "exact", "backend"] = ""  # the contender for fusenorm's compiler, if it has one
+    needs: tuple[str, ...] = ()  # packages that only the `field` extra installs
 
     def build(self, dtype: torch.dtype, device: str) -> Any:
         """The model, with the dtypes that `from_pretrained` gives: buffers and a few modules stay fp32."""
@@ -81,6 +83,11 @@ class Example:
                 **inputs, **lengths, do_sample=False, output_logits=True, return_dict_in_generate=True
             )
             return done.sequences, *done.logits
+
+    def compiled_by_pytorch(self, model: Any) -> None:
+        """As diffusers' `compile_repeated_blocks` does."""
+        for block in repeated_blocks(model).values():
+            block.compile(dynamic=False)
 
     @property
     def is_diffusers(self) -> bool:

@@ -1,4 +1,7 @@
-"""The time of a model's first pass. Each contender gets a new process, whose compiler caches are empty."""
+"""The time of a model's first pass, and how `compile` gets from there to full speed.
+
+Each contender gets a new process, whose compiler caches are empty.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,16 @@ from functools import partial
 
 import torch
 
+from ..entry import compile
+from ..runtime import waiting
 from . import models
+from .contenders import each_of
 from .example import Example
+from .timing import Work
 from .workers import Job, Worker, close_all, side_by_side
 
 _AT_ONCE = 3  # models whose processes wait for their turn
+_LONGEST_S = 300  # until full speed
 
 
 class FirstCalls:
@@ -34,14 +42,14 @@ class FirstCalls:
             for worker in workers.values()
         ]
 
-    def seconds(self, example: Example) -> dict[str, float]:
+    def measure(self, example: Example) -> dict[str, dict[str, float]]:
         """Call it for the examples in order, on an idle machine."""
         if example not in self._workers:
             self._start(self.examples[self.examples.index(example) :][:_AT_ONCE])
             side_by_side(self.jobs(), [], self._memory)
         workers = self._workers.pop(example)
         try:
-            return {name: worker(partial(_seconds, example, name, self._device)) for name, worker in workers.items()}
+            return each_of(workers, lambda name: workers[name](partial(_seconds, example, name, self._device)))
         finally:
             close_all(list(workers.values()))
 
@@ -58,10 +66,22 @@ class FirstCalls:
                 self._workers[example][name] = Worker(caches)
 
 
-def _seconds(example: Example, name: str, device: str) -> float:
-    run = models.prepare(example, name, device)
+def _seconds(example: Example, name: str, device: str) -> dict[str, float]:
+    if name != "exact":
+        return {"first_call_s": _timed(models.prepare(example, name, device))}
+    model = example.build(example.dtype, device)
+    run = partial(example.run, model, example.inputs(example.dtype, device))
+    eager, passes = min(_timed(run) for _ in range(3)), [_timed(lambda: (compile(model), run()))]
+    while waiting.thread.notes and sum(passes) < _LONGEST_S:
+        passes.append(_timed(run))
+    stalls = [max(seconds - eager, 0) for seconds in passes]
+    figures = {"stalls_s": sum(stalls), "longest_stall_s": max(stalls), "full_speed_s": sum(passes)}
+    return {"first_call_s": passes[0]} | figures
+
+
+def _timed(run: Work) -> float:
     torch.cuda.synchronize()
-    started = time.perf_counter()
+    waiting.thread.notes, started = 0, time.perf_counter()
     run()
     torch.cuda.synchronize()
     return time.perf_counter() - started

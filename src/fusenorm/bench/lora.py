@@ -75,7 +75,7 @@ def prepare(example: Example, name: str, device: str) -> tuple[Work, list[Tensor
         parameter.data = (0.01 * new(*parameter.shape)).to(torch.float32 if example.exact else parameter.dtype)
     if example.exact:
         model.enable_gradient_checkpointing()
-    model, optimizer = as_contender(model.train(), name), torch.optim.AdamW(trained, lr=1e-4)
+    model, optimizer = as_contender(example, model.train(), name), torch.optim.AdamW(trained, lr=1e-4)
     target = new(*inputs["hidden_states"].shape).float()
 
     def step() -> Tensor:

@@ -22,6 +22,7 @@ from ..runtime.waiting import settled
 from .any_zoo import ANY_MODEL, HOST_BOUND
 from .contenders import OWN, as_contender, each_of
 from .example import Example
+from .field import FIELD, InTheField
 from .timing import FEWEST_ROUNDS, Work, differing_share, passes_ms, peak_bytes
 from .zoo import DIFFUSION, LANGUAGE
 
@@ -31,6 +32,7 @@ CASES = [
     *(replace(example, exact="exact") if example.name.startswith(_ALSO_COMPILED) else example for example in DIFFUSION),
     *ANY_MODEL,
     *LANGUAGE,
+    *FIELD,
 ]
 _NOT_GLUE = re.compile(
     r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|fprop|conv(?!ert)|winograd|fft\dd|(im|vol)2col",
@@ -43,8 +45,9 @@ _TOKEN_BYTES = 120e3  # about what the widest examples' activations take
 
 
 def names_for(example: Example) -> list[str]:
-    """A language model is not compiled: its cache changes shape on every step."""
-    own = [name for name in OWN if (example.is_diffusers and example.compiled) or name != "compile"]
+    """A language model's blocks are not compiled: its cache changes shape on every step."""
+    has_peer = example.compiled and (example.is_diffusers or isinstance(example, InTheField))
+    own = [name for name in OWN if has_peer or name != "compile"]
     return [*own, example.exact] if example.exact else own
 
 
@@ -78,8 +81,8 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
         outputs = [run()]
         if name == "eager":
             want.extend(outputs[0])
-        if name == "graphs":  # it records its CUDA graphs on the second pass that follows its checks
-            outputs += [settled(run)[0], run()]
+        if isinstance(example, InTheField) and name == "compile":  # it records its CUDA graphs on its second pass
+            outputs += [run(), run()]
         peak, own = settled(lambda: peak_bytes(lambda: outputs.append(run())))
         calls.extend(own)
         runs[name] = run
@@ -98,7 +101,7 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
 
 
 def prepare(example: Example, name: str, device: str) -> Work:
-    model = as_contender(example.build(example.dtype, device), name)
+    model = as_contender(example, example.build(example.dtype, device), name)
     return partial(example.run, model, example.inputs(example.dtype, device))
 
 

@@ -14,6 +14,7 @@ Results = dict[str, Any]
 _NUMBER = (int, float)
 _TIMES = ("us", "ms", "host_us", "group_norm_us")
 _MODEL = ("ms", "glue_ms", "peak_mb", "differing")
+UNTIL_FULL_SPEED = "first_call_s", "longest_stall_s", "stalls_s", "full_speed_s"
 _MEASURES = {"ops": ("us", "differing"), "sweep": ("us", "differing"), "models": _MODEL, "vae": _MODEL}
 _UNMEASURED = {"differing": {"copy", "eager"}, "error": {"copy"}}  # the runs that are timed and need no entry there
 _PLAIN_VALUES: dict[str, dict[str, Any]] = {
@@ -69,6 +70,8 @@ def _check_case(suite: str, case: Results, where: str) -> None:
     for key in ("first_call_s", "differing"):
         if key in case:
             _check_measure(case, key, (), where)
+    for key in UNTIL_FULL_SPEED if "full_speed_s" in case else ():
+        _check_measure(case, key, ["exact"], where)
     training = ["ms", "peak_mb", "loss", *case.keys() & {"differing"}] if "ms" in case else ["us", "error"]
     if measures := training if suite == "training" else _MEASURES.get(suite):
         times, *others = measures

@@ -82,9 +82,9 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
                     results["cases"].append(timer(partial(_measure, suite, _packed(case), device)))
                 if suite == "models" and case in first_calls:
                     with _noting_failure(results, f"{case.name}, first call"):
-                        seconds = first.seconds(case)
+                        figures = first.measure(case)
                         if case.name not in results["failures"]:
-                            results["cases"][-1]["first_call_s"] = seconds
+                            results["cases"][-1] |= figures
                 yield results
             timer.close()
         say("Done")

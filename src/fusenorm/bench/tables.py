@@ -10,7 +10,7 @@ from typing import Any
 
 from .cases import ADD_RMS
 from .contenders import EXACT
-from .results import Results
+from .results import UNTIL_FULL_SPEED, Results
 
 NAMES = {
     "eager": "Eager",
@@ -159,7 +159,13 @@ def _models(cases: list[Entry]) -> list[str]:
 
     rows = [[*_run(case, name), *figures(case, name)] for case in cases for name in NAMES if name in case["ms"]]
     heads = ["Model", "Run", "Wall, ms", "Speed-up", "Glue, ms", "Peak, MB", *first_calls, "Differ"]
-    return [_table(heads, rows, 2), *_compilers(cases)]
+    return [_table(heads, rows, 2), *_compilers(cases), *_until_full_speed(cases)]
+
+
+def _until_full_speed(cases: list[Entry]) -> list[str]:
+    rows = [[c["case"], *(f"{c[key]['exact']:.1f}" for key in UNTIL_FULL_SPEED)] for c in cases if "full_speed_s" in c]
+    heads = ["`fusenorm.compile`, s", "First result", "Longest stall", "All stalls", "Until full speed"]
+    return [_table(heads, rows)] if rows else []
 
 
 def _compilers(cases: list[Entry]) -> list[str]:

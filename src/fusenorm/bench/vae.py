@@ -48,7 +48,7 @@ def prepare(example: Example, stock: Any, inputs: dict[str, Any], name: str) -> 
         model = copy.deepcopy(stock)
         _compile_channels_last(model.decoder)
     else:
-        model = as_contender(copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}), name)
+        model = as_contender(example, copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()}), name)
     return partial(example.run, model, inputs)
 
 

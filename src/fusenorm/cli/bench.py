@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -79,6 +80,11 @@ def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites:
     from ..bench.suites import matching, packages_for
 
     chosen = common.cases(parser, suites, args.only or [""])
+    for cases in chosen.values():
+        for case in list(cases):
+            if missing := [name for name in getattr(case, "needs", ()) if importlib.util.find_spec(name) is None]:
+                print(f"Left out: {case.name}. It needs {missing[0]}, which the field extra installs", file=sys.stderr)
+                cases.remove(case)
     if args.no_compile:
         for cases in chosen.values():
             cases[:] = [replace(case, compiled=False) if isinstance(case, Example) else case for case in cases]

@@ -96,7 +96,7 @@ class Backend:
         from .tracing import graphs
         from .tracing.refusals import handling_function, sets_attributes
 
-        if not strengths.are_only_factors(graph):
+        if not scope.are_floats_fixed() and not strengths.are_only_factors(graph, frame.trace.nodes):
             scope.retrace_with_fixed_floats()
         floats = tuple(strengths.make_tensors(graph, inputs).items())
         effects, handler = graphs.effects_of(graph), handling_function(frame.trace)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -21,7 +20,7 @@ from . import building, inductor, parallel_build
 from .building import Code
 from .description import Description
 
-logger = logging.getLogger("fusenorm")
+_MOST_CODES = 16
 
 
 class Background:
@@ -43,6 +42,8 @@ class Background:
         while (code := self._by_sizes.get(sizes)) is None:
             if (code := next((code for code in self._codes if code.serves(sizes)), None)) is not None:
                 return remember(self._by_sizes, sizes, code)
+            if len(self._codes) >= _MOST_CODES:
+                raise RuntimeError(f"its sizes need more than {_MOST_CODES} versions of its code")
             if (code := self._next_code(sizes)) is None:
                 return None
             self._codes.append(code)

@@ -21,12 +21,15 @@ from .tracing.graphs import example, inputs_of
 _PRODUCTS = (operator.mul, torch.mul, "mul")
 
 
-def are_only_factors(graph: GraphModule) -> bool:
-    """Whether that holds for each float among its inputs."""
+def are_only_factors(graph: GraphModule, traced: Sequence[Node]) -> bool:
+    """Whether that holds for each float among its inputs. `traced` also has the nodes that only a branch has used."""
+    floats, numbers = _floats(graph), [node for node in traced if isinstance(example(node), torch.SymFloat)]
+    if any(node.target == "item" for node in numbers) and any(node.target != "item" for node in numbers):
+        return False  # SymPy would simplify a guard on its arithmetic, and round differently
     return all(
         all(_other_factor(user, item) is not None for user in item.users)
         and len({example(_other_factor(user, item)).device for user in item.users}) <= 1  # type: ignore[arg-type]
-        for _, item in _floats(graph)
+        for _, item in floats
     )
 
 
@@ -54,8 +57,8 @@ def as_tensors(inputs: Sequence[Any], strengths: dict[int, torch.device]) -> tup
     """Dynamo hands each over as a tensor on the CPU. Most layers have the same, and then share one on the device."""
     given, made = list(inputs), dict[tuple[str, torch.device], Tensor]()
     for i, device in strengths.items():
-        if (key := ((value := given[i].item()).hex(), device)) not in made:
-            made[key] = torch.full((), value, dtype=torch.float32, device=device)
+        if (key := (given[i].item().hex(), device)) not in made:
+            made[key] = torch.full((), given[i].float().item(), dtype=torch.float32, device=device)
         given[i] = made[key]
     return tuple(given)
 

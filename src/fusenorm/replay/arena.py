@@ -18,7 +18,7 @@ from torch import Tensor
 from ..runtime import capture
 from ..runtime.private import current_device, current_stream
 from ..sites.pacing import running
-from .refusal import Refused
+from .refusal import Kept
 
 _LARGEST_SMALL = 2**20  # bytes of a block in the allocator's segments for small ones
 
@@ -78,7 +78,7 @@ class Arena:
                     gc.collect()
                     after = self._survey()
         if after > before:
-            raise Refused("something keeps a tensor that it has made")
+            raise Kept("something keeps a tensor that it has made")
 
     def begin(self) -> capture.CudaGraph:
         return capture.CudaGraph(self.device, self._stream)

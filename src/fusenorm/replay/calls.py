@@ -137,6 +137,8 @@ def template_of(value: Any, place_of: Callable[[Any], int | None], keeps_objects
             parts = [template_of(child, place_of, keeps_objects) for child in children]
             if cls is tuple or cls is list:
                 return lambda values: cls([build(values) for build in parts])
+            if getattr(tree_unflatten(children, spec), "__dict__", {}).keys() != getattr(value, "__dict__", {}).keys():
+                raise Refused(f"it adds an attribute to a {cls.__name__}")
             return lambda values: tree_unflatten([build(values) for build in parts], spec)
     if not keeps_objects:
         raise Refused(f"it gives back a new {cls.__name__}")

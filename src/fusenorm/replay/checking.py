@@ -90,4 +90,8 @@ def _same_leaf(a: Any, b: Any) -> bool:
         return a is b or (type(a) is type(b) and a == b)
     laid_out = all(n <= 1 or own == other for n, own, other in zip(b.shape, a.stride(), b.stride(), strict=False))
     with torch.no_grad():
-        return a.dtype == b.dtype and laid_out and same_bits(as_numbers(a), as_numbers(b))
+        return (
+            (a.dtype, a.requires_grad) == (b.dtype, b.requires_grad)
+            and laid_out
+            and same_bits(as_numbers(a), as_numbers(b))
+        )

@@ -34,6 +34,7 @@ _IMPURE_IN_TORCH = re.compile(
     r"_cuda_(?!getDevice|isInBadFork|isCurrentStreamCapturing)|_accelerator_(?!getAccelerator)"
     r"|eval_frame|tolist|numpy|data_ptr|record_stream"
 )
+_USING_IDS_OF_MODULES = ("torch", "kernels", "transformers", "diffusers", "peft")  # and not those of arguments
 _IN_C = {type(dict.get), type(vars(dict)["fromkeys"]), type(len), staticmethod}  # the kinds of method
 # An `import` in a function does its work only once. Dynamo keeps a count of every module that is made, such as a slice.
 _UNWATCHED = ("fusenorm.", "importlib.", "_frozen_importlib", "torch._dynamo.mutation_guard", "torch._dynamo.utils")
@@ -58,6 +59,7 @@ class Seen:
             elif event == "c_call":
                 if (pure := verdicts.get(key := (function.__module__, function.__qualname__))) is None:
                     pure = verdicts[key] = _is_pure(function)
+                pure = pure and (function is not id or _is_library(frame))  # an id may be the key of a cache
                 if not pure and self.objection is None and codes.get(frame.f_code):
                     self.objection = f"it calls {key[1]}, at {frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -78,6 +80,11 @@ class Seen:
 def names_in(code: CodeType, *operations: str) -> frozenset[str]:
     """Those that its instructions of these kinds take."""
     return frozenset(i.argval for i in dis.get_instructions(code) if i.opname in operations)
+
+
+def _is_library(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _USING_IDS_OF_MODULES or package in sys.stdlib_module_names
 
 
 def _is_pure(function: Any) -> bool:

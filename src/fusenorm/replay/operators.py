@@ -128,6 +128,8 @@ class _Examiner(TorchDispatchMode):
 
     def _examine(self, func: Any, given: list[Tensor], args: Any, kwargs: dict[str, Any]) -> None:
         on_gpu = any(t.device == self._device for t in given)
+        if torch.is_grad_enabled() and any(t.requires_grad for t in given):
+            raise Refused("it needs a gradient")
         if draws(func, args, kwargs):
             raise Refused("it draws random numbers")
         sized = torch.Tag.dynamic_output_shape in func.tags

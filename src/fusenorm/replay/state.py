@@ -25,7 +25,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import chain, compress
 from operator import attrgetter, getitem, ne
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -43,9 +43,12 @@ from .refusal import Refused
 _VALUES = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
 _DECLARATIONS = {dataclasses.Field, inspect.Signature, re.Pattern}  # which are never changed
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # most of it is for state dicts, which no call reads
+# Hooks that wait for a gradient, and the options of forward hooks, which change only when those do.
+_OF_NO_EFFECT = {name for name in _BOOKKEEPING if name.startswith("_backward") or "_hooks_" in name}
 _MOST_OBJECTS = 10**6
 _HEAP_TYPE = 1 << 9  # the flag of a class that can be changed
 _ABSENT = object()
+_LRU_CACHE = type(functools.cache(int))
 _CODE = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 # What these wrappers, which are written in C, pass a call on to.
 _WRAPPED: dict[type, tuple[str, ...]] = {
@@ -55,7 +58,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    type(functools.cache(int)): ("__wrapped__",),
 }
 
 
@@ -95,6 +97,7 @@ class State:
             self._found: _Found | None = _Walk(seen, weakref.ref(self)).from_roots(roots)
         except Exception as error:
             raise Refused(f"its state cannot be read: {type(error).__name__}: {error}") from None
+        self.tensor_ids = frozenset(map(id, self.tensors()))
 
     def holds(self) -> bool:
         try:
@@ -102,6 +105,8 @@ class State:
         except (LookupError, RuntimeError, TypeError):  # another thread is changing it
             change = "a container"
         self.changed = change or ""
+        if found is not None and found.is_outdated:
+            self.lapse()
         return change is None
 
     def tensors(self) -> list[Tensor]:
@@ -136,6 +141,7 @@ class _Found:
         self.kept: list[Any] = []  # so that their ids are not given to others
         self.owners: list[Any] = []  # of each tensor
         self.keys: list[Any] = []  # and where that has it
+        self.is_outdated = False  # for every thread and mode
         self.with_attributes: list[int] = []  # positions among the tensors
 
     def seal(self) -> _Found:
@@ -150,6 +156,7 @@ class _Found:
             + [words.place_of(function, word) for function in self.functions for word in words.FUNCTION]
             + [words.place_of(reference(), words.CLASS) for reference in self.objects]
         )
+        self.functions.clear()
         self._versions, self._fixed = self._read_versions(), self._read_fixed()
         self._note_items()
         with without_function_modes():
@@ -167,6 +174,7 @@ class _Found:
         if (versions := self._read_versions()) != self._versions:
             for watched in compress(self.dicts, map(ne, versions, self._versions)):
                 if _tokens(watched.container, watched.counts) != watched.tokens:
+                    self.is_outdated = True
                     return watched.label
             self._versions = versions
         if self._read_fixed() != self._fixed:
@@ -230,7 +238,7 @@ class _Walk:
         self._names = names = frozenset(seen.names)
         self._is_named = lambda key, value: key in names
         self._is_method = lambda key, value: key in names or (key.startswith("__") and type(value) is FunctionType)
-        self._is_used = lambda key, value: key in names or key not in _BOOKKEEPING
+        self._is_used = lambda key, value: key not in _BOOKKEEPING or (key in names and key not in _OF_NO_EFFECT)
         self._lapse = functools.partial(_lapse, state)
 
     def from_roots(self, roots: Sequence[Any]) -> _Found:
@@ -239,7 +247,7 @@ class _Walk:
         for code, space in self._codes.items():
             if space:
                 read[id(space)] |= (names := names_in(code, "LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"))
-                imported |= names_in(code, "IMPORT_NAME")
+                imported |= _imported_by(code, space)
                 if "random" in code.co_names and any(space.get(name) is _numpy() for name in names):
                     raise Refused(f"{code.co_name} may draw NumPy's random numbers")
         for key, space in spaces.items():
@@ -265,7 +273,8 @@ class _Walk:
             return
         is_instance = bool(cls.__flags__ & _HEAP_TYPE) and not issubclass(cls, (type, enum.Enum, ModuleType))
         try:
-            found.objects.append(weakref.ref(value, self._lapse)) if is_instance else found.kept.append(value)
+            is_weak = is_instance or cls in (FunctionType, MethodType, functools.partial)
+            found.objects.append(weakref.ref(value, self._lapse)) if is_weak else found.kept.append(value)
         except TypeError:
             found.kept.append(value)
         if issubclass(cls, dict):
@@ -285,8 +294,13 @@ class _Walk:
             self._function(value)
         elif cls is ContextVar:
             self._watch_sequence(_Fields(lambda: (value.get(_ABSENT),)), label, is_named)
-        elif cls is weakref.ref:
+        elif issubclass(cls, weakref.ref):
+            if is_named and isinstance(value(), Tensor):
+                raise Refused(f"{label} is a weak reference to a tensor")
             self._follow(None, [(0, value())], label, is_named)
+        elif cls is _LRU_CACHE:
+            is_foreign = str(getattr(value, "__module__", "")).partition(".")[0] in sys.stdlib_module_names
+            self._follow(None, enumerate(() if is_foreign else gc.get_referents(value)), label, False)
         else:
             self._follow(None, enumerate(getattr(value, name) for name in _WRAPPED.get(cls, ())), label, is_named)
         if issubclass(cls, threading.local):
@@ -330,7 +344,7 @@ class _Walk:
         entries = _entries(mapping, counts)
         self._found.dicts.append(_Watched(mapping, counts, label, list(map(_token, entries))))
         self._follow(mapping, entries, label, is_named)
-        self._found.kept += [key for key, _ in entries if type(key) is not str]
+        self._follow(None, [(0, key) for key, _ in entries if type(key) is not str], label, bool(is_named))
 
     def _watch_sequence(self, sequence: Any, label: str, is_named: bool) -> None:
         self._found.sequences.append(_Watched(sequence, None, label, list(map(_token, sequence))))
@@ -357,6 +371,14 @@ class _Walk:
 def _lapse(state: weakref.ref[State], dead: Any) -> None:
     if (own := state()) is not None:
         own.lapse()
+
+
+def _imported_by(code: CodeType, space: dict[str, Any]) -> set[str]:
+    """The modules that its `import` statements may mean, whether or not they are relative."""
+    parts = str(space.get("__package__") or "").split(".")
+    packages = [".".join(parts[:n]) for n in range(len(parts) + 1)]
+    names = names_in(code, "IMPORT_NAME")
+    return {f"{at}.{name}".strip(".") for at in packages for name in names} | {n.partition(".")[0] for n in names}
 
 
 def _numpy() -> Any:

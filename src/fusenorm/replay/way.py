@@ -48,7 +48,7 @@ from .checking import Check
 from .observing import Seen
 from .operators import Findings, examined, without_kept_casts
 from .recording import Recording
-from .refusal import Refused
+from .refusal import Kept, Refused
 from .state import State
 
 REPLAYED = Call("replay", "kernel")
@@ -86,6 +86,7 @@ class _Kind:
     replayed: list[Lap] = field(default_factory=list)
     saves: float | None = None  # the share of a call's time, once that is known
     is_tried: bool = False
+    was_replayed: bool = False  # on its latest call
     claims: bool = True
     calls: int = 0
     misses: int = 0
@@ -126,10 +127,11 @@ class Replay:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if inner.rule is not CHOOSE or interception():
             return _PASS
-        if torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
-            return _PASS
         key = timing.kind_of(args, kwargs | {pauses.MASK: None} if pauses.MASK in kwargs else kwargs)  # a mask grows
         if (kind := self._kinds.get(key)) is None and (kind := self._new_kind(key, module, args, kwargs)) is None:
+            return _PASS
+        was_replayed, kind.was_replayed = kind.was_replayed, False  # if so, the key and the state answer the next line
+        if not was_replayed and torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
             return _PASS
         kind.calls += 1
         call, device = (module, args, kwargs, tally), key[0]
@@ -146,6 +148,8 @@ class Replay:
         except Refused as why:
             self._refuse(kind, why)
             return _PASS
+        if arguments.late and torch.is_grad_enabled():  # what the cache holds may need a gradient
+            return _PASS
         exact = self._exact_for((memory, arguments.key, kind.masks, *call_settings(), overridden()), kind)
         with capture.lock:
             if exact.state is not None and not exact.state.holds():
@@ -157,8 +161,11 @@ class Replay:
                 exact.recording = None
                 if not self._is_forced:
                     kind.saves, kind.replayed = None, []
-            if exact.recording is not None and not _shares_what_it_writes(exact, arguments):
+            if exact.recording is not None and not _is_in_the_state(exact.state, exact.findings, arguments):
+                kind.was_replayed = True
                 return self._replay(kind, exact, memory, arguments, call)
+        if was_replayed and torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
+            return _PASS
         return self._prepare(kind, exact, memory, arguments, call)
 
     def _new_kind(self, key: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Kind | None:
@@ -287,9 +294,11 @@ class Replay:
                 return self._observe(kind, exact, arguments, call)
             with capture.lock:
                 try:
+                    if exact.state is None:
+                        raise Refused("another thread has changed its state")
                     self._record(exact, memory, arguments, call[0])
                 except (Refused, torch.OutOfMemoryError) as why:
-                    self._refuse(kind, why if type(why) is Refused else Refused("memory is short"))
+                    self._refuse(kind, why if isinstance(why, Refused) else Refused("memory is short"))
                 else:
                     return self._check(kind, exact, memory, arguments, call)
         return self._plainly(call, claims=False)
@@ -314,9 +323,10 @@ class Replay:
         if seen.objection:
             self._refuse(kind, Refused(seen.objection))
         elif state is not None and state.codes == len(seen.codes):
-            exact.state, exact.changes = (state, 0) if state.holds() else (None, exact.changes + 1)
+            is_pure = state.holds() and not _is_in_the_state(state, None, arguments)
+            exact.state, exact.changes = (state, 0) if is_pure else (None, exact.changes + 1)
             if exact.changes >= _MOST_CHANGES:
-                self._refuse(kind, Refused(f"it changes {state.changed}"))
+                self._refuse(kind, Refused(f"it changes {state.changed}" if state.changed else "it keeps an argument"))
         del tensors
         return result
 
@@ -335,8 +345,8 @@ class Replay:
         makers = pauses.mask_makers(self._seen.codes.values()) if arguments.late else []
         with inner_sites(STOCK), untraced():
             exact.findings = exact.findings or examined(stock, arguments, memory.device, resident, makers)
-        if _shares_what_it_writes(exact, arguments):
-            raise Refused("it writes to an argument")
+        if _is_in_the_state(exact.state, exact.findings, arguments):
+            raise Refused("it keeps an argument, or writes to one")
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return ask(self._others, module, args, kwargs, Tally())
@@ -352,6 +362,8 @@ class Replay:
 
         try:
             exact.recording, calls = recorded(STOCK if exact.lacks_a_workers_code else LEAST_GPU_TIME)
+        except Kept:
+            raise
         except Refused as why:
             logger.info("%s is replayed without its fused ways, if at all: %s", type(module).__name__, why)
             exact.recording, calls = recorded(STOCK)
@@ -389,11 +401,9 @@ class Replay:
         return result
 
 
-def _shares_what_it_writes(exact: _Exact, arguments: Arguments) -> bool:
-    """The copy of such an argument would miss the write."""
-    written = exact.findings and exact.findings.written
-    return bool(written) and any(_is_among(arguments.values[i], written) for i in arguments.tensors)
-
-
-def _is_among(t: torch.Tensor, storages: Any) -> bool:
-    return has_storage(t) and place_of(t)[1] in storages
+def _is_in_the_state(state: State | None, findings: Findings | None, arguments: Arguments) -> bool:
+    """The Python may know such an argument by its identity, and a copy of it would miss a write."""
+    tensors, written = [arguments.values[i] for i in arguments.tensors], findings.written if findings else ()
+    if state is not None and not state.tensor_ids.isdisjoint(map(id, tensors)):
+        return True
+    return bool(written) and any(has_storage(t) and place_of(t)[1] in written for t in tensors)

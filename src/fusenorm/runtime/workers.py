@@ -25,10 +25,12 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 _MOST_WORKERS, _CORES_EACH = 4, 4
+_NICENESS = 5  # so that the model's own Python goes first, where the system has such a thing
 _IDLE_S = 60.0
 _ATTEMPTS = 2  # of a job whose worker dies
 _PASSED_ON = ("TRITON", "TORCHINDUCTOR")  # prefixes of the variables that may change after a worker has started
-_MAIN = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as w; w.serve()"
+_GREETING = b"fusenorm: replies follow\n"
+_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
 
 logger = logging.getLogger("fusenorm")
 
@@ -133,9 +135,12 @@ class _Worker:
     def _start(self, imports: Sequence[str] = ()) -> Any:
         pipe = subprocess.PIPE
         self.process = process = subprocess.Popen(
-            [sys.executable, "-c", _MAIN], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            [sys.executable, "-c", _MAIN, *map(str, sys.path)], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
         )
-        _send(process.stdin, pickle.dumps(list(map(str, sys.path))) + pickle.dumps(imports))
+        _send(process.stdin, pickle.dumps(imports))
+        for line in process.stdout or ():  # starting Python may print anything
+            if line.endswith(_GREETING):
+                break
         return process
 
     def _finish(self, job: _Job) -> None:
@@ -146,7 +151,7 @@ class _Worker:
                 process = self.process or self._start()
                 _send(process.stdin, job.message)
                 result, failure = pickle.load(process.stdout)  # type: ignore[arg-type]
-            except (EOFError, OSError, ValueError, pickle.UnpicklingError) as lost:
+            except Exception as lost:
                 error = Died(f"its worker process died or could not start: {lost!r}")
                 self.stop()
             else:
@@ -211,13 +216,17 @@ def serve() -> None:
     global _is_serving
     _is_serving = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to the parent's children too
-    replies, jobs = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Any]()
-    os.dup2(2, 1)
+    getattr(os, "nice", int)(_NICENESS)
+    requests, replies, jobs = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Any]()
+    for standard in (0, 1):  # a compiler's own input and output must stay out of the pipes
+        os.dup2(os.open(os.devnull, os.O_RDWR), standard)
+
+    _send(replies, _GREETING)
 
     def listen() -> None:
         try:
             while True:
-                jobs.put(pickle.load(sys.stdin.buffer))
+                jobs.put(pickle.load(requests))
         finally:
             os._exit(0)  # also in the middle of a job
 

@@ -50,12 +50,16 @@ class Attachment:
             self.idle_forward = forward
             state.pop("forward", None)
 
-    def put_site_back(self) -> None:
+    def put_site_back(self) -> bool:
+        """False while other code has replaced the module's `forward`."""
         module, forward = self._module(), self.idle_forward
         if module is not None and forward is not None and Attachment.of(module) is self:
-            for slot in slots.holding(module, slots.is_original):
+            if not (free := slots.holding(module, slots.is_original)):
+                return False
+            for slot in free:
                 slot.put(forward)
         self.idle_forward = None
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a class that copies its attributes itself, as a parametrized module's does."""

@@ -116,8 +116,11 @@ class Fastest:
         group, rule, call = self._group, inner.rule, (module, args, kwargs, tally)
         if rule is FIRST or running_transform():
             return self._first_of(self._in_order, call)
-        if torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
-            return self._in_step(call)
+        if torch.is_grad_enabled():
+            if self._idle is not None:
+                self._idle.end()
+            if wants_gradient(module, args, kwargs):
+                return self._in_step(call)
         if (kind := kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
         if self._idle is not None:
@@ -198,10 +201,18 @@ def _run_stock(reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: di
 
 def wants_gradient(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether an argument or a weight requires one."""
-    if any(isinstance(t, Tensor) and t.requires_grad for t in tree_leaves((args, kwargs))):
-        return True
-    weights = (weight for part in (module, *slots.descendants(module)) for weight in slots.parameters(part).values())
-    return any(weight is not None and weight.requires_grad for weight in weights)
+    for value in (*args, *kwargs.values()):
+        leaves = tree_leaves(value) if isinstance(value, (tuple, list, dict)) else (value,)
+        if any(issubclass(type(t), Tensor) and t.requires_grad for t in leaves):
+            return True
+    parts, seen = [module], {id(module)}
+    while parts:
+        part = parts.pop()
+        if any(weight is not None and weight.requires_grad for weight in slots.parameters(part).values()):
+            return True
+        parts += (new := [child for child in slots.children(part) if id(child) not in seen])
+        seen.update(map(id, new))
+    return False
 
 
 def is_sharded(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

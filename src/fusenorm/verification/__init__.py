@@ -23,7 +23,8 @@ from torch import nn
 
 from ..eager.equality import differing
 from ..entry import patch, unpatch
-from ..runtime.waiting import settled
+from ..runtime.trace import trace
+from ..runtime.waiting import insisting, settled
 from ..sites.objects import modules_of
 from ..sites.report import Report
 from .blame import first_difference
@@ -101,7 +102,7 @@ def compare(
         if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *module.buffers(recurse=False)))):
             raise ValueError(f"verify: {name or 'the model'} has no weights until its first call. Call the model once")
     root, contents = (model, arguments), Contents(model, arguments)
-    with left_as_found(root, contents):
+    with left_as_found(root, contents), insisting():
         unpatch(model)
         stock = Side(call, arguments, Attributes(root), contents)
         want = stock.run().results
@@ -117,14 +118,17 @@ def compare(
             raise ValueError(f"verify: {by_torch[0]} is under torch.compile, which would replace fusenorm.compile")
         fused = Side(call, arguments, Attributes(root), contents, compiles=bool(compiled))
         counts: list[int] = []
-        with _fusenorms_errors():
+        with _fusenorms_errors(), trace() as earlier:
             calls = settled(lambda: counts.append(differing(fused.run().results, want)))[1]
+        if any_fused(earlier) and not any_fused(
+            calls
+        ):  # kernels were compared, and the stock code then proved as quick
+            calls = earlier
         differ = max(counts)
 
         repeatable, times, peaks = True, list[tuple[float, float]](), None
-        fewest = 2 if compiled else 1  # a compiled block may record its CUDA graph in the second run
         most = _MOST_ROUNDS if any_fused(calls) else 1
-        while len(times) < most and (len(times) < fewest or sum(map(sum, times)) < _ROUNDS_S):
+        while len(times) < most and sum(map(sum, times)) < _ROUNDS_S:
             again = stock.run()
             with _fusenorms_errors():
                 got = fused.run()

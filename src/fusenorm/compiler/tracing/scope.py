@@ -133,6 +133,10 @@ def recompile_limit() -> int:
     return int(config.recompile_limit)
 
 
+def are_floats_fixed() -> bool:
+    return bool(config.specialize_float)
+
+
 def retrace_with_fixed_floats() -> NoReturn:
     config.specialize_float = True  # until the end of this frame's `_changes`
     raise exc.TensorifyScalarRestartAnalysis(restart_reason="a float that changes is more than a tensor's factor")

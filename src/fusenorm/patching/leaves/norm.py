@@ -12,6 +12,7 @@ from ...dispatch.operands import needs_gradient
 from ...norm import Norm, result_dtype, saves_a_copy, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
+from ...runtime.private import running_transform
 from ...sites.stock import run_stock
 from ..norms import norm_for, recognised
 from ..rewrite import UNTIMED, Rewrite
@@ -71,6 +72,8 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
     norm = norm_for(module, x)
     if isinstance(norm, str):
         return run_stock(module, norm, x)
+    if not torch.compiler.is_compiling() and (reason := running_transform()) and _is_one_kernel(norm, x.dtype):
+        return run_stock(module, reason, x)
     if needs_gradient(x, norm.weight, norm.bias):
         if not torch.compiler.is_compiling() and x.numel() < LEAST_UNTIMED and _is_one_kernel(norm, x.dtype):
             return run_stock(module, UNTIMED, x)
