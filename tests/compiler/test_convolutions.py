@@ -32,7 +32,7 @@ def test_where_no_spelling_has_eagers_bits_its_own_call_runs(monkeypatch):
 @pytest.mark.parametrize("options", [{"groups": 2}, {"kernel_size": 1, "groups": C}], ids=str)
 def test_grouped_convolutions_stay_atens(options):
     conv = torch.nn.Conv2d(C, C, **{"kernel_size": 3} | options, device=DEVICE, dtype=BF16).requires_grad_(False)
-    assert check_compiled(lambda x: conv(x), rand(2, C, SIDE, SIDE)) == ["aten.convolution.default"]
+    assert check_compiled(lambda x: conv(x), rand(2, C, SIDE, SIDE), is_fused=False) == ["aten.convolution.default"]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)

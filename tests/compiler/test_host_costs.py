@@ -72,7 +72,7 @@ SPECIAL = [-0.0, 0.0, float("inf"), float("nan"), 1e-39, 6e-8, -65504.0, 1.00390
 @pytest.mark.parametrize("copy", [lambda y: y * 1.0, lambda y: y.float().to(y.dtype)], ids=["scaled", "widened"])
 def test_a_step_that_changes_no_value_is_left_out(copy, dtype):
     x = tensor(SPECIAL, dtype)
-    assert check_compiled(lambda x: copy(x.flip(0)).flip(0), x) == ["aten.flip.default"] * 2
+    assert check_compiled(lambda x: copy(x.flip(0)).flip(0), x, is_fused=False) == ["aten.flip.default"] * 2
 
 
 def test_a_step_that_rounds_or_makes_a_result_stays():

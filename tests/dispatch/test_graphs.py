@@ -201,7 +201,7 @@ def test_a_captured_llama_decode_step_replays_with_equal_logits():
     stock(ids, position)  # the warm-up below takes this step
     replay, calls = captured(lambda: fused(ids, position), warm_ups=1)
     assert sorted((call.op, call.path) for call in calls) == sorted(
-        [("norm_modulate", "kernel")] * 5 + [("norm_rope", "kernel")] * 4
+        [("norm_modulate", "kernel")] * 5 + [("norm_rope", "kernel")] * 4 + [("activation", "kernel")] * 2
     )
     for at in range(prompt + 1, prompt + 5):
         ids.copy_(tokens[:, at, None])

@@ -184,7 +184,7 @@ def back_end(real=GPU, emulated=True, stock_first=False):
     torch.compiler.reset()
 
 
-def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",)):
+def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",), is_fused=True):
     """Assert that it compiles to eager's bits, and that every operation took the kernel path. Returns the operators."""
     backend = Backend(strict=True)
     with arithmetic("kernel" in paths):
@@ -192,6 +192,7 @@ def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",)):
     with back_end(real, "kernel" in paths) as seen, fusenorm.trace() as calls:
         got = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     assert [outcome.state for outcome in backend.outcomes] == ["equal"]
-    assert calls[-1] == Call("graph", "kernel") and {call.path for call in calls[:-1]} <= set(paths), calls
+    assert calls[-1] == (Call("graph", "kernel") if is_fused or not real else graph_module.UNFUSED), calls
+    assert {call.path for call in calls[:-1]} <= set(paths), calls
     tree_map(assert_same_bits, got, want)
     return seen[0]

@@ -129,7 +129,8 @@ def test_inductor_runs_the_kernels_and_a_second_length_compiles_none(family):
 
 
 @pytest.mark.gpu
-def test_a_training_step_under_inductor():
+def test_a_training_step_under_inductor(monkeypatch):
+    monkeypatch.setattr("fusenorm.patching.leaves.norm.LEAST_UNTIMED", 0)
     (model, inputs), losses = patched("wan"), []
     twin = copy.deepcopy(model.requires_grad_())
     model.compile_repeated_blocks(fullgraph=True)

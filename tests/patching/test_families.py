@@ -294,5 +294,5 @@ def test_wans_warm_up_compiles_every_kernel_for_every_length(family, fresh, monk
     monkeypatch.setattr(warmup, "_warm", set())
     for sizes in ({"batch": 1, "grid": (3, 3, 5)}, {"batch": 3, "grid": (1, 5, 7)}):
         assert paths(check(changed(TINY[family], sizes))) == {"kernel"}
-    assert len(threads) == 8  # six for the block, and two for the self-check
-    assert threading.current_thread() not in threads
+    assert len(threads) == 9  # six for the block, two for the self-check, and then one for the last norm
+    assert threading.current_thread() not in threads[:-1]

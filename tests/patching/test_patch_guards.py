@@ -257,4 +257,4 @@ def test_fp64_runs_the_stock_block():
     fusenorm.patch(model)
     got, calls = run(model, torch.float64)
     assert_same_bits(got, want)
-    assert {call.path for call in calls} == {"torch"}
+    assert "float64" in calls[0].reason

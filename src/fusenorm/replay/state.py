@@ -344,7 +344,9 @@ class _Walk:
         entries = _entries(mapping, counts)
         self._found.dicts.append(_Watched(mapping, counts, label, list(map(_token, entries))))
         self._follow(mapping, entries, label, is_named)
-        self._follow(None, [(0, key) for key, _ in entries if type(key) is not str], label, bool(is_named))
+        keys = [key for key, _ in entries if type(key) is not str]
+        self._found.kept += [key for key in keys if isinstance(key, weakref.ref)]  # a registry of others' objects
+        self._follow(None, [(0, key) for key in keys if not isinstance(key, weakref.ref)], label, bool(is_named))
 
     def _watch_sequence(self, sequence: Any, label: str, is_named: bool) -> None:
         self._found.sequences.append(_Watched(sequence, None, label, list(map(_token, sequence))))

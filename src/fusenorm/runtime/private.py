@@ -38,6 +38,7 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 
+compile_context = _find("torch._guards:CompileContext.try_get") or (lambda: None)  # while this thread compiles
 without_function_modes = _find("torch:_C.DisableTorchFunction") or contextlib.nullcontext
 
 _jit_tracing = _find("torch:_C._is_tracing") or _find("torch:jit.is_tracing") or (lambda: False)

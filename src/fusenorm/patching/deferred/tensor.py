@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ...runtime.layout import Memory, allocate, channels_last
-from ...runtime.private import without_function_modes
+from ...runtime.private import compile_context, without_function_modes
 from .values import Value
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -45,7 +46,10 @@ class Deferred(Tensor):
     def realised(self) -> Tensor:
         if self.escaped_from is not None:
             with self.escaped_from():
-                return self._become(self._written())
+                self.made = self._written() if self.made is None else self.made
+                if not compile_context():  # Dynamo has noted its class by then, and guards on that
+                    return self._become(self.made)
+                self._hold(self.made)
         if self.made is None:
             self.made = self._written() if self.view_of is None else self.view_of()
             self.value, self.view_of = Value.of(self.made), None
@@ -89,6 +93,9 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if is_dynamo_compiling():  # which has made it real, to read its layout
+            with without_function_modes():
+                return func(*args, **kwargs or {})
         return call_on_real(func, args, kwargs or {})
 
 
