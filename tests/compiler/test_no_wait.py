@@ -22,7 +22,7 @@ from torch import nn
 
 import fusenorm
 from fusenorm.compiler import inductor
-from fusenorm.runtime import workers
+from fusenorm.runtime import waiting, workers
 from fusenorm.sites.outcomes import Cause
 
 pytestmark = [pytest.mark.no_wait, pytest.mark.usefixtures("own_workers")]
@@ -80,6 +80,18 @@ def test_a_run_switches_ways_in_mid_request(monkeypatch, caplog):
         counts = [until_compiled(model, x, y) for x, y in zip(inputs, want, strict=True)]
     assert counts[0] > 1 and [graph.state for graph in report.graphs] == ["equal"] * 2
     assert "compiling Block in another process" in caplog.text and "Block: compiled, after" in caplog.text
+
+
+@pytest.mark.timed
+def test_a_way_that_is_put_off_for_many_calls_is_still_timed(monkeypatch):
+    monkeypatch.setattr(waiting, "_STALLS_S", 0)
+    model, x = two_blocks(), given()
+    want, report = model(x), fusenorm.compile(model, cuda_graphs=False)
+    for call in range(MOST_CALLS):
+        monkeypatch.setattr(waiting, "_STALLS_S", 0.25 * (call > 20))
+        assert_same(model(x), want)
+        workers.wait()
+    assert [graph.state for graph in report.graphs] == ["equal"] and report.choices[0].gain
 
 
 def test_after_the_reports_wait_the_next_calls_catch_up():

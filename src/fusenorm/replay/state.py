@@ -45,6 +45,8 @@ _DECLARATIONS = {dataclasses.Field, inspect.Signature, re.Pattern}  # which are 
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # most of it is for state dicts, which no call reads
 # Hooks that wait for a gradient, and the options of forward hooks, which change only when those do.
 _OF_NO_EFFECT = {name for name in _BOOKKEEPING if name.startswith("_backward") or "_hooks_" in name}
+# NumPy's names are mostly PyTorch's too. The compilers keep registries of every module.
+_NOT_ENTERED = ("numpy.", "torch._dynamo.", "torch._inductor.")
 _MOST_OBJECTS = 10**6
 _HEAP_TYPE = 1 << 9  # the flag of a class that can be changed
 _ABSENT = object()
@@ -288,7 +290,7 @@ class _Walk:
         elif issubclass(cls, type):
             self._class(value)
         elif issubclass(cls, ModuleType):
-            if value is not _numpy():  # whose names are mostly PyTorch's too
+            if not f"{value.__name__}.".startswith(_NOT_ENTERED):
                 self._watch_dict(vars(value), self._is_named, f"a global of {value.__name__}")
         elif cls is FunctionType:
             self._function(value)

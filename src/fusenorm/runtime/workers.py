@@ -107,7 +107,9 @@ def are_idle() -> bool:
 
 def wait(timeout: float | None = None) -> bool:
     """For the jobs that have been submitted. False if the time ran out."""
-    return not futures.wait(list(_pool.pending), timeout).not_done
+    is_done = not futures.wait(list(_pool.pending), timeout).not_done
+    with _pool.lock:  # the last of them is counted under it
+        return is_done
 
 
 class _Worker:

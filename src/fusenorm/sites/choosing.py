@@ -132,6 +132,8 @@ class Fastest:
         trial.calls += 1
         if trial.calls >= trial.review or (trial.asleep and min(trial.asleep.values()) != workers.finished()):
             trial.reopen()
+        if trial.asleep:
+            waiting.note(waiting.WORKER)
         if (best := trial.best) == trial.stock:
             if self._idle is not None:
                 self._idle.was_idle(self, module)
@@ -173,9 +175,10 @@ class Fastest:
             if type(result := self._first_of((way,), call)) is not Declined:
                 trial.ran(way, timer and timer.end(), thread.notes, finished)
                 return result
+            if not thread.notes & waiting.AGAIN:
+                trial.declined(way)
         finally:
             thread.notes |= outer
-        trial.declined(way)
         return self._first_of([i for i in self._in_order if i != way and i not in trial.asleep], call, result)
 
     def _first_of(self, ways: Sequence[int], call: tuple[Any, ...], result: Any = Declined(NO_GAIN)) -> Any:  # noqa: B008

@@ -10,6 +10,7 @@ import functools
 import gc
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -43,6 +44,7 @@ _RAISED_ALWAYS_OR_NEVER = {
     "NotImplementedError", "AttributeError", "ImportError", "ModuleNotFoundError", "KeyError", "NameError",
     "StopIteration", "TypeError",
 }  # fmt: skip
+_COMPILER = str(Path(__file__).parents[1])
 _LRU_CACHE = type(functools.cache(int))
 
 _is_cached = WeakKeyDictionary[CodeType, bool]()
@@ -84,11 +86,12 @@ def _cached(trace: Trace) -> Iterator[str]:
 
     That is the same tensor if it is made from numbers alone. It is not if it is random, or is made from other tensors.
     """
-    if new := [code for code in trace.codes if code not in _is_cached]:  # the search takes a tenth of a second
+    codes = [code for code in trace.codes if not code.co_filename.startswith(_COMPILER)]  # each entry is a new one
+    if new := [code for code in codes if code not in _is_cached]:  # the search takes a fifth of a second
         wrappers = [each for each in gc.get_objects() if type(each) is _LRU_CACHE]
         cached = {getattr(getattr(each, "__wrapped__", None), "__code__", None) for each in wrappers}
         _is_cached.update({code: code in cached for code in new})
-    places = {(code.co_filename, code.co_name) for code in trace.codes if _is_cached[code]}
+    places = {(code.co_filename, code.co_name) for code in codes if _is_cached[code]}
     inside = {node for node in trace.nodes if any((at.file, at.function) in places for at in stack_of(node))}
     for node in filter(inside.__contains__, trace.nodes):
         sources = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
