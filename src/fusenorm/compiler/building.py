@@ -80,9 +80,15 @@ def _without_a_context() -> Iterator[None]:
     def nothing(*args: Any, **kwargs: Any) -> None:
         pass
 
+    def as_a_leaf(source: torch.Tensor, copy: torch.Tensor) -> None:
+        """PyTorch's gives the copy a node of autograd's, which asks for a stream. No gradient is computed here."""
+        if source.requires_grad:
+            copy.requires_grad_()
+
     with (
         replaced(fake_tensor, "init_gpu_context", nothing),
         replaced(fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        replaced(torch, "_mirror_autograd_meta_to", as_a_leaf),
         replaced(CachingAutotuner, "_make_launchers", nothing),
         replaced(CachingAutotuner, "_dynamic_scale_rblock", nothing),
     ):
