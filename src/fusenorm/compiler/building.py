@@ -20,6 +20,7 @@ from torch._inductor import config
 from torch._inductor.codecache import write_atomic
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from ..dispatch.selfcheck import adopt
@@ -89,6 +90,7 @@ def _without_a_context() -> Iterator[None]:
         replaced(fake_tensor, "init_gpu_context", nothing),
         replaced(fake_tensor.FakeTensorMode, "avoid_device_init", True),
         replaced(torch, "_mirror_autograd_meta_to", as_a_leaf),
+        replaced(proxy_tensor, "CONSTANT_NUMEL_LIMIT", -1),  # it would compute with small constants, on their device
         replaced(CachingAutotuner, "_make_launchers", nothing),
         replaced(CachingAutotuner, "_dynamic_scale_rblock", nothing),
     ):
