@@ -2,11 +2,15 @@
 
 import copy
 import functools
+import warnings
 from unittest import mock
 
+import replaying
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from diffusers import ContextParallelConfig, FluxTransformer2DModel, WanTransformer3DModel  # noqa: F401, before the fork
+from programs import Block
 from ranks import case
 from support import BF16, FP32
 from tiny import TINY, assert_same_results, changed, run
@@ -156,3 +160,25 @@ def ring():
     with mock.patch.object(torch.ops.aten, "_scaled_dot_product_flash_attention", flash):
         got = check_inference(example, *pair(example, FP32, prepare, "after"), inputs)
     assert_close_to_one_process(example, got, inputs)
+
+
+@case("in place", "functional")
+def ranks_that_choose_differently(variant):
+    """One rank is compiled from its first call, and the other from its fourth. Their blocks sum over both."""
+
+    def steps(block, x):
+        y = block.linear(x)
+        if variant == "functional":
+            return funcol.all_reduce(y, "sum", dist.group.WORLD) + x
+        dist.all_reduce(y)
+        return y + x
+
+    stock = torch.nn.Sequential(Block(steps), Block(steps))
+    model, x = copy.deepcopy(stock), torch.randn(2, 8) + dist.get_rank()
+    with torch.no_grad(), replaying.replays(compiles=True), warnings.catch_warnings(record=True):
+        for call in range(16):
+            if call == 3 * dist.get_rank():
+                report = fusenorm.compile(model, wait=True, cuda_graphs=True)
+            assert torch.equal(model(x), stock(x))
+    assert ["communicates" in graph.reason for graph in report.graphs] == [True] * len(report.graphs) != []
+    assert {choice.way for choice in report.choices} == {"no replay"}

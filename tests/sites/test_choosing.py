@@ -97,6 +97,22 @@ def test_sites_that_gain_nothing_take_themselves_out_but_for_one(clock):
     assert not ways_of(clock, model, 400)
 
 
+def test_sites_stay_out_while_the_kinds_that_they_are_idle_on_take_turns(clock):
+    clock.costs = {"stock": lambda rows: 10 + rows, "rewrite": lambda rows: 50 + rows / 4}
+    fusenorm.patch(model := norms())
+    for _ in range(10):
+        ways = [ways_of(clock, model, rows, passes=1) for rows in (400, 2, 4, 16)]
+    assert ways == [{"rewrite": 4}, {"stock": 4}, {"stock": 1}, {"stock": 1}]
+
+
+def test_a_settled_call_is_not_looked_at_again(clock, monkeypatch):
+    clock.costs["rewrite"], kinds = lambda rows: 50, []
+    fusenorm.patch(model := norms())
+    ways_of(clock, model, 4)
+    monkeypatch.setattr(choosing, "kind_of", lambda *call: kinds.append(call) or timing.kind_of(*call))
+    assert ways_of(clock, model, 4, passes=1) == {"rewrite": 4} and len(kinds) == 1  # the lookout's
+
+
 def test_sites_that_are_out_come_back_for_training_and_stay(clock):
     clock.costs["rewrite"] = lambda rows: 150
     fusenorm.patch(model := norms())
@@ -114,12 +130,12 @@ def test_patching_again_while_sites_are_out(clock):
 
 
 def test_a_choice_is_reviewed(clock, monkeypatch):
-    monkeypatch.setattr(choosing, "_FIRST_REVIEW", 40)
+    monkeypatch.setattr(choosing, "_FIRST_REVIEW", 200)
     clock.costs["rewrite"] = lambda rows: 50
     fusenorm.patch(model := norms())
     assert ways_of(clock, model, 4) == {"rewrite": 4}
     clock.costs["rewrite"] = lambda rows: 150
-    assert "rewrite" not in ways_of(clock, model, 4)
+    assert "rewrite" not in ways_of(clock, model, 4, passes=100)
 
 
 def test_a_call_that_needs_a_gradient_is_not_timed(clock):

@@ -16,6 +16,7 @@ from ..runtime import waiting
 from ..runtime.trace import Call, record
 from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause, GraphBreak, History, Outcome, summary
+from ..sites.way import inner
 from . import import_failure
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class Backend:
 
         if not scope.are_floats_fixed() and not strengths.are_only_factors(graph, frame.trace.nodes):
             scope.retrace_with_fixed_floats()
+        if self.entries and not inner.is_in_step and (line := graphs.communication(graph)):
+            frame.refusal = f"it communicates with other ranks, which may not check it on the same call, at {line}"
+            return graph
         floats = tuple(strengths.make_tensors(graph, inputs).items())
         effects, handler = graphs.effects_of(graph), handling_function(frame.trace)
         if handler and cannot_be_undone(inputs, effects):

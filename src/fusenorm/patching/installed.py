@@ -21,7 +21,7 @@ from ..sites.choosing import Fastest, Group, wants_gradient
 from ..sites.idle import Idle
 from ..sites.site import Stored
 from ..sites.stock import run_stock, traced_stock
-from ..sites.way import Declined
+from ..sites.way import STOCK, Declined, inner
 from .deferred.scope import OPEN
 from .leaves import gated_mlp, weight_norm
 from .registry import rewrite_of
@@ -91,7 +91,7 @@ class HookSite(slots.Patch):
         return HookSite, (self.hook, self.version)
 
     def compute_weight(self, module: nn.Module) -> Any:
-        if is_dynamo_compiling() or self.version > FORMAT:
+        if is_dynamo_compiling() or self.version > FORMAT or inner.rule is STOCK:
             return type(self.hook).compute_weight(self.hook, module)
         token = listeners.set((self.tally, *listeners.get()[1:]))
         try:

@@ -98,5 +98,5 @@ def _is_pure(function: Any) -> bool:
         if home.startswith("torch") and cls.__name__ not in _PURE_CLASSES and not name.startswith("__"):
             return False
     if home.partition(".")[0] == "torch":
-        return not _IMPURE_IN_TORCH.search(name)
+        return not ("distributed" in home or _IMPURE_IN_TORCH.search(name))
     return name in _PURE_ELSEWHERE or (home in _PURE_HOMES and name not in _IMPURE_BUILTINS)

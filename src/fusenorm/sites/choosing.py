@@ -7,12 +7,13 @@ the work and the choice. It is made again when a worker has finished what a way 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.utils._pytree import tree_leaves
 
 from ..dispatch.sharded import has_dtensor
@@ -30,6 +31,7 @@ NO_GAIN = "its stock code is as quick for this kind of call"
 NOT_READY = "its faster ways are still being compiled"
 _TIMED = "its stock code ran, to time the other ways against"
 _FIRST_REVIEW, _GROWTH = 4096, 8  # in calls
+_REPEATS = 31
 _MOST_DECLINED = 8  # calls, after which a way is left out of a trial
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
@@ -110,37 +112,61 @@ class Fastest:
     def __init__(self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None) -> None:
         self._group, self._names, self._ways, self._idle = group, list(ways), list(ways.values()), idle
         self._in_order = range(len(ways))
+        self._latest: tuple[Any, Way] = None, _stock_way  # the shape of a call's first argument, and its way
+        self._repeats = 0  # further calls of that shape that take it without a look at their kind
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         """Every patched call comes through here, so it is written for speed."""
-        group, rule, call = self._group, inner.rule, (module, args, kwargs, tally)
+        if (rule := inner.rule) is FIRST and len(self._ways) == 1:
+            return self._ways[0](module, args, kwargs, tally)
+        x = args[0] if args else next(iter(kwargs.values()), None)
         if rule is FIRST or running_transform():
-            return self._first_of(self._in_order, call)
-        if torch.is_grad_enabled():
-            if self._idle is not None:
-                self._idle.end()
+            return self._first_of(self._in_order, (module, args, kwargs, tally))
+        shape, way = self._latest
+        may_repeat = self._repeats > 0 and rule is CHOOSE and not is_grad_enabled()
+        if may_repeat and type(x) is Tensor and not x.is_nested and x.shape == shape:
+            self._repeats -= 1
+            inner.rule = CHOOSE if way is _stock_way else FIRST
+            try:
+                if type(result := way(module, args, kwargs, tally)) is not Declined:
+                    return result
+            finally:
+                inner.rule = CHOOSE
+        return self._choose(x, (module, args, kwargs, tally))
+
+    def _choose(self, x: Any, call: tuple[Any, ...]) -> Any:
+        began, group, idle, (module, args, kwargs, _) = timing.now(), self._group, self._idle, call
+        if is_grad_enabled():
+            if idle is not None:
+                idle.end()
             if wants_gradient(module, args, kwargs):
                 return self._in_step(call)
         if (kind := kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
-        if self._idle is not None:
-            self._idle.saw(self, kind)
+        is_lookout = idle is not None and idle.saw(self, kind)
         if (trial := group.trials[kind]) is None:
             return self._in_step(call) if group.is_sharded else self._first_of(self._in_order, call)
-        if rule is LEAST_GPU_TIME:
+        if inner.rule is LEAST_GPU_TIME:
             return self._first_of(trial.on_gpu, call)
         trial.calls += 1
         if trial.calls >= trial.review or (trial.asleep and min(trial.asleep.values()) != workers.finished()):
             trial.reopen()
         if trial.asleep:
             waiting.note(waiting.WORKER)
-        if (best := trial.best) == trial.stock:
-            if self._idle is not None:
-                self._idle.was_idle(self, module)
-            return _run_stock(NOT_READY if trial.asleep else NO_GAIN, *call)
-        if best is None and (capturing(kind[0]) or interception()):
+        if (best := trial.best) is None and (capturing(kind[0]) or interception()):
             return self._first_of(trial.on_gpu, call)
-        return self._noting(trial, kind[0], call)
+        self._repeats, is_idle = 0, best == trial.stock
+        if idle is not None and best is not None:
+            idle.was_idle(self, module) if is_idle else idle.was_busy(self)
+        if is_idle:
+            result = _run_stock(NOT_READY if trial.asleep else NO_GAIN, *call)
+        else:
+            result = self._noting(trial, kind[0], call, began)
+        is_settled = best is not None and best == trial.best and not trial.asleep
+        if is_settled and not (is_lookout or (is_idle and idle)) and timing.is_told_by(x, args, kwargs):
+            self._latest, self._repeats = (x.shape, _stock_way if is_idle else self._ways[best or 0]), _REPEATS
+            trial.calls += _REPEATS
+        return result
 
     def _add_trial(self, kind: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         trial = None
@@ -152,11 +178,15 @@ class Fastest:
 
     def _in_step(self, call: tuple[Any, ...]) -> Any:
         """Both passes of a checkpoint must take the same way, and so must all ranks that share a DTensor."""
-        with contextlib.nullcontext() if waiting.thread.waits else waiting.insisting():
-            return self._first_of(self._in_order, call)
+        before, inner.is_in_step = inner.is_in_step, True
+        try:
+            with contextlib.nullcontext() if waiting.thread.waits else waiting.insisting():
+                return self._first_of(self._in_order, call)
+        finally:
+            inner.is_in_step = before
 
-    def _noting(self, trial: Trial, device: torch.device, call: tuple[Any, ...]) -> Any:
-        """Run the best way, or the one that is to be timed, and tell the trial what came of it."""
+    def _noting(self, trial: Trial, device: torch.device, call: tuple[Any, ...], began: float) -> Any:
+        """Run the best way, or the one that is to be timed. That pays for its site, unlike the stock code."""
         thread, timed = waiting.thread, trial.next_timed(device) if trial.best is None else None
         if trial.best is None:
             thread.notes |= waiting.TIMED
@@ -171,7 +201,7 @@ class Fastest:
             return result
         outer, thread.notes, finished = thread.notes, 0, workers.finished()
         try:
-            timer = None if timed is None else Lap(device)
+            timer = None if timed is None else Lap(device, timing.now() - began)
             if type(result := self._first_of((way,), call)) is not Declined:
                 trial.ran(way, timer and timer.end(), thread.notes, finished)
                 return result
@@ -182,8 +212,6 @@ class Fastest:
         return self._first_of([i for i in self._in_order if i != way and i not in trial.asleep], call, result)
 
     def _first_of(self, ways: Sequence[int], call: tuple[Any, ...], result: Any = Declined(NO_GAIN)) -> Any:  # noqa: B008
-        if self._idle is not None:
-            self._idle.was_busy(self)
         before = inner.rule
         inner.rule = FIRST if before is CHOOSE else before
         try:
@@ -200,6 +228,9 @@ def _run_stock(reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: di
     for calls in listeners.get()[1:]:
         calls.append(Call(type(module).__name__, "torch", reason))
     return type(module).forward(module, *args, **kwargs)
+
+
+_stock_way = functools.partial(_run_stock, NO_GAIN)
 
 
 def wants_gradient(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

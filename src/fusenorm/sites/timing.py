@@ -21,10 +21,14 @@ _HOST_WEIGHT = 0.5  # of the host's time where the GPU seems the limit. Much mor
 _kept_up = deque[bool](maxlen=32)
 
 
-class Lap:
-    """One call, from now until `end`."""
+def now() -> float:
+    return time.perf_counter()
 
-    def __init__(self, device: torch.device) -> None:
+
+class Lap:
+    """One call, from now until `end`. `spent` are seconds that the host has already spent on it."""
+
+    def __init__(self, device: torch.device, spent: float = 0.0) -> None:
         self._events: list[Any] = []
         if device.type != "cpu":
             gpu = torch.get_device_module(device)
@@ -32,10 +36,10 @@ class Lap:
             self._events[0].record(self._stream)
         self.host = self.whole = 0.0  # seconds. The second is known once it `is_over`
         self.kept_up = True  # the GPU had reached the call by the time that it returned
-        self._began = time.perf_counter()
+        self._began = now() - spent
 
     def end(self) -> Lap:
-        self.host = self.whole = time.perf_counter() - self._began
+        self.host = self.whole = now() - self._began
         if self._events:
             self._events[1].record(self._stream)
             self.kept_up = self._events[0].query()
@@ -95,6 +99,11 @@ def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         return (None,)
     batch = first.shape[0].bit_length() if first.ndim else 0
     return first.device, first.dtype, batch, (size * size).bit_length(), *flags
+
+
+def is_told_by(first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the shape of its first argument tells a call's kind well enough. A list may be a cache that fills."""
+    return type(first) is Tensor and not first.is_nested and list not in map(type, (*args, *kwargs.values()))
 
 
 def described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -36,6 +36,7 @@ class Rule(enum.Enum):
 
 class _Inner(threading.local):
     rule = Rule.CHOOSE
+    is_in_step = False  # the call is not timed, so every rank compiles and checks at the same moments
 
 
 inner = _Inner()

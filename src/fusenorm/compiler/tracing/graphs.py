@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...dispatch.sharded import has_dtensor
 from ...runtime.generators import draws
 from ..passes.nodes import symbolic
 
@@ -157,6 +158,14 @@ def may_raise(graph: GraphModule) -> bool:
     """Whether it can fail for its inputs' values. A bad index raises nothing on a GPU, whose use it ends."""
     linear_algebra = any(_CHECKED_ON_GPUS.search(str(node.target)) for node in all_nodes(graph))
     return linear_algebra or bool(foreign_operators(graph)) or any(d.type != "cuda" for d in devices_of(graph))
+
+
+def communication(graph: GraphModule) -> Line | None:
+    """The line of a collective, or of a step on a DTensor, which may need one."""
+    for node in all_nodes(graph):
+        if node.op.startswith("call") and ("c10d" in str(node.target) or has_dtensor([example(node)])):
+            return (stack_of(node) or [Line("an unknown file", 0, "")])[0]
+    return None
 
 
 def foreign_operators(graph: GraphModule) -> set[Any]:
