@@ -56,6 +56,13 @@ def test_an_exported_program_runs_the_kernels():
         assert_same_bits(result, expected)
 
 
+def test_a_pickle_of_a_compiled_model_with_outer_sites_runs_and_can_be_compiled():
+    model, x = torch.load(STORED / "pickle-1-outer-sites.pt", weights_only=False).to(DEVICE), rand(3, D, dtype=FP32)
+    (stock := stored_formats.blocks().to(DEVICE)).load_state_dict(model.state_dict())
+    assert_same_bits(model(x), stock(x))
+    assert "forward" in vars(model) and fusenorm.compile(model, strict=True).compiled == ["0", "1"]
+
+
 def test_a_pickle_of_a_compiled_model_is_patched_and_can_be_compiled():
     model, x = torch.load(STORED / "pickle-1-compiled.pt", weights_only=False).to(DEVICE), rand(3, D, dtype=FP32)
     (stock := stored_formats.blocks().to(DEVICE)).load_state_dict(model.state_dict())

@@ -209,7 +209,7 @@ def _outer_modules(module: nn.Module, fused: set[nn.Module]) -> Iterator[nn.Modu
 
 
 def _is_pytorchs_own(module: nn.Module) -> bool:
-    return type(module).forward.__module__.startswith("torch.")
+    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
 
 
 def _has_cache(module: nn.Module) -> bool:

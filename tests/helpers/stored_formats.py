@@ -143,6 +143,13 @@ def write_compiled(folder):
     export(model, feature_maps("cpu"), folder / "exported-1-feature-maps.pt2")
 
 
+def write_replayed(folder):
+    """A compiled model whose outer module has a site too."""
+    fusenorm.compile(model := blocks(), strict=True)
+    model(torch.randn(3, D))
+    torch.save(model, folder / "pickle-1-outer-sites.pt")
+
+
 def export(model, inputs, path):
     program = torch.export.export(model, tuple(inputs))
     for node in program.graph.nodes:
@@ -157,6 +164,7 @@ def main(folder):
 
     export(Operations(), operands("cpu"), folder / "exported-1.pt2")
     write_compiled(folder)
+    write_replayed(folder)
 
     *floats, index = operands("cpu")
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), Recorder() as recorder:

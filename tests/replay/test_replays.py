@@ -229,6 +229,31 @@ def test_python_that_does_more_is_refused_and_the_blocks_inside_it_are_replayed(
     assert list(refusals) == ["Model"] and reason in refusals["Model"] and replays >= UNTIL_REPLAYED
 
 
+@pytest.mark.parametrize("where", ["attribute", "class", "list", "closure", "weight"])
+def test_an_extra_run_that_is_cut_short_leaves_nothing_changed(where):
+    def program(use):
+        factor = 1.0
+
+        def scale(model, by):
+            nonlocal factor
+            weight = model.layers[0].linear.weight
+            model.factor *= by if where == "attribute" else 1
+            Model.shared *= by if where == "class" else 1
+            model.factors[0] *= by if where == "list" else 1
+            factor *= by if where == "closure" else 1
+            weight.data = weight.data.T if where == "weight" else weight.data
+
+        def steps(model, x):
+            scale(model, 2)
+            x = x * x.sum().item() * model.factor * model.shared * model.factors[0] * factor
+            scale(model, 0.5)
+            return x
+
+        return repeated(use(Model(steps, factor=1.0, factors=[1.0])), calls=2 * UNTIL_REPLAYED)
+
+    assert "reads a tensor's values" in as_stock(program)[1]["Model"]
+
+
 def test_a_hook_that_collects_results_sees_every_call():
     def program(use):
         model, seen = use(Model()), {}

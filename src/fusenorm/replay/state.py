@@ -3,13 +3,11 @@
 It is found by a walk from the module, and from the globals that its functions name. An object of the user's is followed
 through every attribute. A class, a Python module or an object of the standard library is followed only through the
 names in those functions. Tensors count by their addresses and layouts, since a replay reads their values anew.
-
-`holds` runs before every replay, so it leaves its loops to C: a dict is compared only if its version has changed. It
-keeps no tensor and no object of the user's alive, only the containers that they are in.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -23,24 +21,19 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from itertools import chain, compress
-from operator import attrgetter, getitem, ne
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from itertools import compress
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards, dict_version
 
 from ..runtime.private import without_function_modes
-from ..sites.attachment import Attachment
 from ..sites.memory import has_storage
-from ..sites.slots import Patch
-from . import words
+from .fields import of_a_thread, of_a_variable, of_cells, of_slots
 from .observing import Seen, names_in
 from .refusal import Refused
+from .watching import CODE, VALUES, Found, Watched, entries_of, is_ours, token
 
-_VALUES = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
 _DECLARATIONS = {dataclasses.Field, inspect.Signature, re.Pattern}  # which are never changed
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # most of it is for state dicts, which no call reads
 # Hooks that wait for a gradient, and the options of forward hooks, which change only when those do.
@@ -51,7 +44,6 @@ _MOST_OBJECTS = 10**6
 _HEAP_TYPE = 1 << 9  # the flag of a class that can be changed
 _ABSENT = object()
 _LRU_CACHE = type(functools.cache(int))
-_CODE = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 # What these wrappers, which are written in C, pass a call on to.
 _WRAPPED: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -63,31 +55,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
 }
 
 
-class _Watched(NamedTuple):
-    """A container, and the part of it that counts."""
-
-    container: Any
-    counts: Callable[[Any, Any], bool] | None  # takes a dict's key and value. None for all
-    label: str
-    tokens: list[Any]
-
-
-class _Fields:
-    """Values that no container holds, such as a closure's, as a sequence."""
-
-    def __init__(self, read: Callable[[], Sequence[Any]]) -> None:
-        self._read = read
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._read())
-
-    def __len__(self) -> int:
-        return len(self._read())
-
-    def __getitem__(self, i: int) -> Any:
-        return self._read()[i]
-
-
 class State:
     """Raises `Refused` if it reaches something whose changes it cannot see."""
 
@@ -96,7 +63,7 @@ class State:
         self.changed = ""  # what `holds` last found changed
         self._places: dict[tuple[int, ...], list[tuple[Any, Any]]] = {}
         try:
-            self._found: _Found | None = _Walk(seen, weakref.ref(self)).from_roots(roots)
+            self._found: Found | None = _Walk(seen, weakref.ref(self)).from_roots(roots)
         except Exception as error:
             raise Refused(f"its state cannot be read: {type(error).__name__}: {error}") from None
         self.tensor_ids = frozenset(map(id, self.tensors()))
@@ -129,113 +96,24 @@ class State:
             plain = [t.as_subclass(Tensor) for t in self.tensors() if t.data_ptr()]
             return {t.untyped_storage().data_ptr() for t in plain if has_storage(t)}
 
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Around an extra run. One that is cut short may not put back what it has changed, such as a LoRA's scale."""
+        undo = self._found and self._found.undoer()
+        try:
+            yield
+        except BaseException:
+            if undo:
+                undo()
+            raise
+
     def lapse(self) -> None:
         self._found, self._places = None, {}
 
 
-class _Found:
-    def __init__(self) -> None:
-        self.dicts: list[_Watched] = []
-        self.sequences: list[_Watched] = []
-        self.empty_dicts: list[Any] = []
-        self.functions: list[FunctionType] = []
-        self.objects: list[weakref.ref[Any]] = []
-        self.kept: list[Any] = []  # so that their ids are not given to others
-        self.owners: list[Any] = []  # of each tensor
-        self.keys: list[Any] = []  # and where that has it
-        self.is_outdated = False  # for every thread and mode
-        self.with_attributes: list[int] = []  # positions among the tensors
-
-    def seal(self) -> _Found:
-        self._dicts, self._sequences = ([each.container for each in kind] for kind in (self.dicts, self.sequences))
-        if (word := words.DICT_VERSION) is None:
-            self._read_versions: Callable[[], tuple[int, ...]] = functools.partial(_versions, self._dicts)
-        else:
-            self._read_versions = words.reader_of([words.place_of(each, word) for each in self._dicts])
-        self.kept += chain.from_iterable(map(_CODE, self.functions))
-        self._read_fixed = words.reader_of(
-            [words.place_of(each, words.DICT_LENGTH) for each in self.empty_dicts]
-            + [words.place_of(function, word) for function in self.functions for word in words.FUNCTION]
-            + [words.place_of(reference(), words.CLASS) for reference in self.objects]
-        )
-        self.functions.clear()
-        self._versions, self._fixed = self._read_versions(), self._read_fixed()
-        self._note_items()
-        with without_function_modes():
-            tensors = self.tensors()
-            self._has_twins = len(_distinct(tensors)) < len(tensors)  # as tied weights are
-            self._layouts = TensorGuards(*_distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._attributes = [id(vars(tensors[i])) for i in self.with_attributes]
-        return self
-
-    def tensors(self) -> list[Tensor]:
-        return list(map(getitem, self.owners, self.keys))
-
-    def change(self) -> str | None:
-        if (versions := self._read_versions()) != self._versions:
-            for watched in compress(self.dicts, map(ne, versions, self._versions)):
-                if _tokens(watched.container, watched.counts) != watched.tokens:
-                    self.is_outdated = True
-                    return watched.label
-            self._versions = versions
-        if self._read_fixed() != self._fixed:
-            return "a dict that was empty, a function's code or an object's class"
-        sequences = self._sequences
-        if list(map(id, chain.from_iterable(sequences))) != self._items or list(map(len, sequences)) != self._lengths:
-            for watched in self.sequences:
-                if list(map(_token, watched.container)) != watched.tokens:
-                    return watched.label
-            self._note_items()
-        tensors = self.tensors()
-        with without_function_modes():
-            distinct = _distinct(tensors) if self._has_twins else tensors
-            if not self._layouts.check(*distinct) or list(map(Tensor.data_ptr, tensors)) != self._addresses:
-                return "a tensor's address or layout"
-        if self._attributes and [id(vars(tensors[i])) for i in self.with_attributes] != self._attributes:
-            return "a tensor"
-        return None
-
-    def _note_items(self) -> None:
-        items = list(chain.from_iterable(self._sequences))
-        self._items, self._lengths = list(map(id, items)), list(map(len, self._sequences))
-        self._values = [item for item in items if type(item) in _VALUES or type(item) is tuple]
-
-
-def _distinct(tensors: list[Tensor]) -> list[Tensor]:
-    return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
-
-
-def _versions(dicts: list[Any]) -> tuple[int, ...]:
-    return tuple(map(dict_version, dicts))
-
-
-def _token(value: Any) -> Any:
-    """Equal for values that no code can tell apart."""
-    if (cls := type(value)) is tuple:
-        return tuple(map(_token, value))
-    if cls in _VALUES:
-        return cls, repr(value) if cls in (float, complex) else value
-    return id(value)
-
-
-def _entries(mapping: dict[Any, Any], counts: Callable[[Any, Any], bool] | None) -> list[tuple[Any, Any]]:
-    """A site comes and goes without changing a result."""
-    items = [item for item in list(dict.items(mapping)) if not _is_ours(item[1])]
-    return items if counts is None else [item for item in items if counts(*item)]
-
-
-def _is_ours(value: Any) -> bool:
-    return type(value) is MethodType and isinstance(value.__self__, (Patch, Attachment))
-
-
-def _tokens(mapping: dict[Any, Any], counts: Callable[[Any, Any], bool] | None) -> list[Any]:
-    return list(map(_token, _entries(mapping, counts)))
-
-
 class _Walk:
     def __init__(self, seen: Seen, state: weakref.ref[State]) -> None:
-        self._codes, self._found, self._visited = seen.codes, _Found(), set[int]()
+        self._codes, self._found, self._visited = seen.codes, Found(), set[int]()
         self._waiting: list[tuple[Any, str, bool]] = []  # a value, what it is called, and whether any code names it
         self._names = names = frozenset(seen.names)
         self._is_named = lambda key, value: key in names
@@ -243,7 +121,7 @@ class _Walk:
         self._is_used = lambda key, value: key not in _BOOKKEEPING or (key in names and key not in _OF_NO_EFFECT)
         self._lapse = functools.partial(_lapse, state)
 
-    def from_roots(self, roots: Sequence[Any]) -> _Found:
+    def from_roots(self, roots: Sequence[Any]) -> Found:
         spaces, read = {id(space): space for space in self._codes.values() if space}, defaultdict[int, set[str]](set)
         imported = set[str]()
         for code, space in self._codes.items():
@@ -295,7 +173,7 @@ class _Walk:
         elif cls is FunctionType:
             self._function(value)
         elif cls is ContextVar:
-            self._watch_sequence(_Fields(lambda: (value.get(_ABSENT),)), label, is_named)
+            self._watch_sequence(of_a_variable(value), label, is_named)
         elif issubclass(cls, weakref.ref):
             if is_named and isinstance(value(), Tensor):
                 raise Refused(f"{label} is a weak reference to a tensor")
@@ -306,7 +184,7 @@ class _Walk:
         else:
             self._follow(None, enumerate(getattr(value, name) for name in _WRAPPED.get(cls, ())), label, is_named)
         if issubclass(cls, threading.local):
-            self._watch_sequence(_Fields(lambda: [*chain.from_iterable(vars(value).items())]), label, is_named)
+            self._watch_sequence(of_a_thread(value), label, is_named)
         elif is_instance or cls.__name__ == "SimpleNamespace":
             self._attributes(value)
 
@@ -321,11 +199,13 @@ class _Walk:
         bases = [base for base in cls.__mro__ if "__slots__" in vars(base)]
         slots = [name for base in bases for name, slot in vars(base).items() if type(slot) is MemberDescriptorType]
         if slots := [name for name in slots if name in self._names]:
-            self._watch_sequence(_Fields(lambda: [getattr(value, name, None) for name in slots]), label, True)
+            self._watch_sequence(of_slots(value, slots), label, True)
 
     def _class(self, cls: type) -> None:
         if cls.__flags__ & _HEAP_TYPE:
-            self._watch_dict(gc.get_referents(vars(cls))[0], self._is_method, f"an attribute of {cls.__name__}")
+            self._watch_dict(
+                gc.get_referents(vars(cls))[0], self._is_method, f"an attribute of {cls.__name__}", cls=cls
+            )
             self._waiting += [(base, base.__name__, True) for base in cls.__bases__]
 
     def _function(self, function: FunctionType) -> None:
@@ -333,30 +213,32 @@ class _Walk:
             return
         label, cells = f"a variable of {function.__qualname__}", function.__closure__
         self._found.functions.append(function)
-        self._waiting += [(defaults, label, True) for defaults in _CODE(function)[1:] if defaults]
+        self._waiting += [(defaults, label, True) for defaults in CODE(function)[1:] if defaults]
         self._watch_dict(vars(function), self._is_named, label)
         if cells:
-            self._watch_sequence(_Fields(functools.partial(_contents, cells)), label, True)
+            self._watch_sequence(of_cells(cells), label, True)
 
-    def _watch_dict(self, mapping: Any, counts: Any, label: str, is_named: bool | None = True) -> None:
+    def _watch_dict(
+        self, mapping: Any, counts: Any, label: str, is_named: bool | None = True, cls: type | None = None
+    ) -> None:
         """With None, each entry is named if its key is."""
         if not dict.__len__(mapping):
             self._found.empty_dicts.append(mapping)
             return
-        entries = _entries(mapping, counts)
-        self._found.dicts.append(_Watched(mapping, counts, label, list(map(_token, entries))))
+        entries = entries_of(mapping, counts)
+        self._found.dicts.append(Watched(mapping, counts, label, list(map(token, entries)), cls))
         self._follow(mapping, entries, label, is_named)
         keys = [key for key, _ in entries if type(key) is not str]
         self._found.kept += [key for key in keys if isinstance(key, weakref.ref)]  # a registry of others' objects
         self._follow(None, [(0, key) for key in keys if not isinstance(key, weakref.ref)], label, bool(is_named))
 
     def _watch_sequence(self, sequence: Any, label: str, is_named: bool) -> None:
-        self._found.sequences.append(_Watched(sequence, None, label, list(map(_token, sequence))))
+        self._found.sequences.append(Watched(sequence, None, label, list(map(token, sequence))))
         self._follow(sequence, enumerate(sequence), label, is_named)
 
     def _follow(self, owner: Any, items: Iterable[tuple[Any, Any]], label: str, is_named: bool | None) -> None:
         for key, value in items:
-            if (cls := type(value)) in _VALUES or _is_ours(value):
+            if (cls := type(value)) in VALUES or is_ours(value):
                 continue
             if not issubclass(cls, Tensor):
                 self._waiting.append((value, label, key in self._names if is_named is None else is_named))
@@ -391,13 +273,6 @@ def _numpy() -> Any:
 
 def _among(names: Collection[str]) -> Callable[[Any, Any], bool]:
     return lambda key, value: key in names
-
-
-def _contents(cells: Sequence[CellType]) -> list[Any]:
-    try:
-        return [cell.cell_contents for cell in cells]
-    except ValueError:  # a variable that has no value yet
-        return [cell.cell_contents if cell != CellType() else _ABSENT for cell in cells]
 
 
 def _changes_unseen(cls: type, value: Any) -> bool:

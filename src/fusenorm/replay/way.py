@@ -14,14 +14,15 @@ go. Those inside it begin only if it is refused.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import logging
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -51,6 +52,7 @@ from .recording import Recording
 from .refusal import Kept, Refused
 from .state import State
 
+T = TypeVar("T")
 REPLAYED = Call("replay", "kernel")
 REPLAYED_STOCK = Call("replay", "torch", "a CUDA graph of PyTorch's own kernels ran")
 CHECKING = Call("replay", "torch", "its stock code ran, to be observed or to check a CUDA graph against")
@@ -340,11 +342,17 @@ class Replay:
         return result
 
     def _record(self, exact: _Exact, memory: Any, arguments: Arguments, module: nn.Module) -> None:
-        assert exact.state
-        resident, stock = exact.state.storages(), functools.partial(type(module).forward, module)
+        state = exact.state
+        assert state
+
+        def extra(function: Callable[..., T], *args: Any) -> T:
+            with state.undone_on_error():
+                return contextvars.copy_context().run(function, *args)
+
+        resident, stock = state.storages(), functools.partial(type(module).forward, module)
         makers = pauses.mask_makers(self._seen.codes.values()) if arguments.late else []
         with inner_sites(STOCK), untraced():
-            exact.findings = exact.findings or examined(stock, arguments, memory.device, resident, makers)
+            exact.findings = exact.findings or extra(examined, stock, arguments, memory.device, resident, makers)
         if _is_in_the_state(exact.state, exact.findings, arguments):
             raise Refused("it keeps an argument, or writes to one")
 
@@ -355,10 +363,10 @@ class Replay:
             assert exact.findings
             with inner_sites(rule), waiting.without_stalls(), untraced(), trace() as calls:
                 with contextlib.suppress(torch.OutOfMemoryError):
-                    return Recording(memory, run, arguments, exact.findings, resident), calls
+                    return extra(Recording, memory, run, arguments, exact.findings, resident), calls
                 torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
                 calls.clear()
-                return Recording(memory, run, arguments, exact.findings, resident), calls
+                return extra(Recording, memory, run, arguments, exact.findings, resident), calls
 
         try:
             exact.recording, calls = recorded(STOCK if exact.lacks_a_workers_code else LEAST_GPU_TIME)
@@ -372,7 +380,7 @@ class Replay:
         exact.schedule.is_due(None)
 
     def _check(self, kind: _Kind, exact: _Exact, memory: Any, arguments: Arguments, call: tuple[Any, ...]) -> Any:
-        """A recording that has never been checked is dropped if it cannot be now."""
+        """Answer with the stock code. The recording is kept only if its replay agrees with that."""
         assert exact.recording and exact.state and exact.findings
         module, recording, check, agrees = call[0], exact.recording, None, None
         exact.recording = None
