@@ -86,7 +86,7 @@ def test_a_stream_of_the_users_own():
 
 
 @torch.no_grad()
-def test_another_thread_draws_and_allocates_during_a_recording():
+def test_another_thread_draws_allocates_and_synchronises_during_a_recording():
     model, x, done = nn.Sequential(*[mlp() for _ in range(24)]), rand(64, 256), threading.Event()
     want = model(x)
     fusenorm.compile(model, cuda_graphs=True)
@@ -94,6 +94,8 @@ def test_another_thread_draws_and_allocates_during_a_recording():
     def draw():
         while not done.wait(0.0002):
             torch.randn(16, device="cuda")
+            torch.cuda.synchronize()
+            torch.accelerator.synchronize()
 
     with ThreadPoolExecutor(1) as pool, fusenorm.trace() as calls:
         drawing = pool.submit(draw)

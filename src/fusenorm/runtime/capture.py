@@ -12,7 +12,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -20,10 +20,13 @@ import torch
 import torch.nn.functional as F
 
 from .private import current_device
+from .replacing import replaced
 
 _THREAD_LOCAL = 1  # a capture that lets other threads go on allocating
 _NON_BLOCKING = 1  # a stream that the default one does not wait for
 _AUTO_FREE_ON_LAUNCH = 1  # for PyTorch's cudaMallocAsync allocator
+_DEVICE_SYNCHRONISATIONS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")  # in torch._C
+_LONGEST_WAIT_S = 10  # for a recording, whose Python might itself be waiting for this thread
 
 lock = threading.RLock()  # for a recording or a replay. They share their side streams and their memory
 
@@ -78,6 +81,23 @@ def recording_on(stream: Any) -> Iterator[None]:
             x = torch.empty(16, 16, dtype=torch.float16, device=stream.device)
             F.linear(x @ x, x, x[0])
             del x
+        with synchronisations_put_off():
+            yield
+
+
+@contextlib.contextmanager
+def synchronisations_put_off() -> Iterator[None]:
+    """CUDA refuses to synchronise a device during a capture. So another thread that wants to waits for the `lock`."""
+
+    def later(synchronise: Callable[..., None], *args: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            if lock.acquire(timeout=_LONGEST_WAIT_S):
+                stack.callback(lock.release)
+            synchronise(*args)
+
+    with lock, contextlib.ExitStack() as stack:
+        for name in _DEVICE_SYNCHRONISATIONS:
+            stack.enter_context(replaced(torch._C, name, functools.partial(later, getattr(torch._C, name))))
         yield
 
 
