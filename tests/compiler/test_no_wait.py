@@ -311,6 +311,21 @@ def test_layerwise_casting_does_not_shatter_a_block():
     assert not report.graphs and any("layerwise casting" in reason for reason in report.not_fused)
 
 
+def test_nor_does_casting_that_skips_a_blocks_first_layer():
+    """diffusers skips those with "norm" in their names, such as the projection of a modulation."""
+
+    def steps(block, x):
+        return x + block.down(block.up(x * block.norm_scale(x)).relu())
+
+    layers = ({name: nn.Linear(8, 8) for name in ("norm_scale", "up", "down")} for _ in range(2))
+    model, x = nn.Sequential(*[Block(steps, torch.float32, **each) for each in layers]), randn(2, 8)
+    apply_layerwise_casting(model, torch.float8_e4m3fn, x.dtype)
+    assert model[0].norm_scale.weight.dtype == x.dtype != model[0].up.weight.dtype
+    want, report = model(x), fusenorm.compile(model, wait=True)
+    assert_same(warmed(model, x), [want] * 4)
+    assert not report.graphs and any("layerwise casting" in reason for reason in report.not_fused)
+
+
 def test_a_model_is_freed_at_once():
     model, x = two_blocks(), given()
     want = model(x)

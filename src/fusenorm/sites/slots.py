@@ -111,12 +111,12 @@ def watches_a_part(module: nn.Module) -> bool:
 
 
 def moves_weights_inside(module: nn.Module) -> bool:
-    """Whether diffusers or accelerate has wrapped its first layer, to move or cast it. They then wrap all."""
+    """Whether diffusers or accelerate has wrapped any of its layers, to move or cast it. Casting skips some by name."""
     parts = children(module)
     for part in parts:
         state = part.__dict__
-        if "weight" in (own := parameters(part)) and getattr(own["weight"], "ndim", 0) > 1:
-            return "forward" in state and ("_diffusers_hook" in state or "_hf_hook" in state)
+        if "forward" in state and ("_diffusers_hook" in state or "_hf_hook" in state) and "weight" in parameters(part):
+            return True
         parts += children(part)
     return False
 
