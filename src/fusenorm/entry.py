@@ -135,7 +135,8 @@ def compile(
     patched, report = patch(model_or_pipeline), Report(skipped=skipped)
     blocks = {block: name for block, name in blocks.items() if name not in skipped}
     ways = _Ways(report, Pacing(wait or strict), strict, cuda_graphs)
-    rewritten = {module for name, module in modules_of(model_or_pipeline) if name in patched.patched}
+    named, patched_names = list(modules_of(model_or_pipeline)), set(patched.patched)
+    rewritten = {module for name, module in named if name in patched_names}
     compiled = {*blocks, *(part for block in blocks for part in _parts_without_a_cache(block))}
     replayed = {module for model in models.values() for module in _outer_modules(model, {*blocks, *rewritten})}
     for block in compiled:
@@ -144,7 +145,7 @@ def compile(
         for child in block.children():
             unpatch(child)  # the graph takes their stock code, and Dynamo would guard on each site
         rewritten -= set(block.modules()) - ({block} if _is_leaf(block) else set())
-    for name, module in modules_of(model_or_pipeline):
+    for name, module in named:
         ways.install(module, module in rewritten, module in compiled, module in replayed)
         if module in rewritten or module in compiled:
             report.patched.append(name)

@@ -31,6 +31,15 @@ class Block(nn.Module):
         return self.steps(self, *arguments)
 
 
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x))
+
+
 def randn(*shape):
     return torch.randn(shape, device=DEVICE)
 

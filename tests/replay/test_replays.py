@@ -22,7 +22,7 @@ import pytest
 import replaying
 import torch
 import torch.nn.functional as F
-from programs import Block, assert_same, randn
+from programs import Block, Layer, assert_same, randn
 from replaying import UNTIL_REPLAYED, as_stock
 from support import BF16, DEVICE
 from torch import nn
@@ -38,15 +38,6 @@ FACTOR, SETTINGS, VARIABLE, LOCAL = (
     contextvars.ContextVar("factor", default=2.0),
     threading.local(),
 )
-
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.linear = nn.LayerNorm(8), nn.Linear(8, 8)
-
-    def forward(self, x):
-        return x + self.linear(self.norm(x))
 
 
 class Model(nn.Module):

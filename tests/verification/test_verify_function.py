@@ -11,6 +11,7 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from compiling import back_end
+from programs import Layer
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, cuda_arithmetic, rand
 from tiny import TINY
 from tiny_conv import AUTOENCODERS
@@ -27,21 +28,12 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableException
 PATH_OF_PLAIN_CPU = "kernel" if GPU else "torch"
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.linear = nn.LayerNorm(8), nn.Linear(8, 8)
-
-    def forward(self, x):
-        return x + self.linear(self.norm(x))
-
-
 class Model(nn.Module):
     """`around(model, x, **options)` is its forward, and can call `model.blocks`."""
 
     def __init__(self, around=lambda model, x: model.blocks(x)):
         super().__init__()
-        self.blocks, self.around = nn.Sequential(Block(), Block()), around
+        self.blocks, self.around = nn.Sequential(Layer(), Layer()), around
         self.to(DEVICE).eval()
 
     def forward(self, /, *args, **kwargs):
@@ -137,7 +129,7 @@ class TestWithoutTheInterpreter:
         assert_same_bits(draws(generator), want)
 
     def test_train_mode_stays_and_so_do_the_running_statistics(self):
-        model = nn.Sequential(Block(), nn.Dropout(), nn.BatchNorm1d(8)).to(DEVICE)
+        model = nn.Sequential(Layer(), nn.Dropout(), nn.BatchNorm1d(8)).to(DEVICE)
         saved = copy.deepcopy(model.state_dict())
         self.equal(model, sample())
         assert model.training and all(p.grad is None for p in model.parameters())

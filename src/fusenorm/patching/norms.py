@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -34,9 +33,6 @@ class _Recipe(NamedTuple):
 _WIDE_RMS = Norm("rms", upcast=True)  # autocast cannot change it, so only a mode or an override stands in its way
 _PYTORCHS = (nn.RMSNorm, nn.LayerNorm)
 _DEVICES = ("cpu", "cuda")
-_LAYER_NORM = nn.LayerNorm.forward
-_HOMES = [getattr(function, "__globals__", {}).get("__name__") for function in (_LAYER_NORM, F.layer_norm)]
-_FUNCTIONAL = F.layer_norm if [nn.LayerNorm.__module__, F.__name__] == _HOMES else None  # None: one was replaced
 _recipes: dict[tuple[Any, ...], list[_Recipe]] = {}
 
 

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..runtime.generators import draws
 from ..runtime.layout import Memory, layout_of
-from ..sites.memory import Saved
+from ..sites.memory import Saved, storage_address
 from . import pauses
 from .calls import Arguments, Copied
 from .pauses import Late
@@ -76,7 +76,7 @@ def examined(
         raise Refused(f"a trial run raised {type(error).__name__}: {error}") from None
     finally:
         mode.saved.restore()
-        found.read.extend(i for i in call.tensors if _address(call.values[i]) in mode.read)
+        found.read.extend(i for i in call.tensors if storage_address(call.values[i]) in mode.read)
         found.written.extend(mode.written)
         pauses.disconnect(copy.values)
     return found
@@ -103,7 +103,7 @@ class _Examiner(TorchDispatchMode):
     def __init__(self, call: Arguments, device: torch.device, resident: set[int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._resident, self._made = device, resident, set[int]()
-        self._given = {_address(call.values[i]) for i in call.tensors}
+        self._given = {storage_address(call.values[i]) for i in call.tensors}
         self.read, self.written, self.saved = set[int](), set[int](), Saved()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,13 +117,13 @@ class _Examiner(TorchDispatchMode):
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         given = _tensors_in(*args, *kwargs.values())
         if func is aten.lift_fresh.default and given[0].device != self._device:
-            self._made.add(_address(given[0]))
+            self._made.add(storage_address(given[0]))
         self._examine(func, given, args, kwargs)
         result = func(*args, **kwargs)
         made = _tensors_in(result)
         if func in _COPIES and made[0].device != given[-1].device:
             raise Refused(f"it copies a tensor from {given[-1].device} to {made[0].device}")
-        self._made.update({*map(_address, made)} - self._resident - self._given)
+        self._made.update({*map(storage_address, made)} - self._resident - self._given)
         return result
 
     def _examine(self, func: Any, given: list[Tensor], args: Any, kwargs: dict[str, Any]) -> None:
@@ -137,14 +137,16 @@ class _Examiner(TorchDispatchMode):
         if on_gpu and (sized or torch.Tag.data_dependent_output in func.tags):
             raise Refused(f"its Python reads a tensor's values, through {func.__name__}")
         for t in given:
-            if t.device != self._device and (_address(t) not in self._made or not t.is_cpu or (on_gpu and t.ndim)):
+            if t.device != self._device and (
+                storage_address(t) not in self._made or not t.is_cpu or (on_gpu and t.ndim)
+            ):
                 raise Refused(f"it uses a tensor on {t.device}")
-            if (address := _address(t)) in self._given:
+            if (address := storage_address(t)) in self._given:
                 self.read.add(address)
             elif address and address not in self._made and address not in self._resident:
                 raise Refused("it uses a tensor that is made from Python's data, or is kept where it cannot be watched")
         for t in _written_by(func, args, kwargs):
-            if (address := _address(t)) in self._given and address:
+            if (address := storage_address(t)) in self._given and address:
                 raise Refused("it writes to an argument")
             if address in self._resident:
                 self.written.add(address)
@@ -169,7 +171,3 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 def _tensors_in(*values: Any) -> list[Tensor]:
     flat = [x for value in values for x in (tree_leaves(value) if isinstance(value, (list, tuple)) else (value,))]
     return [t for t in flat if isinstance(t, Tensor)]
-
-
-def _address(t: Tensor) -> int:
-    return t.untyped_storage().data_ptr()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..runtime.layout import Memory, allocate, copy_alike, layout_of
 from ..runtime.replacing import replaced
+from ..sites.memory import storage_address
 from . import pauses
 from .arena import Arena
 from .calls import Arguments, Copied, Template, contents, refill, template_of
@@ -141,15 +142,15 @@ class _Recorder:
 
     def _end_piece(self, value: Any, is_pause: bool, lends: bool) -> None:
         places = {id(each): i for i, each in enumerate(self._values) if each is not None}
-        given = {_address(t) for t in self._values if type(t) is Tensor}
+        given = {storage_address(t) for t in self._values if type(t) is Tensor}
         made: dict[int, dict[int, Tensor]] = {}  # by their storages, and then by their ids
 
         def collect(each: Any) -> int | None:
             if type(each) is not Tensor or id(each) in places:
                 return places.get(id(each))
-            if each.device != self._arena.device or (each.numel() and _address(each) in given | self._resident):
+            if each.device != self._arena.device or (each.numel() and storage_address(each) in given | self._resident):
                 raise Refused("it gives back a view of an argument or of a weight, or a tensor on another device")
-            made.setdefault(_address(each) or id(each), {})[id(each)] = each
+            made.setdefault(storage_address(each) or id(each), {})[id(each)] = each
             return 0
 
         template_of(value, collect, is_pause)
@@ -182,10 +183,6 @@ def _taking(tensors: list[Tensor], lends: bool) -> Take:
         return [first.new_empty(0, dtype=m.dtype).set_(own, m.address, m.shape, m.strides) for m in layouts]
 
     return take
-
-
-def _address(t: Tensor) -> int:
-    return t.untyped_storage().data_ptr()
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..runtime.private import without_function_modes
-from ..sites.memory import has_storage
+from ..sites.memory import has_storage, storage_address
 from .fields import of_a_thread, of_a_variable, of_cells, of_slots
 from .observing import Seen, names_in
 from .refusal import Refused
@@ -87,14 +87,14 @@ class State:
         if not storages or (found := self._found) is None:
             return []
         if (key := tuple(storages)) not in self._places:
-            among = (has_storage(t) and t.untyped_storage().data_ptr() in key for t in found.tensors())
+            among = (has_storage(t) and storage_address(t) in key for t in found.tensors())
             self._places[key] = list(compress(zip(found.owners, found.keys, strict=True), among))
         return [owner[name] for owner, name in self._places[key]]
 
     def storages(self) -> set[int]:
         with without_function_modes():
             plain = [t.as_subclass(Tensor) for t in self.tensors() if t.data_ptr()]
-            return {t.untyped_storage().data_ptr() for t in plain if has_storage(t)}
+            return {storage_address(t) for t in plain if has_storage(t)}
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ from ..runtime.private import interception
 from ..runtime.trace import FUSED, Call, Tally, listeners, trace, untraced
 from ..sites import timing
 from ..sites.choosing import is_sharded, wants_gradient
-from ..sites.memory import has_storage, place_of
+from ..sites.memory import has_storage, storage_address
 from ..sites.outcomes import Choice
 from ..sites.schedule import Schedule
 from ..sites.settings import call_settings
@@ -414,4 +414,4 @@ def _is_in_the_state(state: State | None, findings: Findings | None, arguments: 
     tensors, written = [arguments.values[i] for i in arguments.tensors], findings.written if findings else ()
     if state is not None and not state.tensor_ids.isdisjoint(map(id, tensors)):
         return True
-    return bool(written) and any(has_storage(t) and place_of(t)[1] in written for t in tensors)
+    return bool(written) and any(has_storage(t) and storage_address(t) in written for t in tensors)

@@ -55,5 +55,9 @@ def has_storage(t: Any) -> bool:
     return bool(t.untyped_storage().nbytes())
 
 
+def storage_address(t: Tensor) -> int:
+    return t.untyped_storage().data_ptr()
+
+
 def place_of(t: Tensor) -> tuple[torch.device, int]:
-    return t.device, t.untyped_storage().data_ptr()
+    return t.device, storage_address(t)

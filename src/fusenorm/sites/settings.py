@@ -12,12 +12,15 @@ from torch.backends import cuda, cudnn, mha, mkldnn
 from ..ops.convolution.operands import cudnn_settings
 
 _PRIORITIES = getattr(torch._C, "_get_sdp_priority_order", list)
+_ATTENTION: dict[Callable[[], bool], Callable[[bool], Any]] = {
+    cuda.flash_sdp_enabled: cuda.enable_flash_sdp,
+    cuda.mem_efficient_sdp_enabled: cuda.enable_mem_efficient_sdp,
+    cuda.math_sdp_enabled: cuda.enable_math_sdp,
+    cuda.cudnn_sdp_enabled: cuda.enable_cudnn_sdp,
+    cuda.fp16_bf16_reduction_math_sdp_allowed: cuda.allow_fp16_bf16_reduction_math_sdp,
+}
 _READERS: tuple[Callable[[], Any], ...] = (
-    cuda.flash_sdp_enabled,
-    cuda.mem_efficient_sdp_enabled,
-    cuda.math_sdp_enabled,
-    cuda.cudnn_sdp_enabled,
-    cuda.fp16_bf16_reduction_math_sdp_allowed,
+    *_ATTENTION,
     _PRIORITIES,
     mha.get_fastpath_enabled,
     cudnn_settings,
@@ -75,13 +78,6 @@ class Snapshot(NamedTuple):
     threads: int
 
 
-_ATTENTION: dict[Callable[[], bool], Callable[[bool], Any]] = {
-    cuda.flash_sdp_enabled: cuda.enable_flash_sdp,
-    cuda.mem_efficient_sdp_enabled: cuda.enable_mem_efficient_sdp,
-    cuda.math_sdp_enabled: cuda.enable_math_sdp,
-    cuda.cudnn_sdp_enabled: cuda.enable_cudnn_sdp,
-    cuda.fp16_bf16_reduction_math_sdp_allowed: cuda.allow_fp16_bf16_reduction_math_sdp,
-}
 _FLAGS: tuple[tuple[Any, str], ...] = (
     (cudnn, "enabled"), (cudnn, "benchmark"), (cudnn, "deterministic"), (mkldnn, "enabled"),
 )  # fmt: skip

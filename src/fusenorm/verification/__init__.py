@@ -120,10 +120,8 @@ def compare(
         counts: list[int] = []
         with _fusenorms_errors(), trace() as earlier:
             calls = settled(lambda: counts.append(differing(fused.run().results, want)))[1]
-        if any_fused(earlier) and not any_fused(
-            calls
-        ):  # kernels were compared, and the stock code then proved as quick
-            calls = earlier
+        if any_fused(earlier) and not any_fused(calls):
+            calls = earlier  # kernels were compared, and the stock code then proved as quick
         differ = max(counts)
 
         repeatable, times, peaks = True, list[tuple[float, float]](), None
