@@ -48,7 +48,7 @@ def written():
         config.patch(cpu_backend="triton", fx_graph_cache=False),
         mock.patch.object(GraphLowering, "compile_to_module", keep),
         mock.patch.object(inductor, "_Plain", inductor._Cuda),
-        mock.patch.object(inductor, "elementwise_on_cpu", allow_list._entry),
+        mock.patch.object(inductor, "elementwise_on_cpu", allow_list.entry_of),
         mock.patch("torch.utils._triton.triton_hash_with_backend", str),
         contextlib.suppress(torch._dynamo.exc.TorchDynamoException),
     ):

@@ -1,7 +1,7 @@
 """What may be fused. A node that nothing here describes stays ATen's kernel.
 
-`elementwise` finds a node's entry in `eager/elementwise.py`. `reduction` finds the sums whose order is known.
-`is_move` names the operators that round nothing, which Inductor may lower in its own way.
+`elementwise` finds a node's entry in `eager/elementwise.py`. `is_move` names the operators that round nothing, which
+Inductor may lower in its own way. The reductions are in `reductions.py`.
 """
 
 from __future__ import annotations
@@ -16,15 +16,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from ...dispatch.selfcheck import verdict_of
-from ...dispatch.tiling import MOST_HELD
 from ...eager.elementwise import ENTRIES, FP8
-from ...eager.orders import MANY_ROWS, NoKernelOrder, fp32, order_of
-from ...ops.chain.program import ORDERS
+from ...eager.orders import fp32
 from ...ops.chain.trial import proven_entries
 from ...ops.rope.trial import form_check
 from ...runtime.device import DTYPES, facts, has_fp8
 from ...runtime.overrides import override_among
-from .nodes import RESHAPES, arguments, aten, is_tensor, is_view, memory_order, sizes, strides, symbolic, value
+from .nodes import arguments, aten, is_tensor, is_view, sizes, symbolic, value
 
 
 class Use(NamedTuple):
@@ -41,7 +39,7 @@ def _divide(a: dict[str, Any]) -> Use | None:
     """By a number, PyTorch multiplies by its reciprocal. Releases differ in whether they round the number first."""
     if isinstance(divisor := a["other"], Node):
         return Use("div", (a["self"], divisor))
-    agreed = _is_plain(divisor) and divisor and _is_plain(1 / divisor) and fp32(1 / divisor) == fp32(1 / fp32(divisor))
+    agreed = is_plain(divisor) and divisor and is_plain(1 / divisor) and fp32(1 / divisor) == fp32(1 / fp32(divisor))
     return Use("mul", (a["self"], 1 / divisor)) if agreed else None
 
 
@@ -117,7 +115,7 @@ def has_cuda_arithmetic(device: torch.device) -> bool:
 
 def elementwise(node: Node) -> Use | None:
     """The node as an entry that has passed its self-check, on a device where fusenorm's kernels run."""
-    if not (use := _entry(node)) or not has_cuda_arithmetic(device := value(node).device):
+    if not (use := entry_of(node)) or not has_cuda_arithmetic(device := value(node).device):
         return None
     form = proven_entries(device).get(use.op)
     return None if form is None else use._replace(detail=form or None)
@@ -130,7 +128,7 @@ def complex_form(device: torch.device) -> str | None:
 
 
 def elementwise_on_cpu(node: Node) -> Use | None:
-    use = _entry(node)
+    use = entry_of(node)
     if use and value(node).is_cpu and value(node).dtype == torch.float32 and ENTRIES[use.op].on_cpu:
         return use if all(is_tensor(x) and value(x).dtype == torch.float32 for x in use.operands) else None
     return None
@@ -138,21 +136,21 @@ def elementwise_on_cpu(node: Node) -> Use | None:
 
 def looked_up(node: Node) -> Use | None:
     """The node as a function of one 16-bit value. A lookup table of PyTorch's results is right with no self-check."""
-    use = _entry(node)
+    use = entry_of(node)
     narrow = use and len(use.operands) == 1 and value(use.operands[0]).dtype == value(node).dtype != torch.float32
     return use if narrow and has_cuda_arithmetic(value(node).device) else None
 
 
-def _entry(node: Node) -> Use | None:
+def entry_of(node: Node) -> Use | None:
     if node.target not in _ELEMENTWISE or (use := _ELEMENTWISE[node.target](arguments(node))) is None:
         return None
     result, tensors = value(node), [t for t in use.operands if is_tensor(t)]
     numbers = [n for n in use.operands if not is_tensor(n)]
-    if not tensors or not all(map(_is_plain, numbers)) or any(n == 0 for n in sizes(node)):
+    if not tensors or not all(map(is_plain, numbers)) or any(n == 0 for n in sizes(node)):
         return None
     if any(value(t).device != result.device or value(t).dtype not in DTYPES or value(t).is_neg() for t in tensors):
         return None
-    if _is_overridden(node, result.device):
+    if is_overridden(node, result.device):
         return None
     if use.op != "cast" and any(not value(t).ndim and value(t).dtype != result.dtype for t in tensors):
         return None  # such an operand is narrowed, where all others are widened
@@ -171,29 +169,7 @@ def is_widening(node: Node) -> bool:
     return use is not None and use.op == "cast" and value(node).itemsize > value(use.operands[0]).itemsize
 
 
-def reduction(node: Node) -> Use | None:
-    """A norm, mean, sum or greatest magnitude over the last dimension."""
-    if node.target in (aten.native_layer_norm.default, aten._fused_rms_norm.default):
-        use = _norm("layer_norm" if node.target is aten.native_layer_norm.default else "rms_norm", arguments(node))
-    elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
-        use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
-    else:
-        return None
-    if use is None or value(x := use.operands[0]).dtype not in DTYPES or not has_cuda_arithmetic(value(x).device):
-        return None
-    if _is_overridden(node, value(x).device):
-        return None
-    if not isinstance(width := sizes(x)[-1], int) or not 4 <= width <= MOST_HELD or 0 in sizes(x):
-        return None
-    try:
-        if use.op in ORDERS:
-            order_of(ORDERS[use.op], width, MANY_ROWS)
-    except NoKernelOrder:
-        return None
-    return use
-
-
-def _is_overridden(node: Node, device: torch.device) -> bool:
+def is_overridden(node: Node, device: torch.device) -> bool:
     target: Any = node.target
     return bool(override_among(frozenset([target.overloadpacket.__name__]), device))
 
@@ -207,7 +183,7 @@ def is_move(node: Node) -> bool:
         same = len({t.device for t in tensors}) == len({t.dtype for t in tensors[1:]}) == 1
         return same and all(t.dtype in _INTEGERS for t in tensors) and all(isinstance(n, int) for n in numbers)
     if node.target is aten.amax.default:
-        return _is_magnitude(arguments(node)["self"])
+        return is_magnitude(arguments(node)["self"])
     if node.target not in _MOVES:
         return False
     named, result = arguments(node), value(node)
@@ -249,44 +225,18 @@ def _may_become_zero(offset: Any) -> bool:
     return not isinstance(symbolic(offset), int) and not statically_known_true(offset != 0)
 
 
-def _norm(op: str, a: dict[str, Any]) -> Use | None:
-    x, weight, bias = a["input"], a["weight"], a.get("bias")
-    given = [t for t in (x, weight, bias) if t is not None]
-    if len(a["normalized_shape"]) != 1 or (weight is None and bias is not None):
-        return None
-    eps = torch.finfo(torch.float32).eps if a["eps"] is None else a["eps"]
-    return Use(op, tuple(given), eps) if len({value(t).dtype for t in given}) == 1 and _is_plain(eps) else None
-
-
-def _plain_reduction(op: str, a: dict[str, Any]) -> Use | None:
-    x, dims = a["self"], a["dim"]
-    if not dims or not value(x).ndim or [d % value(x).ndim for d in dims] != [value(x).ndim - 1]:
-        return None
-    if op == "amax":
-        return Use(op, (x,)) if _is_magnitude(x) and not _joins_channels(x) else None
-    known = value(x).dtype == torch.float32 and a["dtype"] is None and memory_order(x) and strides(x)[-1] == 1
-    return Use(op, (x,)) if known else None
-
-
-def _is_magnitude(x: Any) -> bool:
+def is_magnitude(x: Any) -> bool:
     """Then the order of `amax` cannot matter, as there is only one zero."""
-    source = x.args[0] if (use := _entry(x)) and use.op == "cast" else x
+    source = x.args[0] if (use := entry_of(x)) and use.op == "cast" else x
     return source.target is aten.abs.default and value(x).dtype in DTYPES
-
-
-def _joins_channels(x: Any) -> bool:
-    """Whether it is made from a concatenation of channels. A chain would need that in memory, and Inductor does not."""
-    while x.target in RESHAPES or ((use := _entry(x)) and len(use.operands) == 1):
-        x = x.all_input_nodes[0]
-    return x.target is aten.cat.default and arguments(x)["dim"] in (-1, value(x).ndim - 1) and sizes(x)[-1] != 2
 
 
 def _is_exact(fill: Any) -> bool:
     """In every dtype. Inductor does not round a constant."""
-    return fill is None or (_is_plain(fill) and fill in (0, 1, -math.inf))
+    return fill is None or (is_plain(fill) and fill in (0, 1, -math.inf))
 
 
-def _is_plain(number: Any) -> bool:
+def is_plain(number: Any) -> bool:
     """Whether a compiler keeps it as it is in fp32. Triton and Inductor both take -0.0 for 0.0."""
     if not isinstance(number, (int, float)):
         return False

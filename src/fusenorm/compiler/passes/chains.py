@@ -12,9 +12,9 @@ from ...ops.chain.functions import OPERATOR
 from ...ops.chain.operands import MOST_OPERANDS, strides_by_axis
 from ...ops.chain.program import Chain, Loop, Result, Step, Store, name_of
 from ...ops.chain.program import Frame as NumberedFrame
-from .allow_list import reduction
 from .frames import Frame, flat
 from .nodes import arguments, aten, call, is_tensor, memory_order, replace, sort, strides, value
+from .reductions import reduction
 from .region import VIEW, Region
 
 

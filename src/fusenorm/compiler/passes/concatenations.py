@@ -11,10 +11,11 @@ from torch.fx import Graph, Node, map_arg
 from ...ops.chain.functions import OPERATOR
 from ...ops.chain.operands import MOST_OPERANDS
 from ...ops.chain.program import Chain, Loop, Result, chain_of
-from .allow_list import Use, elementwise, reduction
+from .allow_list import Use, elementwise
 from .chains import emit, outputs_of
 from .frames import Axis, Frame
 from .nodes import arguments, aten, call, calls, dependents, memory_order, replace, results, size_at, sizes, sort, value
+from .reductions import reduction
 from .region import Region
 from .spellings import is_normalised
 

@@ -13,9 +13,10 @@ from typing import Any
 from torch.fx import Node
 
 from ...ops.chain.program import NORMS
-from .allow_list import Use, elementwise, is_widening, reduction
+from .allow_list import Use, elementwise, is_widening
 from .frames import Axis, Frame, flat, frame_for, leaves, of_operand, refined, reshaped, size_of
 from .nodes import END, RESHAPES, arguments, aten, dependents, is_tensor, quotient, sizes, value
+from .reductions import reduction
 
 _MOST_MEMBERS = 96
 _CHEAP = ("add", "cast")  # worth repeating for each row, where the operands are smaller than the rows

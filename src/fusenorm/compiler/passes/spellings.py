@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from ...ops.rope.spec import COMPLEX_FORMS
-from .allow_list import complex_form, elementwise, is_widening, reduction
+from .allow_list import complex_form, elementwise, is_widening
 from .nodes import (
     END,
     RESHAPES,
@@ -27,6 +27,7 @@ from .nodes import (
     value,
     viewed,
 )
+from .reductions import reduction
 
 
 def respell(graph: Graph) -> None:

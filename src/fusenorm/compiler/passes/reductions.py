@@ -1,0 +1,63 @@
+"""The reductions that a chain may take: those whose order in ATen is known, or cannot matter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...dispatch.tiling import MOST_HELD
+from ...eager.orders import MANY_ROWS, NoKernelOrder, order_of
+from ...ops.chain.program import ORDERS
+from ...runtime.device import DTYPES
+from .allow_list import Use, entry_of, has_cuda_arithmetic, is_magnitude, is_overridden, is_plain
+from .nodes import RESHAPES, arguments, aten, memory_order, sizes, strides, value
+
+
+def reduction(node: Node) -> Use | None:
+    """A norm, mean, sum or greatest magnitude over the last dimension."""
+    if node.target in (aten.native_layer_norm.default, aten._fused_rms_norm.default):
+        use = _norm("layer_norm" if node.target is aten.native_layer_norm.default else "rms_norm", arguments(node))
+    elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
+        use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
+    else:
+        return None
+    if use is None or value(x := use.operands[0]).dtype not in DTYPES or not has_cuda_arithmetic(value(x).device):
+        return None
+    if is_overridden(node, value(x).device):
+        return None
+    if not isinstance(width := sizes(x)[-1], int) or not 4 <= width <= MOST_HELD or 0 in sizes(x):
+        return None
+    try:
+        if use.op in ORDERS:
+            order_of(ORDERS[use.op], width, MANY_ROWS)
+    except NoKernelOrder:
+        return None
+    return use
+
+
+def _norm(op: str, a: dict[str, Any]) -> Use | None:
+    x, weight, bias = a["input"], a["weight"], a.get("bias")
+    given = [t for t in (x, weight, bias) if t is not None]
+    if len(a["normalized_shape"]) != 1 or (weight is None and bias is not None):
+        return None
+    eps = torch.finfo(torch.float32).eps if a["eps"] is None else a["eps"]
+    return Use(op, tuple(given), eps) if len({value(t).dtype for t in given}) == 1 and is_plain(eps) else None
+
+
+def _plain_reduction(op: str, a: dict[str, Any]) -> Use | None:
+    x, dims = a["self"], a["dim"]
+    if not dims or not value(x).ndim or [d % value(x).ndim for d in dims] != [value(x).ndim - 1]:
+        return None
+    if op == "amax":
+        return Use(op, (x,)) if is_magnitude(x) and not _joins_channels(x) else None
+    known = value(x).dtype == torch.float32 and a["dtype"] is None and memory_order(x) and strides(x)[-1] == 1
+    return Use(op, (x,)) if known else None
+
+
+def _joins_channels(x: Any) -> bool:
+    """Whether it is made from a concatenation of channels. A chain would need that in memory, and Inductor does not."""
+    while x.target in RESHAPES or ((use := entry_of(x)) and len(use.operands) == 1):
+        x = x.all_input_nodes[0]
+    return x.target is aten.cat.default and arguments(x)["dim"] in (-1, value(x).ndim - 1) and sizes(x)[-1] != 2
