@@ -423,6 +423,34 @@ def test_a_hook_that_is_removed_is_freed():
     assert as_stock(program)[0]
 
 
+HOLDERS = {
+    "list": (lambda t: [t], lambda held: held[0]),
+    "tuple": (lambda t: (1, t), lambda held: held[1]),
+    "dict": (lambda t: {"key": t}, lambda held: held["key"]),
+    "nested": (lambda t: collections.OrderedDict(key=[(t,)]), lambda held: held["key"][0][0]),
+    "object in a deque": (lambda t: collections.deque([Holder(t)]), lambda held: held[0].t),
+    "named tuple": (lambda t: Pair(t, 1), lambda held: held.t),
+}
+Holder, Pair = dataclasses.make_dataclass("Holder", ["t"]), collections.namedtuple("Pair", "t n")
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_a_container_is_followed_and_is_freed_when_it_is_taken_off(kind):
+    hold, fetch = HOLDERS[kind]
+
+    def program(use):
+        model, results, freed = use(Model(lambda model, x: x + fetch(model.held))), [], []
+        for _ in range(2):
+            model.held = hold(randn(8))
+            results.append(repeated(model))
+            alive = weakref.ref(fetch(model.held))
+            del model.held
+            freed.append(alive() is None)
+        return results, freed
+
+    assert as_stock(program)[0] >= UNTIL_REPLAYED
+
+
 def test_threads_share_a_recording():
     def program(use):
         repeated(model := use(Model()))

@@ -1,9 +1,9 @@
-"""Values that no container holds, such as a closure's, as sequences that can be watched like a list."""
+"""Values that no list holds, such as a closure's, as sequences that can be watched like one."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import chain
 from types import CellType
@@ -24,6 +24,41 @@ class Fields:
 
     def __getitem__(self, i: int) -> Any:
         return self._read()[i]
+
+
+class Borrowed:
+    """A container that is fetched from its owner at each use, since it takes no weak reference."""
+
+    def __init__(self, owner: Any, key: Any) -> None:
+        self._owner, self._key = owner, key
+
+    def get(self) -> Any:
+        return self._owner[self._key]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._owner[self._key][key]
+
+
+def of_a_container(borrowed: Borrowed) -> Fields:
+    """Its class, and then its items, or its keys and values by turns."""
+
+    def read() -> list[Any]:
+        container = borrowed.get()
+        return [
+            type(container),
+            *(chain.from_iterable(container.items()) if isinstance(container, dict) else container),
+        ]
+
+    def write(items: list[Any]) -> None:
+        if not isinstance(container := borrowed.get(), (tuple, frozenset)):
+            refill(container, zip(items[1::2], items[2::2], strict=True) if isinstance(container, dict) else items[1:])
+
+    return Fields(read, write)
+
+
+def refill(container: Any, items: Iterable[Any]) -> None:
+    container.clear()
+    container.update(items) if isinstance(container, (dict, set)) else container.extend(items)
 
 
 def of_cells(cells: Sequence[CellType]) -> Fields:
@@ -56,7 +91,6 @@ def of_a_variable(variable: ContextVar[Any]) -> Fields:
 
 def of_a_thread(local: threading.local) -> Fields:
     def write(items: list[Any]) -> None:
-        vars(local).clear()
-        vars(local).update(zip(items[::2], items[1::2], strict=True))
+        refill(vars(local), zip(items[::2], items[1::2], strict=True))
 
     return Fields(lambda: [*chain.from_iterable(vars(local).items())], write)

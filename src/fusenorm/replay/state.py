@@ -19,7 +19,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from contextvars import ContextVar
 from itertools import compress
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -29,10 +29,10 @@ from torch import Tensor, nn
 
 from ..runtime.private import without_function_modes
 from ..sites.memory import has_storage, storage_address
-from .fields import of_a_thread, of_a_variable, of_cells, of_slots
+from .fields import Borrowed, of_a_container, of_a_thread, of_a_variable, of_cells, of_slots
 from .observing import Seen, names_in
 from .refusal import Refused
-from .watching import CODE, VALUES, Found, Watched, entries_of, is_ours, token
+from .watching import CODE, VALUES, Found, Watched, entries_of, holds_a_tensor, is_container, is_ours, token
 
 _DECLARATIONS = {dataclasses.Field, inspect.Signature, re.Pattern}  # which are never changed
 _BOOKKEEPING = frozenset(vars(nn.Module()))  # most of it is for state dicts, which no call reads
@@ -143,6 +143,8 @@ class _Walk:
 
     def _visit(self, value: Any, label: str, is_named: bool) -> None:
         cls, found = type(value), self._found
+        if cls is Borrowed:
+            return self._borrowed(value, label, is_named)
         if is_named and _changes_unseen(cls, value):
             raise Refused(f"{label} is a {cls.__name__}, whose changes cannot be seen")
         if id(value) in self._visited:
@@ -188,6 +190,18 @@ class _Walk:
         elif is_instance or cls.__name__ == "SimpleNamespace":
             self._attributes(value)
 
+    def _borrowed(self, borrowed: Borrowed, label: str, is_named: bool) -> None:
+        if id(container := borrowed.get()) in self._visited:
+            return
+        self._visited.add(id(container))
+        self._waiting.append((type(container), label, True))
+        fields = of_a_container(borrowed)
+        self._found.sequences.append(Watched(fields, None, label, list(map(token, fields))))
+        if isinstance(container, dict):
+            self._follow_entries(borrowed, entries_of(container, None), label, is_named)
+        else:
+            self._follow(None if isinstance(container, Set) else borrowed, enumerate(container), label, is_named)
+
     def _attributes(self, value: Any) -> None:
         cls = type(value)
         self._waiting.append((cls, cls.__name__, True))
@@ -227,7 +241,10 @@ class _Walk:
             return
         entries = entries_of(mapping, counts)
         self._found.dicts.append(Watched(mapping, counts, label, list(map(token, entries)), cls))
-        self._follow(mapping, entries, label, is_named)
+        self._follow_entries(mapping, entries, label, is_named)
+
+    def _follow_entries(self, owner: Any, entries: list[tuple[Any, Any]], label: str, is_named: bool | None) -> None:
+        self._follow(owner, entries, label, is_named)
         keys = [key for key, _ in entries if type(key) is not str]
         self._found.kept += [key for key in keys if isinstance(key, weakref.ref)]  # a registry of others' objects
         self._follow(None, [(0, key) for key in keys if not isinstance(key, weakref.ref)], label, bool(is_named))
@@ -241,6 +258,8 @@ class _Walk:
             if (cls := type(value)) in VALUES or is_ours(value):
                 continue
             if not issubclass(cls, Tensor):
+                is_users = is_container(cls) and hasattr(owner, "__getitem__") and key not in _BOOKKEEPING
+                value = Borrowed(owner, key) if is_users and holds_a_tensor(value) else value
                 self._waiting.append((value, label, key in self._names if is_named is None else is_named))
             elif hasattr(owner, "__getitem__"):
                 self._tensor(value, owner, key)

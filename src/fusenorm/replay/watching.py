@@ -1,22 +1,23 @@
 """The containers and tensors of a `State`, and telling whether any has changed.
 
 That runs before every replay, so it leaves its loops to C: a dict is compared only if its version has changed. It keeps
-no tensor and no object of the user's alive, only the containers that they are in.
+no tensor and no object of the user's alive, and no container of theirs that has one.
 """
 
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from operator import attrgetter, getitem, ne
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
 from ..runtime.private import without_function_modes
@@ -24,9 +25,12 @@ from ..sites.attachment import Attachment
 from ..sites.memory import has_storage
 from ..sites.slots import Patch
 from . import words
-from .fields import Fields
+from .fields import Fields, refill
 
 VALUES = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
+_CONTAINERS = {dict, OrderedDict, defaultdict, list, set, frozenset, deque}  # their subclasses take weak references
+_LASTING = type, ModuleType
+_NEAREST = 256
 CODE = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
@@ -127,7 +131,29 @@ class Found:
     def _note_items(self) -> None:
         items = list(chain.from_iterable(self._sequences))
         self._items, self._lengths = list(map(id, items)), list(map(len, self._sequences))
-        self._values = [item for item in items if type(item) in VALUES or type(item) is tuple]
+        self._values = list(filter(_is_value, items))  # so that their ids are not given to others
+
+
+def _is_value(item: Any) -> bool:
+    return type(item) in VALUES or (isinstance(item, tuple) and not holds_a_tensor(item))
+
+
+def is_container(cls: type) -> bool:
+    return cls in _CONTAINERS or (issubclass(cls, tuple) and not cls.__dictoffset__)
+
+
+def holds_a_tensor(container: Any) -> bool:
+    """Among the objects that are nearest to it."""
+    reached, seen = [container], {id(container)}
+    for value in islice(reached, _NEAREST):
+        if issubclass(cls := type(value), (Tensor, nn.Module)):
+            return True
+        parts = (value.__closure__, *CODE(value)[1:]) if cls is FunctionType else gc.get_referents(value)
+        for part in parts:
+            if type(part) not in VALUES and not issubclass(type(part), _LASTING) and id(part) not in seen:
+                seen.add(id(part))
+                reached.append(part)
+    return False
 
 
 def _refill_dict(watched: Watched, entries: dict[Any, Any]) -> None:
@@ -146,8 +172,7 @@ def _refill_sequence(sequence: Any, items: list[Any]) -> None:
         for key in items:
             sequence.move_to_end(key)
     else:
-        sequence.clear()
-        sequence.update(items) if isinstance(sequence, set) else sequence.extend(items)
+        refill(sequence, items)
 
 
 def _distinct(tensors: list[Tensor]) -> list[Tensor]:
