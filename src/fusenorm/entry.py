@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
@@ -17,7 +17,7 @@ from .patching.installed import STORED, HookSite, chosen_for, rewritten_without_
 from .patching.leaves import weight_norm
 from .patching.rewrite import OptionalRewrite, Rewrite
 from .patching.unrecognised import unrecognised_in
-from .recognition.blocks import could_be_block, numbers_its_cache, repeated_blocks
+from .recognition.blocks import convolutional_runs, could_be_block, numbers_its_cache, repeated_blocks
 from .recognition.modules import is_scripted
 from .replay.way import Replay
 from .runtime import waiting, workers
@@ -25,6 +25,7 @@ from .runtime.installation import warn_if_gpu_unused
 from .sites import slots
 from .sites.attachment import Attachment, attached
 from .sites.choosing import Fastest, Group
+from .sites.covering import covering, stock_if_covered
 from .sites.idle import Idle
 from .sites.objects import models_of, modules_of
 from .sites.pacing import Pacing
@@ -134,11 +135,15 @@ def compile(
 
     patched, report = patch(model_or_pipeline), Report(skipped=skipped)
     blocks = {block: name for block, name in blocks.items() if name not in skipped}
-    ways = _Ways(report, Pacing(wait or strict), strict, cuda_graphs)
     named, patched_names = list(modules_of(model_or_pipeline)), set(patched.patched)
     rewritten = {module for name, module in named if name in patched_names}
-    compiled = {*blocks, *(part for block in blocks for part in _parts_without_a_cache(block))}
+    plain = {block for block in blocks if block not in rewritten and not _has_cache(block)}
+    runs = {
+        run for model in models.values() for run in convolutional_runs(model, plain) if _can_cover(run, blocks, plain)
+    }
+    compiled = {*blocks, *runs, *(part for block in blocks for part in _parts_without_a_cache(block))}
     replayed = {module for model in models.values() for module in _outer_modules(model, {*blocks, *rewritten})}
+    ways = _Ways(report, Pacing(wait or strict), strict, cuda_graphs, runs)
     for block in compiled:
         if _has_cache(block) or slots.moves_weights_inside(block) or (block in rewritten and _fuses_all_of(block)):
             continue
@@ -158,7 +163,11 @@ def compile(
 class _Ways:
     """Gives out the ways of one `compile`. Modules that are alike share their compiled code and their timing."""
 
-    def __init__(self, report: Report, pacing: Pacing, strict: bool, cuda_graphs: bool | None) -> None:
+    def __init__(
+        self, report: Report, pacing: Pacing, strict: bool, cuda_graphs: bool | None, runs: set[nn.Module]
+    ) -> None:
+        """`runs` are the modules that are compiled whole, as well as their blocks."""
+        self._runs, self._covered = runs, {part for run in runs for part in run.modules()} - runs
         self._report, self._pacing, self._strict, self._cuda_graphs = report, pacing, strict, cuda_graphs
         self._groups: dict[Any, Group] = {}
         self._compiled: dict[Any, Any] = {}
@@ -175,8 +184,13 @@ class _Ways:
         if named:
             group = Group(type(module).__name__, self._report._choices)
             ways.append(Fastest(self._groups.setdefault((_likeness(module), *named), group), named))
+        if module in self._runs:
+            outcomes = self._compiled[_likeness(module)].backend.outcomes
+            ways = [covering(ways[0], lambda: not any(outcome.cause for outcome in outcomes))]
         if is_replayed and self._cuda_graphs is not False:
             ways.insert(0, Replay(list(ways), self._report._choices, bool(self._cuda_graphs), is_compiled))
+        if module in self._covered:
+            ways.insert(0, stock_if_covered)
         site = Site(module, ways, STORED if is_rewritten else AS_STOCK)
         site.attachment.pacing = self._pacing
         for slot in slots.holding(module, slots.is_original, slots.is_patched):
@@ -228,6 +242,13 @@ def _obstacle(block: nn.Module) -> str | None:
     if is_scripted(block):
         return "it is scripted"
     return import_failure() if slots.is_reachable(block) else "something has replaced its forward"
+
+
+def _can_cover(run: nn.Module, blocks: Collection[nn.Module], plain: Collection[nn.Module]) -> bool:
+    """Hooks that move weights, and rewritten blocks, are served by each block's own site."""
+    parts = list(run.modules())
+    is_plain = all(part in plain for part in parts if part in blocks) and all(map(slots.is_unwrapped, parts[1:]))
+    return is_plain and not _obstacle(run)
 
 
 def _blocks(model: nn.Module) -> dict[str, nn.Module]:

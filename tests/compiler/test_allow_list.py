@@ -9,23 +9,23 @@ import torch.nn.functional as F
 from compiling import arithmetic, back_end, check_compiled
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from programs import what_ran
+from programs import assert_same, what_ran
 from support import BF16, DEVICE, DTYPES, FP16, FP32, GPU, assert_same_bits, rand
 
 import fusenorm
 from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import Backend
+from fusenorm.compiler.lowerings import floats
 from fusenorm.compiler.passes import allow_list
-from fusenorm.eager.elementwise import ENTRIES, FP8
+from fusenorm.eager.elementwise import ENTRIES, FP8, FUNCTIONS
 from fusenorm.eager.equality import differing
-from fusenorm.ops.chain.trial import proven_entries
 from fusenorm.runtime.device import has_fp8
 
 aten = torch.ops.aten
 # Each way of reaching an entry: its name there, and a function of up to three tensors.
 SPELLINGS = [
     *[("cast", lambda x, *_, dtype=dtype: x.to(dtype, copy=True)) for dtype in DTYPES],
-    ("to_int8", lambda x, *_: x.to(torch.int8)),
+    ("to_integer", lambda x, *_: x.to(torch.int8)),
     ("to_fp8", lambda x, *_: x.to(FP8)),
     ("add", lambda x, y, _: x + y),
     ("add", lambda x, *_: x + 0.1),
@@ -58,6 +58,26 @@ SPELLINGS = [
     ("silu_backward", lambda x, y, _: aten.silu_backward(y, x)),
     ("gelu", lambda x, *_: F.gelu(x)),
     ("gelu_tanh", lambda x, *_: F.gelu(x, approximate="tanh")),
+    ("reciprocal", lambda x, *_: x**-1),
+    ("clamp", lambda x, *_: F.relu6(x)),
+    ("where", lambda x, y, z: torch.where(y > z, x, z)),
+    ("where", lambda x, y, _: x.masked_fill(y < 0, -0.3)),
+    ("leaky_relu", lambda x, *_: F.leaky_relu(x, 0.2)),
+    ("leaky_relu", lambda x, y, _: F.prelu(x, y[0].to(x.dtype))),
+    *[
+        (name, lambda x, *_, name=name: FUNCTIONS[name].eager(x))
+        for name in FUNCTIONS
+        if ENTRIES[name].tried_on == ("x",)
+    ],
+    ("pow", lambda x, y, _: x**y),
+    ("pow", lambda x, *_: x**2.2),
+    ("pow", lambda x, *_: 10000.3**x),
+    ("maximum", lambda x, y, _: torch.maximum(x, y)),
+    ("minimum", lambda x, y, _: torch.minimum(x, y)),
+    ("softplus", lambda x, *_: F.softplus(x)),
+    ("softplus", lambda x, *_: F.softplus(x, 3.3, 7)),
+    ("elu", lambda x, *_: F.elu(x, 0.3)),
+    ("elu", lambda x, *_: F.selu(x)),
 ]
 SPECIAL = [
     0.0,
@@ -78,6 +98,7 @@ SPECIAL = [
     2.5,
 ]
 ON_INTERPRETER = {"cast", "add", "sub", "mul", "div", "addcmul", "neg", "abs", "square", "rsqrt", "round", "silu"}
+ON_INTERPRETER |= {"where", "leaky_relu", "exp", "log", "sin", "floor"}
 
 
 def spellings(names=ENTRIES):
@@ -108,8 +129,8 @@ def unchecked(function, monkeypatch):
     """The function compiled with no check, and the entries that Inductor's kernels computed."""
     used = []
     for name in ("_pointwise", "_lookup"):
-        lower = getattr(inductor, name)
-        monkeypatch.setattr(inductor, name, lambda use, *rest, lower=lower: used.append(use.op) or lower(use, *rest))
+        lower = getattr(floats, name)
+        monkeypatch.setattr(floats, name, lambda use, *rest, lower=lower: used.append(use.op) or lower(use, *rest))
     return torch.compile(
         function, backend=lambda *graph: inductor.compiled(*graph), fullgraph=True, dynamic=False
     ), used
@@ -119,14 +140,14 @@ MIXES = [(dtype,) * 3 for dtype in DTYPES] + [(BF16, FP16, FP32), (FP32, BF16, B
 
 
 def proven():
-    return set(proven_entries(torch.empty(0, device=DEVICE).device))
+    return {name for name in ENTRIES if allow_list.proven_form(name, torch.empty(0, device=DEVICE).device) is not None}
 
 
 @pytest.mark.gpu
 def test_the_self_check_passes_all_but_erf_and_fails_a_wrong_formula(fresh, monkeypatch):
     """Triton 3.6 has another erf than PyTorch 2.11."""
     monkeypatch.setitem(ENTRIES, "sigmoid", ENTRIES["sigmoid"]._replace(formula=ENTRIES["silu"].formula))
-    assert set(ENTRIES) - proven() - {"gelu"} == {"sigmoid"}
+    assert set(ENTRIES) - proven() - {"gelu", "erf"} == {"sigmoid"}
 
 
 def test_every_entry_has_a_case():
@@ -139,7 +160,8 @@ def test_entries_in_inductor(dtypes, monkeypatch):
     with back_end(real=True):
         compiled, used = unchecked(lambda *inputs: [f(*inputs) for _, f in cases], monkeypatch)
         assert faults(cases, compiled(*inputs), [f(*inputs) for _, f in cases]) == []
-    fused = (ENTRIES if dtypes[0] != FP32 else proven()) if GPU else [name for name in ENTRIES if ENTRIES[name].on_cpu]
+    looked_up = {name for name in ENTRIES if ENTRIES[name].tried_on == ("x",) and dtypes[0] != FP32}
+    fused = proven() | looked_up if GPU else [name for name in ENTRIES if ENTRIES[name].on_cpu]
     assert set(used) == {name for name, _ in cases if name in fused}
 
 
@@ -152,17 +174,18 @@ def test_entries_in_a_chain(dtypes, monkeypatch):
         x = x * 1
         return [x.abs().amax(-1), *(f(x, y, z) for _, f in cases)]
 
-    with back_end() as graphs:
+    with back_end() as graphs, fusenorm.trace() as calls:
         compiled, _ = unchecked(function, monkeypatch)
         got = compiled(*inputs)
     with arithmetic():
         assert faults([("amax", None), *cases], got, function(*inputs)) == []
-    assert graphs == [["fusenorm.chain.default"]]
+    assert {*graphs[0]} <= {"fusenorm.chain.default", "aten.gt.Tensor", "aten.lt.Scalar", "aten._to_copy.default"}
+    assert [call.path for call in calls] == ["kernel"] and len(graphs[0]) <= 4
 
 
 @pytest.mark.gpu
 def test_functions_of_every_fp32_value(monkeypatch):
-    cases = spellings({"sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "rsqrt"} & proven())
+    cases = spellings({"sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "rsqrt", *FUNCTIONS} & proven())
     with back_end():
         compiled, used = unchecked(lambda x: [f(x, x, x) for _, f in cases], monkeypatch)
         for start in range(-(2**31), 2**31, 2**26):
@@ -174,11 +197,11 @@ def test_functions_of_every_fp32_value(monkeypatch):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.exp(),
+        lambda x: x.atan(),
+        lambda x: x**-2,
         lambda x: torch.add(x, x, alpha=3),
         lambda x: x * -0.0,
-        lambda x: x * torch.tensor(0.3, device=x.device),
-        lambda x: x.softmax(-1),
+        lambda x: x.softmax(0),
         lambda x: x.mean(0),
         lambda x: x.double() * 2,
     ],
@@ -188,6 +211,31 @@ def test_what_the_table_lacks_stays_atens(function, monkeypatch):
         compiled, used = unchecked(function, monkeypatch)
         assert_same_bits(compiled(x := rand(5, 64)), function(x))
     assert not used and not any(name.startswith("fusenorm") for name in graphs[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_operands_that_are_converted_first(dtype, monkeypatch):
+    """Integers, fp8 and a tensor with no dimensions are rounded to the result's dtype before they are used."""
+    x, whole = operands([dtype] * 3, None)[0], torch.randint(-(2**40), 2**40, (256,), device=DEVICE)
+    others = [
+        whole,
+        whole.int(),
+        (whole >> 28).short(),
+        whole.to(torch.int8),
+        whole.byte(),
+        whole > 0,
+        torch.tensor(0.3).cuda(),
+    ]
+    fp8 = [whole.to(torch.int8).view(each) for each in (FP8, torch.float8_e5m2) if has_fp8(x.device)]
+
+    def function(x, others, fp8):
+        results = [x * t for t in others] + [t.to(dtype) for t in (*others, *fp8)]
+        return [*results, x.int(), x.long(), others[0] / 7, others[1] / others[3]]
+
+    monkeypatch.setattr(inductor, "_in_aten", pytest.fail)
+    with back_end():
+        assert_same(unchecked(function, monkeypatch)[0](x, others, fp8), function(x, others, fp8))
 
 
 def test_a_mask_is_inductors(monkeypatch):
@@ -226,11 +274,15 @@ def test_a_move_whose_offset_may_become_zero_stays_atens(name, monkeypatch):
 
 
 def test_no_move_is_an_entry_that_rounds():
-    assert set(allow_list._MOVES) & set(allow_list._ELEMENTWISE) == {aten.clone.default}
+    assert set(allow_list._MOVES) & set(allow_list._ELEMENTWISE) == {aten.clone.default, aten.where.self}
 
 
 REDUCTIONS = [
     lambda x, *_: F.layer_norm(x, x.shape[-1:]),
+    lambda x, y, _: (x + y).softmax(-1),
+    lambda x, *_: x.log_softmax(-1, dtype=FP32),
+    lambda x, *_: x.roll(1, 1),
+    lambda x, *_: F.max_pool2d(x, 3, 1, 1),
     lambda x, *_: x * x.float().pow(2).mean(-1, keepdim=True),
     lambda x, y, _: x - (x.float() * y).sum(-1, keepdim=True),
     lambda x, *_: x / x.abs().amax(-1, keepdim=True),

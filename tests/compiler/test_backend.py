@@ -15,6 +15,7 @@ import fusenorm
 from fusenorm.compiler import inductor
 from fusenorm.compiler.backend import Backend, backend
 from fusenorm.compiler.checking.trial import Trial
+from fusenorm.compiler.lowerings import floats
 from fusenorm.eager.elementwise import ENTRIES
 
 
@@ -143,7 +144,8 @@ def test_the_check_covers_the_gradient_through_a_written_input(function, fault, 
 def test_a_private_name_that_is_gone_ends_in_eagers_result(name, monkeypatch):
     x, y = rand(3, 8, dtype=FP32), rand(3, 8, dtype=FP32)
     kept = {key: value for key, value in vars(lowering).items() if key != name}
-    monkeypatch.setattr(inductor, "lowering", type("lowering", (), kept))
+    for user in (inductor, floats):
+        monkeypatch.setattr(user, "lowering", type("lowering", (), kept))
     with back_end(real=True, emulated=False), pytest.warns(UserWarning, match=f"could not be compiled.*{name}"):
         assert_same_bits(compiled(product)[0](x, y), product(x, y))
 

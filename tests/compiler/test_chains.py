@@ -97,9 +97,11 @@ def test_widths(width):
     assert check_compiled(modulated, *row_inputs(FP32, width)) == [CHAIN]
 
 
-def test_a_column_major_stream_is_made_contiguous_once():
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_a_column_major_stream_is_made_contiguous_once_if_it_is_wide(is_wide, monkeypatch):
+    monkeypatch.setattr("fusenorm.compiler.passes.chains.WIDEST_TRANSPOSED", W - is_wide)
     x, *others = row_inputs()
-    assert check_compiled(modulated, x.mT.contiguous().mT, *others) == [CLONE, CHAIN]
+    assert check_compiled(modulated, x.mT.contiguous().mT, *others) == [CLONE] * is_wide + [CHAIN]
 
 
 def test_symbolic_sizes():

@@ -1,12 +1,17 @@
 """Convolutional graphs run channels-last, with fusenorm's GroupNorm."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import check_compiled
 from diffusers.models.resnet import ResnetBlock2D
-from support import BF16, DEVICE, DTYPES, GPU, rand
+from programs import as_stock, randn, warmed
+from support import BF16, DEVICE, GPU, rand
+from torch import nn
 
+from fusenorm.compiler.passes import feature_norms, sequence
 from fusenorm.ops.convolution import plan, trial
 
 CONVOLVE, NORMALISE = "fusenorm.convolve.default", "fusenorm.normalise_groups.default"
@@ -29,20 +34,80 @@ def test_where_no_spelling_has_eagers_bits_its_own_call_runs(monkeypatch):
     assert CONVOLVE in check_compiled(*resnet(), paths=("kernel", "torch"))
 
 
-@pytest.mark.parametrize("options", [{"groups": 2}, {"kernel_size": 1, "groups": C}], ids=str)
-def test_grouped_convolutions_stay_atens(options):
-    conv = torch.nn.Conv2d(C, C, **{"kernel_size": 3} | options, device=DEVICE, dtype=BF16).requires_grad_(False)
+OTHERS = {
+    "grouped": partial(nn.Conv2d, C, C, 3, padding=1, groups=2),
+    "1-D": partial(nn.Conv1d, C, C, 7, padding=9, dilation=3),
+    "transposed": partial(nn.ConvTranspose2d, C, C, 3, 2, 1, 1),
+    "1-D, transposed": partial(nn.ConvTranspose1d, C, C, 4, 2, 1),
+    "grouped, transposed": partial(nn.ConvTranspose2d, C, C, 2, 2, groups=2),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_two_convolutions_change_the_layout_only_at_their_ends(name):
+    model = nn.Sequential(OTHERS[name](), nn.LeakyReLU(), OTHERS[name]()).to(DEVICE, BF16).requires_grad_(False)
+    x = rand(2, C, *([SIDE * SIDE] if "1-D" in name else [SIDE, SIDE]))
+    assert check_compiled(model, x, paths=("kernel", "torch") if GPU else ("kernel",)).count(CONVOLVE) == 2
+
+
+def test_a_depthwise_convolution_stays_atens():
+    conv = nn.Conv2d(C, C, 3, groups=C, device=DEVICE, dtype=BF16).requires_grad_(False)
     assert check_compiled(lambda x: conv(x), rand(2, C, SIDE, SIDE), is_fused=False) == ["aten.convolution.default"]
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_batch_norm_stays_the_kernel_that_eager_chooses(dtype, layout):
-    norm = torch.nn.BatchNorm2d(C, device=DEVICE).eval().requires_grad_(False)
-    for t in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-        t.uniform_(0.5, 2)
-    x = rand(2, C, SIDE, SIDE, dtype=dtype).contiguous(memory_format=layout)
-    assert check_compiled(lambda x: norm(x).relu(), x)[0] == "aten.batch_norm.default"
+def test_a_group_norm_straight_after_a_convolution_gets_eagers_layout(monkeypatch):
+    seen, normalise = [], feature_norms.group_norm_into
+    monkeypatch.setattr(
+        feature_norms, "group_norm_into", lambda out, x, *rest: seen.append(x) or normalise(out, x, *rest)
+    )
+    inputs = rand(2, C, SIDE, SIDE), rand(C, C, 1, 1)
+    check_compiled(lambda x, weight: F.group_norm(F.conv2d(x, weight), 2), *inputs, paths=("kernel", "torch"))
+    assert seen and all(x.is_contiguous() for x in seen)
+
+
+class Network(nn.Module):
+    def __init__(self, depth=3):
+        super().__init__()
+        self.stem, self.blocks = nn.Conv2d(3, 4, 3), nn.Sequential(*[Residual() for _ in range(depth)])
+
+    def forward(self, x):
+        return self.blocks(self.stem(x)).mean((2, 3))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return (x + self.norm(self.conv(x))).relu()
+
+
+@pytest.mark.usefixtures("plain_cpu")
+class TestARunOfConvolutionalBlocks:
+    def names_after(self, calls, depth=3):
+        ran = as_stock(lambda use: calls(use(Network(depth).to(DEVICE).eval())))
+        assert ran.compiled
+        return [(graph.name, graph.state) for graph in ran.graphs]
+
+    def test_is_compiled_whole_and_only_so(self):
+        assert self.names_after(lambda model: warmed(model, randn(2, 3, 8, 8))) == [("Network", "equal")]
+
+    def test_has_blocks_for_a_call_that_passes_it_by(self):
+        assert self.names_after(lambda model: warmed(model.blocks, randn(2, 4, 8, 8))) == [("Residual", "equal")]
+
+    def test_has_blocks_if_it_is_too_long_to_trace(self):
+        assert self.names_after(lambda model: warmed(model, randn(2, 3, 8, 8)), 65) == [("Residual", "equal")]
+
+    def test_has_blocks_if_it_cannot_be_compiled(self, monkeypatch):
+        def rewrite(graph, usual=sequence.rewrite):
+            assert not graph.find_nodes(op="call_function", target=torch.ops.aten.mean.dim)
+            usual(graph)
+
+        monkeypatch.setattr(sequence, "rewrite", rewrite)
+        with pytest.warns(UserWarning, match="Network"):
+            names = self.names_after(lambda model: warmed(model, randn(2, 3, 8, 8)))
+        assert sorted(names) == [("Network", "eager"), ("Residual", "equal")]
 
 
 def l2(x, gamma):

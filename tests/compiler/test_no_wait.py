@@ -122,6 +122,23 @@ def test_a_later_model_loads_the_file_and_a_broken_one_is_replaced(monkeypatch, 
     assert not file.exists()
 
 
+@pytest.mark.gpu
+def test_a_worker_is_sent_the_verdicts_that_it_turns_out_to_lack(monkeypatch, tmp_path):
+    """A second model finds the list of them on disk, and so needs no worker."""
+
+    def run():
+        model, x = two_blocks(lambda block, x: (block.linear(x).exp() + x).sin()), given()
+        want = model(x)
+        fusenorm.compile(model, cuda_graphs=False)
+        until_compiled(model, x, want)
+
+    monkeypatch.setattr(inductor, "compiled", None)
+    run()
+    monkeypatch.setattr(workers, "submit", None)
+    run()
+    assert len(list((tmp_path / "fusenorm").iterdir())) == 2
+
+
 def kill_workers():
     for worker in workers._pool.workers:
         if worker.process is not None:

@@ -117,7 +117,7 @@ def test_so_does_a_compiled_graph(form, monkeypatch):
         return torch.view_as_real(torch.view_as_complex(pairs) * turn).flatten(-2)
 
     monkeypatch.setattr(written, "FUSED_PRODUCT", (form or COMPLEX_FORMS[1]).split()[1])
-    monkeypatch.setattr(allow_list, "verdict_of", lambda check, device: form)
+    monkeypatch.setattr(allow_list, "verdict", lambda check, _: form if "complex" in check.name else check.assumed)
     operators = check_compiled(rotated, rand(4, 64, dtype=FP32), torch.view_as_complex(rand(4, 32, 2, dtype=FP32)))
     assert ("aten.mul.Tensor" in operators) == (form is None)
 
@@ -135,15 +135,14 @@ CLAMPS = [
 def test_the_self_check_finds_what_clamp_makes_of_a_negative_zero(form, imitate, monkeypatch):
     eager = (lambda x, low, high: x) if form is None else CLAMPS[form]
     monkeypatch.setitem(ENTRIES, "clamp", ENTRIES["clamp"]._replace(eager=eager))
-    monkeypatch.setattr(chain_trial, "_DOUBTED", {"clamp": chain_trial._DOUBTED["clamp"]})
     imitate(interpreted=False)
-    assert chain_trial.proven_entries(HERE).get("clamp") == form
+    assert selfcheck.verdict_of(chain_trial.entries_check("clamp"), HERE) == (("clamp", form),)
 
 
 @imitated
 def test_a_graph_clamps_in_that_form(monkeypatch):
     """A CPU keeps -0.0, as torch 2.14 does on a GPU."""
-    monkeypatch.setattr(allow_list, "proven_entries", lambda device: dict.fromkeys(ENTRIES, 0) | {"clamp": 1})
+    monkeypatch.setattr(allow_list, "proven_form", lambda name, device: int(name == "clamp"))
     x = torch.tensor([[-0.0, 0.0, -1.0, 2.0]])
     assert CLAMPS[1](x, 0.0, 1.0).signbit().tolist() == [[True, False, False, False]]
     assert check_compiled(lambda x: (x / x.abs().amax(-1, True)).clamp(0, 1), x) == ["fusenorm.chain.default"]

@@ -53,6 +53,22 @@ def rotated_halves(x, weight, cos, sin):
     return torch.cat([x, (y * cos + torch.cat([-b, a], -1) * sin).to(x.dtype)], 1)
 
 
+def attention_weights(x, bias, table):
+    return F.softmax(x * 0.125 + bias, -1, dtype=torch.float32).to(x.dtype)
+
+
+def log_probabilities(x, bias, table):
+    return F.log_softmax(x * table[..., :1] + bias, -1)
+
+
+def maps(new, width, side):
+    return new(2, width, side, side), new(width), new(width)
+
+
+def permuted(x, weight, bias):
+    return F.layer_norm(x.permute(0, 2, 3, 1), weight.shape, weight, bias)
+
+
 def comparable(t):
     return t.view(torch.int8) if t.dtype == torch.float8_e4m3fn else t
 

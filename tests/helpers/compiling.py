@@ -6,11 +6,11 @@ Triton's interpreter, and both it and the eager graph have CUDA's arithmetic.
 
 import contextlib
 import functools
-import os
 from unittest import mock
 
 import numpy as np
 import torch
+import written_operators
 import written_orders as written
 from support import GPU, assert_same_bits
 from torch._dynamo.backends.common import aot_autograd
@@ -28,7 +28,6 @@ from fusenorm.compiler.graph import CompiledGraph
 from fusenorm.compiler.passes import sequence
 from fusenorm.compiler.passes.nodes import eager_arguments, is_view
 from fusenorm.compiler.tracing import gate
-from fusenorm.ops.chain.trial import proven_entries
 from fusenorm.ops.convolution import launch
 from fusenorm.recognition.blocks import repeated_blocks
 from fusenorm.runtime.trace import Call
@@ -53,6 +52,8 @@ class AtenOnCuda(TorchDispatchMode):
         sums = {aten.mean.dim: written.mean, aten.sum.dim_IntList: written.row_sums}
         if func in sums and x.dtype == torch.float32 and x.stride(-1) == 1 and args[1] in ([-1], [x.ndim - 1]):
             return result.copy_(tensor(sums[func](array(x).reshape(-1, x.shape[-1])), result))
+        if (written_out := written_operators.result_of(func, result, *args, **(kwargs or {}))) is not None:
+            return written_out
         if func is aten.linalg_vector_norm.default and args[1:3] == (2, [1]) and x.ndim > 3:
             return result.copy_(tensor(np.sqrt(written.channel_sums(x, True)), result))
         if func is aten.mean.dim and args[1] == [1] and x.ndim > 3:
@@ -61,7 +62,7 @@ class AtenOnCuda(TorchDispatchMode):
             )
         if func is aten.native_group_norm.default and x[0, 0].numel() > 1:
             result[0].copy_(written.group_norm(x, args[6], args[1], args[2], args[7]))
-        if func is aten.convolution.default and not args[6]:
+        if func is aten.convolution.default:
             return result.copy_(written.convolution(func, *args))
         if func is aten.rsqrt.default or (func is aten.pow.Tensor_Scalar and args[1] == -0.5):
             return result.copy_(tensor(1 / np.sqrt(array(x)), result))
@@ -103,7 +104,7 @@ class _Interpreter(torch.fx.Interpreter):
         if node.op not in ("call_function", "output") or is_view(node) or node.target is aten.copy_.default:
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if getattr(node.target, "namespace", None) == "aten" or node.op == "output":
+        if getattr(node.target, "namespace", None) in ("aten", "fusenorm") or node.op == "output":
             given, structure = torch.utils._pytree.tree_flatten(args)
             fakes = tree_leaves(eager_arguments(node)[0])
             args = torch.utils._pytree.tree_unflatten(list(map(_laid_out, given, fakes)), structure)
@@ -117,9 +118,6 @@ def _laid_out(t, fake):
 
 
 def _without_inductor(graph, inputs):
-    if GPU and "TRITON_INTERPRET" not in os.environ:  # under which Triton would import the kernels for good
-        proven_entries(torch.device("cuda", torch.cuda.current_device()))  # now, while tensors are real
-
     def rewritten(module, examples):
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []  # as `inductor.compiled` does, for `retain_graph=True`
@@ -192,7 +190,8 @@ def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",), 
     with back_end(real, "kernel" in paths) as seen, fusenorm.trace() as calls:
         got = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args)
     assert [outcome.state for outcome in backend.outcomes] == ["equal"]
-    assert calls[-1] == (Call("graph", "kernel") if is_fused or not real else graph_module.UNFUSED), calls
+    ends = {True: [Call("graph", "kernel")], False: [graph_module.UNFUSED]}
+    assert calls[-1] in ([*ends[True], *ends[False]] if is_fused is None else ends[is_fused or not real]), calls
     assert {call.path for call in calls[:-1]} <= set(paths), calls
     tree_map(assert_same_bits, got, want)
     return seen[0]

@@ -1,11 +1,12 @@
 """The kernels that Inductor writes for fusenorm's entries, compiled for a GPU that is not there."""
 
 import ast
-import contextlib
 import functools
+import math
 import re
 from unittest import mock
 
+import offline
 import torch
 import torch.nn.functional as F
 import triton
@@ -16,7 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fusenorm.compiler import inductor
+from fusenorm.compiler.lowerings import floats
 from fusenorm.compiler.passes import allow_list
+from fusenorm.eager.elementwise import FUNCTIONS
 from fusenorm.ops.chain.kernel import define
 
 
@@ -31,13 +34,16 @@ def products_and_sums(x, wide, half):
         F.gelu(wide),
         F.gelu(wide, approximate="tanh"),
         wide.tanh(),
+        *(FUNCTIONS[name].eager(wide) for name in ("exp", "log", "mish", "softplus", "hardswish")),
+        F.leaky_relu(wide),
+        F.elu(wide),
+        F.batch_norm(x, *wide[:4]),
     ]
     return sum(ends, wide) - wide * 0.3, x * x + x - x / 3, half * half + half, torch.addcmul(wide, x, half)
 
 
-@functools.cache
-def written():
-    """The module that Inductor's Triton back end writes, with the arithmetic that fusenorm gives it on a GPU."""
+def module_for(function, *inputs):
+    """What Inductor's Triton back end writes for CPU tensors, with all that fusenorm gives it on a GPU."""
     modules = []
 
     def keep(graph):
@@ -45,17 +51,37 @@ def written():
         raise InterruptedError
 
     with (
+        offline.kernels_on_cpu(),
         config.patch(cpu_backend="triton", fx_graph_cache=False),
+        config.patch(dict.fromkeys({"realize_cpu_opcount_threshold"} & config.get_config_copy().keys(), 90)),
         mock.patch.object(GraphLowering, "compile_to_module", keep),
-        mock.patch.object(inductor, "_Plain", inductor._Cuda),
-        mock.patch.object(inductor, "elementwise_on_cpu", allow_list.entry_of),
+        mock.patch.object(floats, "_Plain", floats._Cuda),
+        mock.patch.object(floats, "elementwise_on_cpu", functools.partial(allow_list.entry_of, converting=True)),
+        mock.patch.object(allow_list, "_CHECKING_BOUNDS", ()),
         mock.patch("torch.utils._triton.triton_hash_with_backend", str),
-        contextlib.suppress(torch._dynamo.exc.TorchDynamoException),
+        torch.no_grad(),
     ):
-        inputs = [torch.zeros(64, 1024, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.float16)]
-        torch.compile(products_and_sums, backend=lambda *graph: inductor.compiled(*graph), dynamic=False)(*inputs)
+        try:
+            torch.compile(function, backend=lambda *graph: inductor.compiled(*graph), dynamic=False, fullgraph=True)(
+                *inputs
+            )
+        except torch._dynamo.exc.TorchDynamoException:
+            if not modules:
+                raise
     (module,) = modules
     return module
+
+
+def launch_sizes(module):
+    """The elements of each of its launches."""
+    sizes = re.findall(r"\.run\(.*?((?:\b\d+, )+)stream=", module)
+    return [math.prod(ast.literal_eval(each)) for each in sizes]
+
+
+@functools.cache
+def written():
+    inputs = [torch.zeros(64, 1024, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.float16)]
+    return module_for(products_and_sums, *inputs)
 
 
 def erased(arch):

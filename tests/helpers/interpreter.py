@@ -59,8 +59,9 @@ def mend():
     builder.get_bf16 = lambda self, value: _encode([value], tl.bfloat16)
     builder.create_fma = lambda self, a, b, c: _encode(fma(a.data, b.data, c.data), tl.float32)
 
-    libdevice.exp = lambda x: tl.exp(x)
-    libdevice.nearbyint = lambda x: tl.tensor(_encode(np.rint(x.handle.data), tl.float32), x.type)
+    functions = "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "floor", "ceil", "tanh"
+    for name, function in {"nearbyint": np.rint, **{name: getattr(np, name) for name in functions}}.items():
+        setattr(libdevice, name, lambda x, f=function: tl.tensor(_encode(f(x.handle.data), tl.float32), x.type))
     libdevice.fast_dividef = lambda a, b: a / b
 
     _patch_language_once()

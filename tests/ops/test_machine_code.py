@@ -83,6 +83,14 @@ def test_a_chain_keeps_its_roundings(compiler, a_chain, arch):
     assert compiler(arch, only).erased_roundings == []
 
 
+@pytest.mark.parametrize("arch", [75, 90, 120])
+@pytest.mark.parametrize("function", [chains.attention_weights, chains.log_probabilities])
+def test_a_softmax_keeps_its_roundings(compiler, function, arch):
+    (call,) = chains.calls_in(function, *chains.rows(wide, 8, 64))
+    (only,) = offline.launches_of(chain, arch, **call)
+    assert compiler(arch, only).erased_roundings == []
+
+
 def test_those_are_all_the_kernels():
     named = {name for kernels in CALLS for name in kernels.split(", ")} | {"chain"}
     assert named == {each.kernel.name for each in sanitized_launches(90)}

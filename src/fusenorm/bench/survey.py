@@ -13,10 +13,10 @@ from torch import Tensor
 from .. import compile, ops, reference
 from ..dispatch.norms import LAYER_NORM_FORM
 from ..dispatch.selfcheck import verdict_of
-from ..eager.elementwise import ENTRIES
+from ..eager.elementwise import ENTRIES, FUNCTIONS
 from ..norm import Norm
 from ..ops.activation.functions import activation
-from ..ops.chain.trial import proven_entries
+from ..ops.chain.trial import check_of
 from ..ops.group.spec import GroupOrder
 from ..ops.group.trial import Case, group_check
 from ..ops.rope.trial import form_check
@@ -85,13 +85,15 @@ def models(new: Maker, tokens: int) -> dict[str, Pair]:
 
 def forms(device: torch.device) -> dict[str, str]:
     """Which of the known forms PyTorch has here."""
-    entries, group = proven_entries(device), verdict_of(group_check(Case(torch.float16, True, True, _VECTORS)), device)
+    entries = {name: dict(verdict_of(check_of(name), device))[name] for name in ENTRIES if name not in FUNCTIONS}
+    group = verdict_of(group_check(Case(torch.float16, True, True, _VECTORS)), device)
     return {
         "LayerNorm": verdict_of(LAYER_NORM_FORM, device) or "unknown",
         "GroupNorm": ", ".join(f"{name}={value}" for name, value in group._asdict().items()) if group else "unknown",
         "complex": (verdict_of(form_check("complex"), device) or "unknown").removeprefix("complex, "),
-        "clamp": {0: "-0.0 is below 0.0", 1: "-0.0 stays"}.get(entries.get("clamp", -1), "unknown"),
-        "unproven": ", ".join(sorted(ENTRIES.keys() - entries.keys())) or "no elementwise function",
+        "clamp": {0: "-0.0 is below 0.0", 1: "-0.0 stays"}.get(entries["clamp"], "unknown"),
+        "unproven": ", ".join(sorted(name for name, form in entries.items() if form is None))
+        or "no elementwise function",
     }
 
 

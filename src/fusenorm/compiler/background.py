@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from ..dispatch.selfcheck import verdicts_of
 from ..runtime import waiting, workers
 from ..runtime.cache import remember
 from ..runtime.device import identity
@@ -29,7 +30,8 @@ class Background:
     def __init__(self, name: str, description: Description, values: Sequence[Any]) -> None:
         """`values` are the fake results of the graph's nodes."""
         self._name, self._description = name, description
-        self._devices, self._is_complex = parallel_build.devices_among(values), parallel_build.has_complex(values)
+        self._devices = parallel_build.devices_among(values)
+        self._checks = parallel_build.usual_checks(self._devices)
         self._positions = [symbol.position for symbol in description.symbols]
         self._codes: list[Code] = []
         self._by_sizes: dict[tuple[int, ...], Code] = {}
@@ -54,7 +56,7 @@ class Background:
             waiting.note(waiting.WORKER)
             return None
         try:
-            self._verdicts = self._verdicts or parallel_build.verdicts_for(self._devices, self._is_complex)
+            self._verdicts = self._verdicts or verdicts_of(self._checks)
         except waiting.Postponed:
             return None
         path = self._path()
@@ -70,6 +72,9 @@ class Background:
                 if job is not None:
                     job.result()
                 return building.loaded(path)
+            except building.Lacking as lacking:
+                self._checks, self._verdicts = [*self._checks, *lacking.args], None
+                return self._next_code(sizes)
             except workers.Died:
                 raise
             except Exception as error:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..dispatch.selfcheck import verdicts_of
 from ..recognition.blocks import is_cache, numbers_its_cache
 from ..runtime import waiting
 from ..runtime.private import running_transform, switched_off, under_dispatch_mode
@@ -23,7 +24,7 @@ from ..sites.outcomes import Cause
 from ..sites.slots import is_plain, moves_weights_inside, watches_a_part
 from ..sites.way import Declined
 from .backend import Backend
-from .parallel_build import devices_among, verdicts_for
+from .parallel_build import devices_among, usual_checks
 from .tracing import scope
 
 _GRAPHS_PER_LAYER = 6  # a prompt into a new cache or a used one, and a token, each at its first length and then at any
@@ -100,7 +101,7 @@ def _is_warm(args: tuple[Any, ...]) -> bool:
         _first_steps.clear()
     elif waiting.may_stall():  # the workers need the verdicts of these checks, and can build their kernels meanwhile
         with waiting.stall(), contextlib.suppress(waiting.Postponed):
-            verdicts_for(devices_among(args), is_complex=False)
+            verdicts_of(usual_checks(devices_among(args)))
     while _first_steps and waiting.may_stall():
         with waiting.stall(), contextlib.suppress(Exception):  # the trace itself reports what is wrong
             _first_steps.pop(0)()

@@ -28,6 +28,7 @@ from ..runtime.replacing import replaced
 from ..sites.settings import restored
 from . import inductor
 from .description import Description
+from .passes.verdicts import lacking
 
 _BUNDLING = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True, "enable_autograd_cache": True}
 _IN_ONE_PROCESS = {"compile_threads": 1}  # or Inductor would start a pool of its own
@@ -41,6 +42,10 @@ class Code(NamedTuple):
     def serves(self, sizes: Sequence[int]) -> bool:
         named = {f"t{n}": size for n, size in enumerate(sizes)}
         return not self.guards or bool(eval(self.guards, dict(SYMPY_INTERP), {"L": named}))
+
+
+class Lacking(Exception):
+    """A file has no code, but the checks whose verdicts that needs. They are the arguments, each with its device."""
 
 
 def compiled_here(graph: Any, inputs: Sequence[Any]) -> Code:
@@ -59,19 +64,28 @@ def compiled_from(description: Description, sizes: Sequence[int]) -> Code:
 
 def build(description: Description, sizes: Sequence[int], verdicts: Mapping[Any, Any], path: Path) -> None:
     adopt(verdicts)
-    with (
-        _without_a_context(),
-        restored(description.settings),
-        config.patch(_IN_ONE_PROCESS | {"fx_graph_cache": True}),
-        autograd_config.patch(_BUNDLING),
-    ):
-        code = compiled_from(description, sizes)
-        bundle = Bundled.serialize_compile_artifacts(Bundled(code.run))
-    write_atomic(str(path), pickle.dumps((bundle, *code[1:])), make_dirs=True)
+    lacking.clear()
+    content: Any
+    try:
+        with (
+            _without_a_context(),
+            restored(description.settings),
+            config.patch(_IN_ONE_PROCESS | {"fx_graph_cache": True}),
+            autograd_config.patch(_BUNDLING),
+        ):
+            code = compiled_from(description, sizes)
+            content = Bundled.serialize_compile_artifacts(Bundled(code.run)), *code[1:]
+    except Exception:
+        if not lacking:
+            raise
+        content = Lacking(*lacking.values())
+    write_atomic(str(path), pickle.dumps(content), make_dirs=True)
 
 
 def loaded(path: Path) -> Code:
-    bundle, *rest = pickle.loads(path.read_bytes())
+    if isinstance(content := pickle.loads(path.read_bytes()), Lacking):
+        raise content
+    bundle, *rest = content
     with config.patch(_IN_ONE_PROCESS):
         return Code(Bundled.deserialize_compile_artifacts(bundle).compiled_fn, *rest)
 

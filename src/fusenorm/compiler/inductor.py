@@ -1,4 +1,4 @@
-"""Handing a graph to Inductor. Its private names are used here alone, and a graph that they fail for runs eagerly.
+"""Handing a graph to Inductor. Its private names are used here and in `lowerings`. If they fail, a graph runs eagerly.
 
 Nothing of Inductor's is changed: the settings hold for one compile, and each node is given its own lowering. An entry
 of the allow-list becomes a pointwise loop, a move is left to Inductor, and any other ATen operator stays ATen's kernel.
@@ -19,25 +19,25 @@ from torch import Tensor
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
-from torch._inductor import config, ir, lowering
+from torch._inductor import config, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
-from torch._inductor.virtualized import V, ops
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ..dispatch.graph_operators import DIRECT_NAMES, graph_operator
-from ..eager.elementwise import ENTRIES
+from ..dispatch.graph_operators import DIRECT_NAMES
 from ..runtime.overrides import overridden
 from ..runtime.replacing import generators_left_alone, replaced
+from ..runtime.waiting import Postponed
 from ..sites.settings import kernel_settings
 from . import parallel_build
-from .passes import sequence
-from .passes.allow_list import DECOMPOSED, Use, elementwise, elementwise_on_cpu, is_move, looked_up
-from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, symbolic, value, viewed
+from .lowerings import floats, integers
+from .passes import sequence, verdicts
+from .passes.allow_list import DECOMPOSED, is_move
+from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, value, viewed
 from .tracing import composites
 
 _SETTINGS = {
@@ -53,6 +53,8 @@ _SETTINGS = {
     "triton.codegen_upcast_to_fp32": True,
     "cpp.enable_unsafe_math_opt_flag": False,
     "cpp.enable_floating_point_contract_flag": "off",
+    # Inductor stores a value that takes more steps. Ours have three for each of its own, since they round.
+    "realize_opcount_threshold": 90,
     # Random numbers must be drawn by eager's kernels, in eager's order.
     "fallback_random": True,
     "reorder_for_locality": False,
@@ -62,11 +64,11 @@ _SETTINGS = {
     "fallback_by_default": False,
     "selective_decompose": False,
     "keep_output_stride": True,
+    "assert_indirect_indexing": True,
     "cpp_wrapper": False,
     "triton.cudagraphs": False,
     "post_grad_custom_pre_pass": None,
 }
-_SMALL = 2**18  # elements
 _OURS = ("aten", "prims", "fusenorm")  # operators of other namespaces have one kernel, which Inductor calls
 # Python functions that run the same code as these operators, without the 5 us that a call through `torch.ops` adds.
 _SHORTCUTS = {
@@ -80,7 +82,7 @@ _SHORTCUTS = {
 def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if missing := _SETTINGS.keys() - config.get_config_copy().keys():
         raise LookupError(f"this release of Inductor has no setting {min(missing)}")
-    patches = _SETTINGS | {"post_grad_custom_post_pass": _Pass()}
+    patches = _SETTINGS | floats.KEEPING_SUBNORMALS | {"post_grad_custom_post_pass": _Pass()}
     floats_left_alone = replaced(graph_compile, "tensorify_python_scalars", lambda *_: None)  # see `strengths`
     with composites.as_aten_has_them(), generators_left_alone(), floats_left_alone, parallel_build.building(inputs):
         run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
@@ -139,13 +141,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 class _Pass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
-        with unset_fake_temporarily():
-            parallel_build.await_forms(graph)
         sequence.rewrite(graph)
         _keep_results_out_of_inputs(graph)
         parallel_build.build_chains(graph)
         lowerings = {node: _lowering_of(node) for node in list(graph.nodes) if node.op == "call_function"}
+        if verdicts.lacking:
+            raise Postponed("the worker lacks the verdict of a self-check")
         for node, lower in lowerings.items():
+            if "tensors" in node.meta:
+                node.args, node.kwargs = node.meta.pop("tensors"), {}
             if lower is not None:
                 _retarget(node, lower, getattr(node.target, "__name__", "").replace(".", "_"))
         _restore_output_strides(graph)
@@ -171,32 +175,11 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
         return None
     if is_move(node) and target in lowering.lowerings:
         return None
-    if is_tensor(node):
-        on_gpu = value(node).is_cuda
-        if use := elementwise(node) if on_gpu else elementwise_on_cpu(node):
-            sources = list(node.all_input_nodes)
-            places = [sources.index(x) if isinstance(x, Node) else x for x in use.operands]
-            node.args, node.kwargs = tuple(sources), {}
-            return functools.partial(
-                _pointwise, use._replace(operands=tuple(places)), value(node), _is_modulation(node)
-            )
-        if on_gpu and (use := looked_up(node)):
-            x = value(use.operands[0])
-            with node.graph.inserting_before(node):
-                table = node.graph.call_function(_LOOKUP_TABLE, (use.op, x.dtype, x.device))
-            table.meta["val"] = x.new_empty(2**16)
-            node.args, node.kwargs = (*use.operands, table), {}
-            return functools.partial(_lookup, use)
+    if is_tensor(node) and (lower := floats.lowering_of(node) or integers.lowering_of(node)):
+        return lower
     if target._schema.is_mutable:
         return None
     return functools.partial(_in_aten, target, eager_arguments(node))
-
-
-def _is_modulation(node: Node) -> bool:
-    """A small tensor that is cut into parts, such as AdaLN's. It takes one launch whole, and otherwise one for each."""
-    size = symbolic(value(node).numel())
-    parts = [user for user in node.users if user.target in (aten.slice.Tensor, aten.select.int)]
-    return len(parts) > 1 and isinstance(size, int) and size <= _SMALL
 
 
 def _retarget(node: Node, lower: Callable[..., Any], name: str) -> None:
@@ -247,114 +230,3 @@ def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) 
         if name := _SHORTCUTS.get(target) or DIRECT_NAMES.get(target):
             kernel.python_kernel_name = name
     return results
-
-
-def _pointwise(use: Use, fake: Tensor, stored: bool, /, *tensors: Any) -> Any:
-    """Each of the use's operands is a number, or the position of a tensor."""
-    tensors, dtype = tuple(lowering.broadcast_tensors(*tensors)), fake.dtype
-    loaders, device = [t.make_loader() for t in tensors], tensors[0].get_device()
-    m = _Cuda(dtype) if device.type == "cuda" else _Plain(dtype)
-
-    def element(index: Any) -> Any:
-        wide = [
-            ops.to_dtype(load(index), torch.float32, src_dtype=t.get_dtype())
-            for load, t in zip(loaders, tensors, strict=True)
-        ]
-        formula = ENTRIES[use.op].forms[use.detail or 0]
-        result = formula(m, *[m.number(x) if isinstance(x, float) else wide[x] for x in use.operands])
-        if dtype == torch.int8:
-            return ops.to_dtype(ops.to_dtype(result, torch.int32, torch.float32), dtype, torch.int32)
-        return result if dtype == torch.float32 else ops.to_dtype(m.rounded(result), dtype, torch.float32)
-
-    loop = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=element, ranges=tensors[0].get_size())
-    return lowering.constrain_to_fake_tensor(loop, fake) if stored else loop
-
-
-def _lookup(use: Use, x: Any, kept: Any) -> Any:
-    dtype, load = x.get_dtype(), x.make_loader()
-    V.graph.never_reuse_buffers.add(kept.get_name())
-    table = kept.make_loader()
-
-    def element(index: Any) -> Any:
-        bits = ops.to_dtype_bitcast(ops.to_dtype(load(index), dtype, use_compute_types=False), torch.int16, dtype)
-        place = ops.bitwise_and(ops.to_dtype(bits, torch.int32), ops.constant(0xFFFF, torch.int32))
-        return table([ops.indirect_indexing(place, 2**16, check=False, wrap_neg=False)])
-
-    return ir.Pointwise.create(device=x.get_device(), dtype=dtype, inner_fn=element, ranges=x.get_size())
-
-
-@functools.cache
-def _lookup_table(entry: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """PyTorch's result for each 16 bits. It is no constant of the graph, since a worker cannot compute it."""
-    with torch.inference_mode(False):
-        table: Tensor = ENTRIES[entry].eager(torch.arange(2**16, device=device).to(torch.int16).view(dtype))
-    return table
-
-
-_LOOKUP_TABLE = graph_operator(
-    "lookup_table(str entry, ScalarType dtype, Device device) -> Tensor",
-    _lookup_table,
-    lambda entry, dtype, device: torch.empty(2**16, dtype=dtype, device=device),
-)
-
-
-class _Plain:
-    """An `Arithmetic` of Inductor's own operations. It suffices for the entries that are fused on a CPU."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    def number(self, value: float) -> Any:
-        return ops.constant(value, torch.float32)
-
-    def add(self, a: Any, b: Any) -> Any:
-        return ops.add(a, b)
-
-    def sub(self, a: Any, b: Any) -> Any:
-        return ops.sub(a, b)
-
-    def mul(self, a: Any, b: Any) -> Any:
-        return ops.mul(a, b)
-
-    def div(self, a: Any, b: Any) -> Any:
-        return ops.truediv(a, b)
-
-    def call(self, function: str, a: Any) -> Any:
-        return getattr(ops, "round" if function == "rint" else function)(a)
-
-    def rounded(self, a: Any) -> Any:
-        return a  # it gets only fp32 results
-
-
-class _Cuda(_Plain):
-    """Inductor lets the compiler fuse a multiply into an add, and flush subnormals. It cannot do so to assembly.
-
-    Its own switch for that also changes the libdevice of the whole process.
-    """
-
-    def mul(self, a: Any, b: Any) -> Any:
-        return _assembly("mul.rn.f32 $0, $1, $2;", a, b)
-
-    def div(self, a: Any, b: Any) -> Any:
-        return _assembly("div.rn.f32 $0, $1, $2;", a, b)
-
-    def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return _assembly("fma.rn.f32 $0, $1, $2, $3;", a, b, c)
-
-    def call(self, function: str, a: Any) -> Any:
-        instruction = {"rsqrt": "rsqrt.approx", "sqrt": "sqrt.rn"}.get(function)
-        return _assembly(f"{instruction}.f32 $0, $1;", a) if instruction else super().call(function, a)
-
-    def if_less(self, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-        return ops.where(ops.lt(a, b), then, otherwise)
-
-    def rounded(self, a: Any) -> Any:
-        if self.dtype == torch.float16:  # after a plain cast, LLVM would narrow an add of bf16 values to fp16
-            return _assembly("{ .reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.f32.f16 $0, h; }", a)
-        if self.dtype != torch.bfloat16:
-            return a
-        return ops.to_dtype(ops.to_dtype(a, self.dtype, use_compute_types=False), torch.float32)
-
-
-def _assembly(text: str, *operands: Any) -> Any:
-    return ops.inline_asm_elementwise(*operands, asm=text, constraints="=f" + ",f" * len(operands), dtype=torch.float32)

@@ -191,7 +191,7 @@ def _obstacle(roles: Roles, operands: Operands) -> str | None:
         name = roles.name(field)
         if t.numel() == 0:
             return f"{name} is empty"
-        if field not in roles.integers and t.dtype not in DTYPES:
+        if field not in roles.integers and t.dtype not in DTYPES and not (roles.masks and t.dtype == torch.bool):
             return f"{name} is {t.dtype}"
         if t.is_neg():
             return f"{name} is a lazily negated view"

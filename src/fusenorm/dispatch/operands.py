@@ -30,6 +30,7 @@ class Roles:
         leaders: The first of these that is given leads: it sets the call's device, and results are allocated from it.
         outputs: The destinations that a caller may give, such as `out`.
         integers: Those that hold integers. All others hold floats.
+        masks: Any of the others may hold booleans instead.
         read_first: Inputs whose elements a kernel loads before it stores over them, so that an output may be one of
             them. Any other input is copied first if an output is that tensor.
         never_plain: Inputs that must be DTensors if any operand is one. A plain tensor there is more likely one rank's
@@ -40,6 +41,7 @@ class Roles:
     leaders: tuple[str, ...] = ("x",)
     outputs: tuple[str, ...] = ()
     integers: tuple[str, ...] = ()
+    masks: bool = False
     read_first: tuple[str, ...] = ()
     never_plain: tuple[str, ...] = ()
     names: dict[str, str] = dataclasses.field(default_factory=dict)

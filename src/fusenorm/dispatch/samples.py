@@ -60,7 +60,8 @@ def span_of(m: Memory) -> int:
 
 
 def drawn(m: Memory, draw: Draw) -> Tensor:
-    return draw(span_of(m), m.dtype).to(m.dtype).as_strided(m.shape, m.strides, _offset(m))
+    values = draw(span_of(m), m.dtype)
+    return (values > 0 if m.dtype == torch.bool else values.to(m.dtype)).as_strided(m.shape, m.strides, _offset(m))
 
 
 def normal(random: Random) -> Draw:

@@ -91,10 +91,10 @@ def verdict_of(check: Check, device: torch.device) -> Any:
         return _verdicts[key]
 
 
-def verdicts_of(checks: Iterable[Check], device: torch.device) -> dict[Any, Any]:
+def verdicts_of(checks: Iterable[tuple[Check, torch.device]]) -> dict[Any, Any]:
     """As `adopt` takes them. If some are postponed, all have begun."""
     found, postponed = {}, None
-    for check in checks:
+    for check, device in checks:
         try:
             found[device, check.key] = verdict_of(check, device)
         except Postponed as why:
@@ -106,6 +106,7 @@ def verdicts_of(checks: Iterable[Check], device: torch.device) -> dict[Any, Any]
 
 def adopt(verdicts: Mapping[Any, Any]) -> None:
     """In a worker, which cannot run a trial."""
+    _verdicts.clear()
     _verdicts.update({(device, key, overridden()): verdict for (device, key), verdict in verdicts.items()})
 
 

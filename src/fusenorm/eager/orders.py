@@ -15,6 +15,7 @@ from ..kernels.spec import Merge, Order
 
 MANY_ROWS = 16  # with at least this many rows, the order of `mean` does not depend on how many
 _WIDEST_MEAN = 130_560  # beyond it, `mean` may spread a row over several blocks
+_WIDEST_SOFTMAX = 9216  # beyond it, the order depends on the dtype and on each row's alignment
 _WIDEST_FUSED = 2**24  # beyond it, PyTorch's fused norms use another kernel
 
 # The forms of LayerNorm, by how it merges the means of two lanes. Each is given for equal counts, where no fma rounds.
@@ -72,7 +73,7 @@ def mean_factor(rows: int, width: int) -> float:
 def order_of(kind: str, width: int, rows: int, merged_mean: str = "weighted") -> Order:
     if kind == "rms_unfused":
         return _mean_order(width, floor_power(min(rows, MANY_ROWS)))
-    return _fused_order(kind, width, merged_mean)
+    return _softmax_order(width) if kind == "softmax" else _fused_order(kind, width, merged_mean)
 
 
 def is_misaligned(t: Tensor) -> bool:
@@ -90,6 +91,14 @@ def _mean_order(width: int, rows: int) -> Order:
     group = min(span, 512 // height)
     lanes = group * height if -(-width // group) >= min(16 * height, 256) else group
     return Order("rms_unfused", width, lanes, min(4 * lanes, ceil_power(width)), group, strided=not vectors)
+
+
+def _softmax_order(width: int) -> Order:
+    """A warp or a whole block takes the row. Each lane adds every so many columns."""
+    if width > _WIDEST_SOFTMAX:
+        raise NoKernelOrder(f"the order of PyTorch's softmax at width {width} is not known")
+    lanes = min(ceil_power(width), 32) if width <= 2048 else 1024
+    return Order("softmax", width, lanes, lanes, min(lanes, 32), strided=True)
 
 
 @functools.cache

@@ -50,7 +50,7 @@ class Merge:
 class Order:
     """The order in which one of PyTorch's CUDA kernels sums a row. See docs/numerics.md."""
 
-    kind: str  # "layer", "rms" or "rms_unfused"
+    kind: str  # "layer", "rms", "rms_unfused" or "softmax"
     width: int
     lanes: int  # PyTorch's threads per row
     step: int  # columns that all lanes load in one iteration: four each, or fewer in a short row

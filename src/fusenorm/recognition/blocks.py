@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import nn
 
 from .modules import is_scripted
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_MOST_LAYERS = 128  # with weights. Dynamo takes about 10 ms over each
 
 
 def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -39,11 +40,46 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return blocks
 
 
+def convolutional_runs(model: nn.Module, blocks: Collection[nn.Module]) -> list[nn.Module]:
+    """The modules that call several of these blocks one after the other, where all of theirs have convolutions.
+
+    A block's result has eager's layout, so each would change it twice. Such a module is the one that owns the blocks'
+    containers, or else a `Sequential` among those. None has so many layers that tracing it is a long stall.
+    """
+
+    def called_by(module: nn.Module) -> list[nn.Module]:
+        inside = [called_by(child) if is_container(child) else [child] for child in module.children()]
+        return [part for parts in inside for part in parts]
+
+    def is_run(module: nn.Module) -> bool:
+        own = [part for part in called_by(module) if part in blocks]
+        is_whole = len(own) > 1 and len(own) == sum(part in blocks for part in module.modules())
+        has_forward = type(module).forward is not nn.Module.forward
+        return is_whole and has_forward and all(map(_convolves, own)) and _layers_in(module) <= _MOST_LAYERS
+
+    def is_container(module: nn.Module) -> bool:
+        return isinstance(module, _CONTAINERS) and module not in blocks
+
+    if model in blocks or is_scripted(model):
+        return []
+    return (
+        [model] if is_run(model) else [run for child in model.children() for run in convolutional_runs(child, blocks)]
+    )
+
+
+def _convolves(block: nn.Module) -> bool:
+    return any(isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)) for layer in block.modules())
+
+
+def _layers_in(module: nn.Module) -> int:
+    return sum(next(inner.parameters(recurse=False), None) is not None for inner in module.modules())
+
+
 def could_be_block(module: nn.Module) -> bool:
     """Wrappers of a single layer, such as a LoRA layer or a projection with its activation, are too small."""
     if is_scripted(module) or type(module).forward is nn.Module.forward or hasattr(module, "base_layer"):
         return False
-    return sum(1 for inner in module.modules() if next(inner.parameters(recurse=False), None) is not None) > 1
+    return _layers_in(module) > 1
 
 
 def numbers_its_cache(module: nn.Module) -> bool:

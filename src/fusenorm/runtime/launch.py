@@ -70,6 +70,7 @@ class Kernel:
 
     module: str
     function: str
+    keeps_subnormals = False  # in libdevice's functions, which Triton has flush them
 
     @staticmethod
     def beside(caller: str, function: str, file: str = "kernel") -> Kernel:
@@ -151,6 +152,8 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     )
     # Fusion would turn a multiply and an add into one fma, and erase a rounding that eager makes.
     options = {"num_warps": variant.warps, "num_stages": 1, "enable_fp_fusion": False}
+    if variant.kernel.keeps_subnormals and (target.backend == "cuda" if target else torch.version.cuda):
+        options["enable_reflect_ftz"] = False
     compiled = triton.compile(source, target, options)
     for name, value in options.items():
         if getattr(compiled.metadata, name, None) != value:  # Triton silently drops an option that it does not know

@@ -26,6 +26,7 @@ ROW_NORMS = {
     "layer": frozenset({"layer_norm", "native_layer_norm", "native_layer_norm_backward"}),
     "rms": _WRITTEN_OUT | {"rms_norm", "_fused_rms_norm", "_fused_rms_norm_backward"},
     "rms_unfused": _WRITTEN_OUT,
+    "softmax": frozenset({"softmax", "_softmax", "log_softmax", "_log_softmax"}),
 }
 GROUP_NORMS = frozenset({"group_norm", "native_group_norm"})
 CHANNEL_NORMS = _WRITTEN_OUT | {"sqrt", "linalg_vector_norm", "clamp_min"}
@@ -39,6 +40,10 @@ REARRANGED = ARITHMETIC | {
 # What only a compiled graph fuses.
 _COMPILED = {
     "sum", "amax", "abs", "rsub", "reciprocal", "round", "clamp", "clamp_max", "relu", "tanh", "silu_backward",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "erf", "floor", "ceil", "maximum", "minimum",
+    "softplus", "mish", "elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "_prelu_kernel", "where",
+    "masked_fill", "batch_norm", "native_batch_norm", "avg_pool2d", "upsample_linear1d", "upsample_bilinear2d",
+    "upsample_trilinear3d", "upsample_bicubic2d",
 }  # fmt: skip
 _WATCHED = REARRANGED.union(*ROW_NORMS.values(), GROUP_NORMS, CHANNEL_NORMS, WEIGHT_NORMS, ACTIVATIONS, _COMPILED)
 

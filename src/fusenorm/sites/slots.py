@@ -121,6 +121,11 @@ def moves_weights_inside(module: nn.Module) -> bool:
     return False
 
 
+def is_unwrapped(module: nn.Module) -> bool:
+    """Whether neither diffusers nor accelerate has wrapped it, to offload or to cache it."""
+    return vars(module).keys().isdisjoint(("_diffusers_hook", "_hf_hook"))
+
+
 def _has_own_call(cls: type[nn.Module]) -> bool:
     """An export replaces `nn.Module.__call__` for a while, only to follow the calls."""
     if cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:

@@ -15,14 +15,14 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from ...dispatch.selfcheck import verdict_of
-from ...eager.elementwise import ENTRIES, FP8
+from ...eager.elementwise import ENTRIES, FP8, FUNCTIONS
 from ...eager.orders import fp32
-from ...ops.chain.trial import proven_entries
+from ...ops.chain.trial import check_of
 from ...ops.rope.trial import form_check
 from ...runtime.device import DTYPES, facts, has_fp8
 from ...runtime.overrides import override_among
 from .nodes import arguments, aten, is_tensor, is_view, sizes, symbolic, value
+from .verdicts import verdict
 
 
 class Use(NamedTuple):
@@ -44,13 +44,28 @@ def _divide(a: dict[str, Any]) -> Use | None:
 
 
 def _power(a: dict[str, Any]) -> Use | None:
-    op = {1: "cast", 2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt"}.get(a["exponent"])
-    return Use(op, (a["self"],)) if op else None
+    """PyTorch has other kernels for a few exponents, some of which it looks for after rounding to the dtype."""
+    special = {1: "cast", 2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", 0: None, -2: None}
+    if not is_plain(exponent := a["exponent"]):
+        return None
+    if op := special.get(exponent):
+        return Use(op, (a["self"],))
+    return None if any(abs(exponent - n) < 0.02 for n in special) else Use("pow", (a["self"], exponent))
 
 
 def _clamp(a: dict[str, Any]) -> Use:
-    low, high = a.get("min"), a.get("max")
+    low, high = a.get("min", a.get("min_val")), a.get("max", a.get("max_val"))
     return Use("clamp", (a["self"], -math.inf if low is None else low, math.inf if high is None else high))
+
+
+def _where(a: dict[str, Any]) -> Use:
+    return Use("where", (a["condition"], _number_or(a["self"]), _number_or(a["other"])))
+
+
+def _number_or(x: Node) -> Any:
+    """The number, if x is a tensor made of one that its dtype holds exactly."""
+    is_made = x.target is aten.scalar_tensor.default or (x.target is aten.full.default and not value(x).ndim)
+    return x.args[-1] if is_made and is_exact(x.args[-1], value(x).dtype) else x
 
 
 _ELEMENTWISE: dict[Any, Callable[[dict[str, Any]], Use | None]] = {
@@ -85,21 +100,30 @@ _ELEMENTWISE: dict[Any, Callable[[dict[str, Any]], Use | None]] = {
     aten.silu.default: _same("silu"),
     aten.silu_backward.default: _same("silu_backward", "grad_output", "self"),
     aten.gelu.default: lambda a: Use("gelu_tanh" if a["approximate"] == "tanh" else "gelu", (a["self"],)),
+    aten.hardtanh.default: _clamp,
+    aten.where.self: _where,
+    aten.masked_fill.Scalar: _same("where", "mask", "value", "self"),
+    aten.leaky_relu.default: _same("leaky_relu", "self", "negative_slope"),
+    aten._prelu_kernel.default: _same("leaky_relu", "self", "weight"),
+    aten.pow.Scalar: _same("pow", "self", "exponent"),
+    aten.pow.Tensor_Tensor: _same("pow", "self", "exponent"),
+    aten.maximum.default: _same("maximum", "self", "other"),
+    aten.minimum.default: _same("minimum", "self", "other"),
+    aten.softplus.default: _same("softplus", "self", "beta", "threshold"),
+    aten.elu.default: lambda a: Use("elu", (a["self"], a["alpha"], a["scale"], a["input_scale"])),
+    **{getattr(aten, name).default: _same(name) for name, entry in FUNCTIONS.items() if entry.tried_on == ("x",)},
 }
 
 _MOVES = (
     aten.clone.default, aten.copy.default, aten.copy_.default, aten.cat.default, aten.repeat.default, aten.flip.default,
     aten.slice_scatter.default, aten.select_scatter.default, aten.constant_pad_nd.default, aten.where.self,
     aten.full.default, aten.index_put.default, aten._unsafe_index.Tensor, aten.lift_fresh_copy.default,
-    aten.scalar_tensor.default,
+    aten.scalar_tensor.default, aten.index.Tensor,
 )  # fmt: skip
+_CHECKING_BOUNDS = (aten.index_put.default, aten.index.Tensor)
 
-# On integers and booleans these round nothing. Models build their attention masks with them.
-_ON_INTEGERS = (
-    aten.bitwise_and, aten.bitwise_or, aten.bitwise_not, aten.logical_and, aten.logical_or, aten.logical_not,
-    aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.add, aten.sub,
-)  # fmt: skip
-_INTEGERS = (torch.bool, torch.int64)
+INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FP8S = (FP8, torch.float8_e5m2)
 
 # These are written in terms of the moves by PyTorch's own decompositions, which round nothing.
 DECOMPOSED = (
@@ -113,18 +137,28 @@ def has_cuda_arithmetic(device: torch.device) -> bool:
     return not (facts(device).no_kernels or facts(device).unknown_order)
 
 
-def elementwise(node: Node) -> Use | None:
-    """The node as an entry that has passed its self-check, on a device where fusenorm's kernels run."""
-    if not (use := entry_of(node)) or not has_cuda_arithmetic(device := value(node).device):
+def proven_form(name: str, device: torch.device) -> int | None:
+    """The number of an entry's form that has PyTorch's bits here."""
+    form: int | None = dict(verdict(check_of(name), device))[name]
+    return form
+
+
+def elementwise(node: Node, converting: bool = False) -> Use | None:
+    """The node as an entry that has passed its self-check, on a device where fusenorm's kernels run.
+
+    With `converting`, PyTorch may have to round an operand to the result's dtype first, or the result may be any
+    integer. No chain takes those.
+    """
+    if not (use := entry_of(node, converting)) or not has_cuda_arithmetic(device := value(node).device):
         return None
-    form = proven_entries(device).get(use.op)
+    form = proven_form(use.op, device)
     return None if form is None else use._replace(detail=form or None)
 
 
 def complex_form(device: torch.device) -> str | None:
     """Which of `COMPLEX_FORMS` PyTorch's multiply has. None if it cannot be spelled with `addcmul` for the fmas."""
-    spellable = has_cuda_arithmetic(device) and "addcmul" in proven_entries(device)
-    return verdict_of(form_check("complex"), device) if spellable else None
+    spellable = has_cuda_arithmetic(device) and proven_form("addcmul", device) is not None
+    return verdict(form_check("complex"), device) if spellable else None
 
 
 def elementwise_on_cpu(node: Node) -> Use | None:
@@ -141,24 +175,27 @@ def looked_up(node: Node) -> Use | None:
     return use if narrow and has_cuda_arithmetic(value(node).device) else None
 
 
-def entry_of(node: Node) -> Use | None:
+def entry_of(node: Node, converting: bool = False) -> Use | None:
     if node.target not in _ELEMENTWISE or (use := _ELEMENTWISE[node.target](arguments(node))) is None:
         return None
-    result, tensors = value(node), [t for t in use.operands if is_tensor(t)]
+    result, tensors = value(node), [value(t) for t in use.operands if is_tensor(t)]
     numbers = [n for n in use.operands if not is_tensor(n)]
     if not tensors or not all(map(is_plain, numbers)) or any(n == 0 for n in sizes(node)):
         return None
-    if any(value(t).device != result.device or value(t).dtype not in DTYPES or value(t).is_neg() for t in tensors):
+    if any(t.device != result.device or t.is_neg() for t in tensors) or is_overridden(node, result.device):
         return None
-    if is_overridden(node, result.device):
+    dtypes = {*DTYPES, *INTEGERS * converting, *_FP8S * (converting and has_fp8(result.device))}
+    if any(t.dtype not in dtypes for t in tensors[use.op == "where" :]):
         return None
-    if use.op != "cast" and any(not value(t).ndim and value(t).dtype != result.dtype for t in tensors):
+    if not converting and use.op != "cast" and any(not t.ndim and t.dtype != result.dtype for t in tensors):
         return None  # such an operand is narrowed, where all others are widened
     if result.dtype not in DTYPES:
+        if use.op != "cast" or tensors[0].dtype not in DTYPES:
+            return None
         if result.dtype == FP8 and has_fp8(result.device):
             use = use._replace(op="to_fp8")
-        elif result.dtype == torch.int8:
-            use = use._replace(op="to_int8")
+        elif result.dtype in (torch.int8, *(torch.int32, torch.int64) * converting):
+            use = use._replace(op="to_integer")
         else:
             return None
     return use._replace(operands=tuple(t if is_tensor(t) else fp32(t) for t in use.operands))
@@ -177,11 +214,6 @@ def is_overridden(node: Node, device: torch.device) -> bool:
 def is_move(node: Node) -> bool:
     if is_view(node):
         return True
-    if getattr(node.target, "overloadpacket", None) in _ON_INTEGERS:
-        tensors = [value(t) for t in (node, *node.all_input_nodes) if is_tensor(t)]
-        numbers = [n for n in node.args if not is_tensor(n)]
-        same = len({t.device for t in tensors}) == len({t.dtype for t in tensors[1:]}) == 1
-        return same and all(t.dtype in _INTEGERS for t in tensors) and all(isinstance(n, int) for n in numbers)
     if node.target is aten.amax.default:
         return is_magnitude(arguments(node)["self"])
     if node.target not in _MOVES:
@@ -190,17 +222,24 @@ def is_move(node: Node) -> bool:
     floats = [value(t) for t in node.all_input_nodes if is_tensor(t) and value(t).is_floating_point()]
     if any(t.itemsize == 1 and t.is_cuda and not has_fp8(t.device) for t in floats):  # Triton cannot even load it
         return False
-    if named.get("accumulate") or not all(map(_is_exact, (named.get(name) for name in ("value", "fill_value", "s")))):
+    fills = [named[name] for name in ("value", "fill_value", "s") if name in named]
+    if named.get("accumulate") or not all(is_exact(fill, result.dtype) for fill in fills):
         return False
     if any(0 in sizes(t) for t in node.all_input_nodes if is_tensor(t)):  # `cat` lets these have any rank
         return False
     if any(map(_may_become_zero, _offsets(node))):
         return False
-    if result.is_cpu and node.target is aten.index_put.default:  # a bad index would abort a parallel loop's process
+    if result.is_cpu and node.target in _CHECKING_BOUNDS:  # a bad index would abort a parallel loop's process
         return False
     selectors = tree_leaves([named.get(name) for name in ("condition", "indices")])
+    if node.target is aten.index.Tensor and not all(_is_index(value(t), result) for t in selectors if t is not None):
+        return False
     moved = [value(t) for t in tree_leaves(node.args) if is_tensor(t) and t not in selectors]
     return node.target is aten.copy_.default or all(t.dtype == result.dtype for t in moved)
+
+
+def _is_index(index: Any, result: Any) -> bool:
+    return bool(index.dtype in (torch.int32, torch.int64) and index.device == result.device)
 
 
 def _offsets(node: Node) -> list[Any]:
@@ -231,13 +270,22 @@ def is_magnitude(x: Any) -> bool:
     return source.target is aten.abs.default and value(x).dtype in DTYPES
 
 
-def _is_exact(fill: Any) -> bool:
-    """In every dtype. Inductor does not round a constant."""
-    return fill is None or (is_plain(fill) and fill in (0, 1, -math.inf))
+def is_exact(number: Any, dtype: torch.dtype) -> bool:
+    """Whether the dtype holds it as it is. Inductor does not round a constant."""
+    if dtype in INTEGERS:
+        low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        return isinstance(number, (int, float)) and low <= number <= high and number == int(number)
+    if not is_plain(number) or dtype not in DTYPES:
+        return is_plain(number) and number in (0, 1, -math.inf)
+    about, (mantissa, _) = torch.finfo(dtype), math.frexp(number)
+    is_normal = about.smallest_normal <= abs(number) <= about.max
+    return math.isinf(number) or not number or (is_normal and (mantissa * 2 / about.eps).is_integer())
 
 
 def is_plain(number: Any) -> bool:
     """Whether a compiler keeps it as it is in fp32. Triton and Inductor both take -0.0 for 0.0."""
     if not isinstance(number, (int, float)):
         return False
-    return math.isinf(number) or 2.0**-126 <= abs(number) <= 3.4e38 or repr(float(number)) == "0.0"
+    return (
+        math.isinf(number) or 2.0**-126 <= abs(number) <= torch.finfo(torch.float32).max or repr(float(number)) == "0.0"
+    )

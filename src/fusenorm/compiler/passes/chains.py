@@ -9,10 +9,11 @@ import torch
 from torch.fx import Graph, Node
 
 from ...ops.chain.functions import OPERATOR
+from ...ops.chain.launch import WIDEST_TRANSPOSED, is_transposed
 from ...ops.chain.operands import MOST_OPERANDS, strides_by_axis
 from ...ops.chain.program import Chain, Loop, Result, Step, Store, name_of
 from ...ops.chain.program import Frame as NumberedFrame
-from .frames import Frame, flat
+from .frames import Frame, flat, size_of
 from .nodes import arguments, aten, call, is_tensor, memory_order, replace, sort, strides, value
 from .reductions import reduction
 from .region import VIEW, Region
@@ -114,7 +115,10 @@ class _Program:
             return self._step(x)
         steps = self._strides(x, frame)
         own = [steps[self._axes.index(axis)] for axis in self._region.inner if axis in flat(frame)]
-        operand = x, bool(own) and (own[-1] not in (0, 1) or not all(isinstance(step, int) for step in own))
+        is_narrow = size_of(self._region.inner) <= WIDEST_TRANSPOSED and len(own) == len(self._region.inner)
+        is_read_across = is_narrow and is_transposed(steps, len(self._region.leading))
+        is_strided = bool(own) and own[-1] not in (0, 1) and not is_read_across
+        operand = x, is_strided or not all(isinstance(step, int) for step in own)
         if operand not in self.operands:
             self.operands.append(operand)
         return self._number_of("load", (), value(x).dtype, (self.operands.index(operand), self._numbered(frame)))

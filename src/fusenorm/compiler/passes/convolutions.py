@@ -20,30 +20,62 @@ from ...ops.convolution.operands import FORMATS, Geometry
 from ...runtime.device import DTYPES
 from ...runtime.layout import Memory, channels_last
 from .allow_list import has_cuda_arithmetic
-from .nodes import arguments, aten, call, eager_arguments, replace, sizes, strides, value
+from .nodes import arguments, aten, call, calls, eager_arguments, keep_strides, replace, sizes, strides, value
+
+_ONE_ROW = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}  # each option, across a map of one row
+
+
+def as_two_dimensional(graph: Graph) -> None:
+    """PyTorch runs a 1-D convolution as a 2-D one, on a contiguous map of one row."""
+    for node in calls(graph, aten.convolution.default):
+        a = arguments(node)
+        if value(node).ndim == 3 and has_cuda_arithmetic(value(node).device) and _is_served(node):
+            x = call(node, aten.clone.default, a["input"], memory_format=torch.contiguous_format)
+            x, weight = (call(node, aten.unsqueeze.default, t, 2) for t in (x, a["weight"]))
+            stride, padding, dilation, more = ([first, *a[name]] for name, first in _ONE_ROW.items())
+            flat = call(
+                node, node.target, x, weight, a["bias"], stride, padding, dilation, a["transposed"], more, a["groups"]
+            )
+            replace(node, call(node, aten.squeeze.dim, flat, 2))
+    graph.eliminate_dead_code()
 
 
 def run_channels_last(graph: Graph) -> None:
     for node in list(filter(can_convolve, graph.nodes)):
         a, was_last = arguments(node), was_channels_last(node)
-        x, rank = a["input"], value(node).ndim
+        x, weight, rank = a["input"], a["weight"], value(node).ndim
         if strides(x) != channels_last(sizes(x)):
-            x = call(node, aten.clone.default, x, memory_format=FORMATS[rank])
-        geometry = [list(a[name]) * (rank - 2 if len(a[name]) == 1 else 1) for name in Geometry._fields]
-        both = call(node, _CONVOLVE, x, a["weight"], a["bias"], *geometry, was_last)
+            x = _copy_channels_last(node, x)
+        last = weight if value(weight).is_contiguous(memory_format=FORMATS[rank]) else _copy_channels_last(node, weight)
+        stride, padding, dilation, more = (list(a[name]) * (rank - 2 if len(a[name]) == 1 else 1) for name in _ONE_ROW)
+        geometry = stride, padding, dilation, a["groups"], more if a["transposed"] else None
+        both = keep_strides(call(node, _CONVOLVE, x, weight, last, a["bias"], *geometry, was_last))
         y = call(node, operator.getitem, both, 0)
         replace(node, y if a["bias"] is None else call(node, aten.add.Tensor, y, call(node, operator.getitem, both, 1)))
     graph.eliminate_dead_code()
 
 
+def _copy_channels_last(before: Node, x: Node) -> Node:
+    """All convolutions of x share it."""
+    made = [user for user in x.users if user.meta.get("channels_last")]
+    copy = made[0] if made else call(before, aten.clone.default, x, memory_format=FORMATS[value(x).ndim])
+    copy.meta["channels_last"] = True
+    return copy
+
+
 def can_convolve(node: Node) -> bool:
-    """Not in a graph that saves its operands for a backward, which would need eager's layout as well."""
-    if node.target is not aten.convolution.default or was_channels_last(node) is None:
-        return False
+    return node.target is aten.convolution.default and was_channels_last(node) is not None and _is_served(node)
+
+
+def _is_served(node: Node) -> bool:
+    """Not in a graph that saves its input for a backward, which would need eager's layout as well.
+
+    Nor if it is depthwise: PyTorch has a kernel of its own for that, whose bits cuDNN's do not have.
+    """
     a = arguments(node)
-    saved = any(user.op == "output" for x in (a["input"], a["weight"]) for user in x.users)
-    plain = all(isinstance(n, int) for name in Geometry._fields for n in a[name])
-    return plain and not saved and not a["transposed"] and a["groups"] == 1
+    saved = any(user.op == "output" for user in a["input"].users)
+    plain = all(isinstance(n, int) for n in (a["groups"], *(n for name in _ONE_ROW for n in a[name])))
+    return plain and not saved and (a["groups"] == 1 or a["groups"] != sizes(a["input"])[1])
 
 
 def was_channels_last(node: Node) -> bool | None:
@@ -65,25 +97,29 @@ def new_map(like: Tensor, last: bool) -> Tensor:
     return torch.empty_like(like, memory_format=FORMATS[like.ndim] if last else torch.contiguous_format)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+def _convolve(x: Tensor, weight: Tensor, last: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
     """The result, and what is still to be added to it: the bias, or -0.0 where eager's own call had to add that."""
-    *geometry, was_last = options
-    y, left = convolve_channels_last(x, weight, bias, Geometry(*map(tuple, geometry)), eager_layout(x, was_last))
-    return y, y.new_full(_per_channel(weight), -0.0) if left is None else left.clone()
+    stride, padding, dilation, groups, more, was_last = options
+    geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups, more and tuple(more))
+    y, left = convolve_channels_last(x, weight, last, bias, geometry, eager_layout(x, was_last))
+    if bias is None:
+        return y, y.new_empty(_per_channel(y))
+    return y, y.new_full(_per_channel(y), -0.0) if left is None else left.clone()
 
 
-def _allocate_convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
-    y = aten.convolution(x, weight, None, *options[:3], False, [0] * (x.ndim - 2), 1)
-    return new_map(y, last=True), y.new_empty(_per_channel(weight))
+def _allocate_convolved(x: Tensor, weight: Tensor, last: Tensor, bias: Any, *options: Any) -> tuple[Tensor, Tensor]:
+    *shapes, groups, more, _ = options
+    y = aten.convolution(x, weight, None, *shapes, more is not None, more or [0] * (x.ndim - 2), groups)
+    return new_map(y, last=True), y.new_empty(_per_channel(y))
 
 
-def _per_channel(weight: Tensor) -> tuple[int, ...]:
-    return len(weight), *[1] * (weight.ndim - 2)
+def _per_channel(y: Tensor) -> tuple[int, ...]:
+    return y.shape[1], *[1] * (y.ndim - 2)
 
 
 _CONVOLVE = graph_operator(
-    "convolve(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, bool was_last)"
-    " -> (Tensor, Tensor)",
+    "convolve(Tensor x, Tensor weight, Tensor last_weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,"
+    " int groups, int[]? output_padding, bool was_last) -> (Tensor, Tensor)",
     _convolve,
     _allocate_convolved,
 )

@@ -15,7 +15,20 @@ from ...ops.group.functions import group_norm_into
 from ...runtime.device import DTYPES
 from .allow_list import elementwise, has_cuda_arithmetic, is_widening
 from .convolutions import can_convolve, eager_layout, new_map, was_channels_last
-from .nodes import arguments, aten, call, calls, eager_arguments, is_tensor, replace, results, sizes, symbolic, value
+from .nodes import (
+    arguments,
+    aten,
+    call,
+    calls,
+    eager_arguments,
+    is_tensor,
+    keep_strides,
+    replace,
+    results,
+    sizes,
+    symbolic,
+    value,
+)
 
 _MOST_TERMS = 2
 
@@ -49,9 +62,8 @@ def _group_norm(node: Node) -> None:
     if not value(x).is_contiguous(memory_format=layout):
         x = call(last, aten.clone.default, x, memory_format=layout)
     ends_last = all(map(can_convolve, last.users)) or (seen.ndim in FORMATS and not value(last).is_contiguous())
-    replace(
-        last, call(last, _GROUPS, x, terms, ";".join(steps), ends_last, a["weight"], a["bias"], a["group"], a["eps"])
-    )
+    options = ";".join(steps), ends_last, a["weight"], a["bias"], a["group"], a["eps"]
+    replace(last, keep_strides(call(last, _GROUPS, x, terms, *options)))
 
 
 def _channel_norm(node: Node) -> None:

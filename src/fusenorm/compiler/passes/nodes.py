@@ -87,13 +87,19 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def note_eager_arguments(graph: Graph) -> None:
     for node in graph.nodes:
-        node.meta[_EAGER] = map_arg((node.args, node.kwargs), value)
+        keep_strides(node)
+
+
+def keep_strides(node: Node) -> Node:
+    """Its operands will have the strides that they have now, whatever later takes their place."""
+    node.meta[_EAGER] = map_arg((node.args, node.kwargs), value)
+    return node
 
 
 def eager_arguments(node: Any) -> tuple[Any, Any]:
     """A node's args and kwargs as fake tensors, with the strides that it must be given.
 
-    They are eager's, since a product or a sum can round differently on others. A new node keeps those it was made for.
+    They are eager's, since a product or a sum can round differently on others. A new node takes any, as a rule.
     """
     return node.meta.get(_EAGER) or map_arg((node.args, node.kwargs), value)
 
@@ -103,7 +109,7 @@ def calls(graph: Graph, *targets: Any) -> list[Node]:
 
 
 def call(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new node. The graph's fake mode must be on."""
+    """A new node. If none of its arguments is a tensor, the graph's fake mode must be on."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     _evaluate(node)

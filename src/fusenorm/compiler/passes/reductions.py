@@ -16,11 +16,15 @@ from .nodes import RESHAPES, arguments, aten, memory_order, sizes, strides, valu
 
 
 def reduction(node: Node) -> Use | None:
-    """A norm, mean, sum or greatest magnitude over the last dimension."""
+    """A norm, softmax, mean, sum or greatest magnitude over the last dimension."""
     if node.target in (aten.native_layer_norm.default, aten._fused_rms_norm.default):
         use = _norm("layer_norm" if node.target is aten.native_layer_norm.default else "rms_norm", arguments(node))
     elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
         use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
+    elif node.target in (aten._softmax.default, aten._log_softmax.default):
+        x, dim = (arguments(node)[name] for name in ("self", "dim"))
+        is_last = dim in (-1, value(x).ndim - 1) and value(x).ndim > 1
+        use = Use(node.target.overloadpacket.__name__[1:], (x,)) if is_last else None  # type: ignore[union-attr]
     else:
         return None
     if use is None or value(x := use.operands[0]).dtype not in DTYPES or not has_cuda_arithmetic(value(x).device):

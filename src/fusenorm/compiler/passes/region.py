@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...ops.chain.program import NORMS
+from ...ops.chain.program import ROWWISE
 from .allow_list import Use, elementwise, is_widening
 from .frames import Axis, Frame, flat, frame_for, leaves, of_operand, refined, reshaped, size_of
 from .nodes import END, RESHAPES, arguments, aten, dependents, is_tensor, quotient, sizes, value
@@ -54,7 +54,7 @@ class Region:
 
     def add_reduction(self, node: Node, use: Use, frame: Frame) -> None:
         """`frame` is that of its input."""
-        self.add(node, use, frame if use.op in NORMS else (*frame[:-1], ())[: value(node).ndim])
+        self.add(node, use, frame if use.op in ROWWISE else (*frame[:-1], ())[: value(node).ndim])
 
     def grow_up(self, node: Node) -> None:
         """Take in what computes a member's operands."""

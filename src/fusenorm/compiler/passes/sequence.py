@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
+from .batch_norms import restore_batch_norms, split_instance_norms
 from .casts import group_casts
 from .chains import fuse_chains
 from .concatenations import rotate_before_concatenating, write_into_concatenations
-from .convolutions import run_channels_last
+from .convolutions import as_two_dimensional, run_channels_last
 from .feature_norms import fuse_feature_norms
 from .nodes import aten, calls, note_eager_arguments
-from .spellings import respell, restore_batch_norms
+from .spelling_out import spell_out
+from .spellings import respell
 
 
 def rewrite(graph: Graph) -> None:
     """Put fusenorm's operators in. Values keep their bits, but not always their strides: see `eager_arguments`."""
     restore_batch_norms(graph)
+    split_instance_norms(graph)
+    as_two_dimensional(graph)
     note_eager_arguments(graph)
     if calls(graph, aten.as_strided.default, aten.as_strided_scatter.default):  # these see how memory is laid out
         return
+    spell_out(graph)
     respell(graph)
     rotate_before_concatenating(graph)
     fuse_chains(graph)

@@ -39,16 +39,6 @@ def respell(graph: Graph) -> None:
         graph.eliminate_dead_code()
 
 
-def restore_batch_norms(graph: Graph) -> None:
-    """Tracing puts PyTorch's own batch norm where eager may call cuDNN's. This lets ATen choose again."""
-    for node in calls(graph, aten._native_batch_norm_legit_no_training.default):
-        if list(results(node)) == [0]:
-            *tensors, momentum, eps = node.args
-            chosen = call(node, aten.batch_norm.default, *tensors, False, momentum, eps, torch.backends.cudnn.enabled)
-            replace(results(node)[0], chosen)
-    graph.eliminate_dead_code()
-
-
 def is_normalised(node: Node, depth: int = 8) -> bool:
     """Whether a few views and elementwise steps lead to it from a reduction."""
     if reduction(node):

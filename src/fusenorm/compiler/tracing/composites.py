@@ -20,8 +20,8 @@ from torch._higher_order_ops import effects
 from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ...dispatch.graph_operators import graph_operator
 from ...runtime.replacing import replaced
+from ..passes.batch_norms import NORMALISE_BATCH
 from ..passes.nodes import aten
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
@@ -94,7 +94,7 @@ def _stand_ins(op: Any, kernels: dict[Any, Any]) -> dict[Any, Callable[..., Any]
     if op is aten.batch_norm.default:
         return dict.fromkeys(_KEYS, _batch_norm)
     if "upsample" in op.__name__ and op._overloadname == "vec":
-        return dict.fromkeys(_KEYS, functools.partial(_interpolate, op, kernels[DispatchKey.CompositeImplicitAutograd]))
+        return dict.fromkeys(_KEYS, functools.partial(_interpolate, op))
     if op in _VALUES_ALONE:
         return dict.fromkeys(_KEYS, functools.partial(_values_alone, op))
     return {}
@@ -128,13 +128,9 @@ def _values_alone(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _VALUES_ALONE[op](x, *args, **kwargs)
 
 
-def _interpolate(op: Any, pytorchs: Callable[..., Tensor], x: Tensor, size: Any, *rest: Any) -> Tensor:
-    """ATen's composite would fix dynamic sizes. Doubling by the nearest pixel is a plain move, which Inductor fuses."""
+def _interpolate(op: Any, x: Tensor, size: Any, *rest: Any) -> Tensor:
+    """ATen's composite would fix dynamic sizes."""
     *corners, factors = rest
-    doubles = "nearest" in op.__name__ and factors is not None and all(factor in (1, 2) for factor in factors)
-    widens = x.dtype != torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    if doubles and not widens and not (torch.is_grad_enabled() and x.requires_grad):
-        return pytorchs(x, size, *rest)
     size = decompositions.upsample_compute_output_size(x.shape, size, factors)
     y: Tensor = op.overloadpacket.default(x, size, *corners, *(factors or [None] * len(size)))
     return y
@@ -146,29 +142,7 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, tra
         arguments = x, weight, bias, mean, variance, training, *options
         return aten.batch_norm.default._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments)
     running = [t for t in (mean, variance) if t is not None]
-    y, *updated = _BATCH_NORM(x, weight, bias, running, *options)
+    y, *updated = NORMALISE_BATCH(x, weight, bias, running, *options)
     for statistic, new in zip(running, updated, strict=True):
         statistic.detach().copy_(new)
     return y
-
-
-def _normalise_batch(x: Tensor, weight: Any, bias: Any, running: list[Tensor], *options: Any) -> list[Tensor]:
-    """The result, and then the updated statistics."""
-    updated = [t.clone() for t in running]
-    mean, variance = updated or (None, None)
-    y = torch.batch_norm(x, weight, bias, mean, variance, True, *options)
-    return [y, *updated]
-
-
-def _allocate(x: Tensor, weight: Any, bias: Any, running: list[Tensor], *options: Any) -> list[Tensor]:
-    arguments = x, weight, bias, None, None, True, *options
-    y = aten.batch_norm.default._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments)
-    return [torch.empty_like(y), *map(torch.empty_like, running)]
-
-
-_BATCH_NORM = graph_operator(
-    "normalise_batch(Tensor x, Tensor? weight, Tensor? bias, Tensor[] running, float momentum, float eps, bool cudnn)"
-    " -> Tensor[]",
-    _normalise_batch,
-    _allocate,
-)

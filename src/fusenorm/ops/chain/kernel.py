@@ -9,7 +9,7 @@ from triton.language import tensor
 from triton.language.extra import libdevice  # noqa: F401
 
 from ...kernels import orders
-from ...kernels.memory import Block, block_at, load, locate, store  # noqa: F401
+from ...kernels.memory import Block, along_rows, block_at, load, locate, store  # noqa: F401
 from ...kernels.rounding import rsqrt, widen  # noqa: F401
 from ...kernels.spec import Order
 from ...kernels.stream import as_column
@@ -54,6 +54,12 @@ def joined(first: tensor, second: tensor, run: tl.constexpr) -> tensor:
 
 
 @triton.jit
+def side_by_side(left: tensor, right: tensor) -> tensor:
+    """Two pieces as one of twice the size. No value leaves its thread."""
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
 def absorb_terms(state: "orders.State", terms: tensor, order: "Order") -> "orders.State":
     """`orders.absorb` for a plain sum in the order of `mean`. Columns past the end must be zero."""
     total, steps = state[1], orders.split_steps(terms, order.step)
@@ -73,6 +79,30 @@ def moments(state: "orders.State", eps: tl.constexpr, order: "Order") -> "tuple[
     mean, total = orders.conclude(state, order)
     variance = tl.div_rn(total, tl.full(total.shape, order.width, tl.float32))
     return as_column(mean), as_column(rsqrt(variance + eps))
+
+
+@triton.jit
+def greatest(values: tensor) -> tensor:
+    """The maximum of each row. A NaN may be passed over."""
+    return as_column(tl.max(values, 1))
+
+
+@triton.jit
+def share(part: tensor, total: tensor, reciprocal: tensor) -> tensor:
+    """part / total, correctly rounded, for 0 <= part <= 1 <= total < 2^20. `div.rn` has a slow branch for tiny parts.
+
+    A product with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient. That is done
+    2^64 higher, where nothing underflows. Coming down rounds a subnormal again, which is wrong only at a false tie.
+    """
+    total, reciprocal = tl.broadcast_to(total, part.shape), tl.broadcast_to(reciprocal, part.shape)
+    raised = part * 2.0**64
+    rough = raised * reciprocal
+    high = tl.fma(tl.fma(rough, total, raised * -1.0), reciprocal * -1.0, rough)
+    low = high * 2.0**-64
+    lost = tl.fma(low, tl.full(low.shape, -(2.0**64), tl.float32), high)
+    excess = tl.fma(high, total, raised * -1.0)
+    is_false_tie = (tl.abs(lost) == 2.0**-86) & (excess * (lost * 2.0**86) < 0)
+    return tl.where(is_false_tie, tl.fma(lost, tl.full(low.shape, 2.0**-63, tl.float32), low), low)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from ...runtime.layout import Memory
 from .program import Chain, Frame, chain_of, dtype_named
 
 MOST_OPERANDS = 24
-ROLES = Roles(leaders=("x0",))
+ROLES = Roles(leaders=("x0",), masks=True)
 _FIELDS = [f"x{i}" for i in range(MOST_OPERANDS)]
 ChainOperands = collections.namedtuple("ChainOperands", _FIELDS, defaults=[None] * MOST_OPERANDS)  # type: ignore[misc]
 

@@ -38,7 +38,8 @@ from .operands import (
     shrunk_chain,
     strides_by_axis,
 )
-from .program import NORMS, ORDERS, Chain, Frame, Loop, Step, chain_of
+from .program import NORMS, ORDERS, SOFTMAXES, Chain, Frame, Loop, Step, chain_of
+from .trial import softmax_check
 
 
 def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
@@ -62,11 +63,18 @@ def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
     return Plan(Call(options.op, "kernel", waived), step, launches=[launch for launch, _ in described])
 
 
+def _sums(loop: Loop) -> list[Step]:
+    return [step for step in loop.steps if step.op in ORDERS]
+
+
 def _require_orders(loop: Loop, rows: int, tensors: list[Tensor]) -> str:
     """Raises `NoKernelOrder` unless PyTorch would sum as the kernel does. Returns the note for `trace`."""
-    sums, waived = [step for step in loop.steps if step.op in ORDERS], ""
-    for step, order in zip(sums, orders_of(loop, rows, tensors[0].device), strict=True):
+    waived = ""
+    for step, order in zip(_sums(loop), orders_of(loop, rows, tensors[0].device), strict=True):
         given = [loop.steps[arg] for arg in step.args]
+        if step.op in SOFTMAXES:
+            waived = require(softmax_check(step.op, order.width, given[0].dtype), tensors[0].device).note
+            continue
         if any(source.op == "load" and is_misaligned(tensors[source.detail[0]]) for source in given):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
         waived = require_order_for(order, rows, step.dtype, (len(given) > 1, len(given) > 2), tensors[0].device)
@@ -89,7 +97,10 @@ def builds(text: str, fakes: Sequence[Tensor]) -> list[Callable[[], object]]:
         rows = math.prod(sizes[: loop.leading])
         with contextlib.suppress(NoKernelOrder):
             found.append(partial(compiled_for, _describe(chain, extents, n, operands, device)[0], device))
-            found += [partial(require, order_check(order, rows), device) for order in orders_of(loop, rows, device)]
+            for step, order in zip(_sums(loop), orders_of(loop, rows, device), strict=True):
+                is_softmax, x = step.op in SOFTMAXES, loop.steps[step.args[0]]
+                check = softmax_check(step.op, order.width, x.dtype) if is_softmax else order_check(order, rows)
+                found.append(partial(require, check, device))
     return found
 
 
@@ -142,6 +153,8 @@ def _in_pytorch(step: Step, values: list[Any], loop: Loop, sizes: list[int], ope
     if step.op in ENTRIES:
         return ENTRIES[step.op].eager(*args).to(step.dtype)
     x, column = args[0].expand(sizes).flatten(loop.leading), (*sizes[: loop.leading], *[1] * len(inner))
+    if step.op in SOFTMAXES:
+        return getattr(torch, step.op)(x, -1, dtype=step.dtype).unflatten(-1, inner)
     if step.op not in NORMS:
         return getattr(torch, step.op)(x.contiguous(), -1).view(column)
     weight, bias = [*(t.reshape(-1) for t in args[1:]), None, None][:2]

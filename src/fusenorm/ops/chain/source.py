@@ -6,16 +6,18 @@ needed. It is a full piece, half of one (a `side`), or a column that holds for a
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ...eager.elementwise import ENTRIES
 from ...eager.orders import fp32
-from ...kernels.spec import RowTiling
-from .program import NORMS, ORDERS, REDUCTIONS, Frame, Loop
+from ...kernels.spec import Order, Piece, RowTiling
+from .program import NORMS, ORDERS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
 
 Extent = Literal["column", "half", "full"]
 FUNCTION = "chain_kernel"
@@ -59,8 +61,8 @@ class _Text:
     def fma(self, a: str, b: str, c: str) -> str:
         return self.let(f"tl.fma({a}, {b}, {c})")
 
-    def call(self, function: str, a: str) -> str:
-        return self.let(f"{_FUNCTIONS.get(function, 'libdevice.' + function)}({a})")
+    def call(self, function: str, *operands: str) -> str:
+        return self.let(f"{_FUNCTIONS.get(function, 'libdevice.' + function)}({', '.join(operands)})")
 
     def if_less(self, a: str, b: str, then: str, otherwise: str) -> str:
         return self.let(f"tl.where({a} < {b}, {then}, {otherwise})")
@@ -72,9 +74,19 @@ class _Text:
         return self.let(f"{a}{'.to(tl.int32)' * (dtype == torch.int8)}.to({_TYPES[dtype]})")
 
 
+class Layout(NamedTuple):
+    """What a kernel's source depends on besides its loop. Step 3 reads view "x3", and the first store writes "y0"."""
+
+    tiling: RowTiling
+    orders: Sequence[Order]  # of each step that sums
+    columns: Mapping[str, Sequence[int]]  # each view's strides along the inner axes
+    transposed: Collection[str]  # the views that are read down their columns
+
+
 class _Writer:
-    def __init__(self, loop: Loop, tiling: RowTiling, columns: Mapping[str, Sequence[int]]) -> None:
-        self.loop, self.tiling, self.columns, self.m = loop, tiling, columns, _Text()
+    def __init__(self, loop: Loop, layout: Layout) -> None:
+        self.loop, self.m, (tiling, orders, self.columns, self.transposed) = loop, _Text(), layout
+        self.tiling, self.steps = tiling, {i: order.step for i, order in zip(_sums(loop), orders, strict=True)}
         self.pieces, self.run = range(len(tiling.held)), run_of(loop)
         self.written: dict[tuple[int, int], str] = {}
         self.reduced: dict[int, tuple[str, ...]] = {}
@@ -105,7 +117,7 @@ class _Writer:
         step = self.loop.steps[i]
         if step.op == "load":
             return self._extent_of(step.detail[1])
-        if step.op in ("side", "join", *NORMS):
+        if step.op in ("side", "join", *ROWWISE):
             return "half" if step.op == "side" else "full"
         extents = set() if step.op in ("statistic", *REDUCTIONS) else {self.extents[a] for a in step.args}
         return "full" if "full" in extents else "half" if "half" in extents else "column"
@@ -155,7 +167,8 @@ class _Writer:
     def _compute(self, i: int, piece: int) -> str:
         m, step, extent = self.m, self.loop.steps[i], self.extents[i]
         if step.op == "load":
-            return m.let(f"load(x{i}, {self._addressed(f'x{i}', extent, piece)})")
+            loaded = m.let(f"load(x{i}, {self._addressed(f'x{i}', extent, piece)})")
+            return m.let(f"along_rows({loaded})") if f"x{i}" in self.transposed else loaded
         if step.op == "number":
             number = m.number(float.fromhex(step.detail))
             return number if step.dtype == torch.float32 else m.cast(number, step.dtype)
@@ -165,13 +178,18 @@ class _Writer:
             return m.let(f"joined({', '.join(self._filled('half', a, piece) for a in step.args)}, {self.run})")
         if step.op == "statistic":
             return self.reduced[step.args[0]][int(step.detail)]
+        if step.op in SOFTMAXES:
+            shifted, (_, *total) = self._shifted(i, piece, self.reduced[i][0]), self.reduced[i]
+            is_log = step.op == "log_softmax"
+            wide = m.sub(shifted, total[0]) if is_log else m.let(f"share({m.call('exp', shifted)}, {', '.join(total)})")
+            return wide if step.dtype == torch.float32 else m.cast(wide, step.dtype)
         if step.op in REDUCTIONS and step.op not in NORMS:
             return self.reduced[i][0]
         operands = [(self._as(extent, a, piece), self.loop.steps[a]) for a in step.args]
         if step.op in _PACKED and all(source.dtype == step.dtype for _, source in operands):
             return m.let(f" {_PACKED[step.op]} ".join(value for value, _ in operands))
-        wide, m.dtype = [self._wide(value, source.dtype) for value, source in operands], step.dtype
-        result = self._normalised(i, *wide) if step.op in NORMS else ENTRIES[step.op].forms[step.detail or 0](m, *wide)
+        args, m.dtype = [self._wide(value, source.dtype) for value, source in operands], step.dtype
+        result = self._normalised(i, *args) if step.op in NORMS else ENTRIES[step.op].forms[step.detail or 0](m, *args)
         return result if step.dtype == torch.float32 else m.cast(result, step.dtype)
 
     def _normalised(self, i: int, x: str, weight: str | None = None, bias: str | None = None) -> str:
@@ -181,36 +199,76 @@ class _Writer:
 
     def _reduce(self, i: int) -> tuple[str, ...]:
         m, step = self.m, self.loop.steps[i]
+        if step.op in SOFTMAXES:
+            return self._softmax_statistics(i)
         values = [self._filled("full", step.args[0], piece) for piece in self.pieces]
         if step.op in NORMS:
             state = m.let(f"orders.begin(tiling.rows, order{i})")
-            for value, held in zip(values, self.tiling.held, strict=True):
+            for value, held in self._in_whole_steps(i, values):
                 start = f"tl.full((), {held.start}, tl.int32)"
                 state = m.let(f"orders.absorb({state}, {value}, {start}, {held.ragged}, order{i})")
             both = m.let(f"moments({state}, {fp32(step.detail)!r}, order{i})")
             return f"{both}[0]", f"{both}[1]"
-        terms = [self._wide(value, self.loop.steps[step.args[0]].dtype) for value in values]
-        if self.tiling.held[-1].ragged:
-            terms[-1] = m.let(f"tl.where({self._block('full', len(terms) - 1)}[2], {terms[-1]}, 0.0)")
+        terms = [self._term(i, piece, 0.0) for piece in self.pieces]
         if step.op == "amax":
             bits = m.let(f"largest({terms[0]})")
             for term in terms[1:]:
                 bits = m.let(f"tl.maximum({bits}, largest({term}))")
             return (m.cast(m.let(f"{bits}.to(tl.float32, bitcast=True)"), step.dtype),)
-        state = m.let(f"orders.begin(tiling.rows, order{i})")
-        for term in terms:
-            state = m.let(f"absorb_terms({state}, {term}, order{i})")
-        return (m.let(f"total_of({state}, order{i})" + " * factor" * (step.op == "mean")),)
+        return (m.let(f"{self._sum(i, terms)} * factor") if step.op == "mean" else self._sum(i, terms),)
+
+    def _in_whole_steps(self, i: int, values: Sequence[str]) -> list[tuple[str, Piece]]:
+        """The pieces of a row, joined and padded with zeros where they are smaller than a step of the order."""
+        size, width, parts = self.tiling.held[0].size, self.tiling.width, list(values)
+        if size >= self.steps[i]:
+            return list(zip(parts, self.tiling.held, strict=True))
+        while size < self.steps[i]:
+            parts += [self.m.let(f"tl.zeros_like({parts[-1]})")] * (len(parts) % 2)
+            parts = [self.m.let(f"side_by_side({a}, {b})") for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            size *= 2
+        return [(part, Piece(n * size, size, (n + 1) * size > width)) for n, part in enumerate(parts)]
+
+    def _term(self, i: int, piece: int, filler: float) -> str:
+        """A piece of what step i reduces, in fp32, with the filler past the row's end."""
+        (x,) = self.loop.steps[i].args
+        term = self._wide(self._filled("full", x, piece), self.loop.steps[x].dtype)
+        if not self.tiling.held[piece].ragged:
+            return term
+        return self.m.let(f"tl.where({self._block('full', piece)}[2], {term}, {self.m.number(filler)})")
+
+    def _sum(self, i: int, terms: Sequence[str]) -> str:
+        state = self.m.let(f"orders.begin(tiling.rows, order{i})")
+        for term, _ in self._in_whole_steps(i, terms):
+            state = self.m.let(f"absorb_terms({state}, {term}, order{i})")
+        return self.m.let(f"total_of({state}, order{i})")
+
+    def _shifted(self, i: int, piece: int, top: str) -> str:
+        return self.m.sub(self._term(i, piece, -math.inf), top)
+
+    def _softmax_statistics(self, i: int) -> tuple[str, ...]:
+        """The row's maximum. Then the logarithm of its sum, or the sum and its reciprocal."""
+        m = self.m
+        by_size = defaultdict[int, list[str]](list)  # pieces of one size are compared before any lanes are
+        for piece, held in enumerate(self.tiling.held):
+            by_size[held.size].append(self._term(i, piece, -math.inf))
+        top = self._maximum([m.let(f"greatest({self._maximum(terms)})") for terms in by_size.values()])
+        total = self._sum(i, [m.call("exp", self._shifted(i, piece, top)) for piece in self.pieces])
+        is_log = self.loop.steps[i].op == "log_softmax"
+        return (top, m.call("log", total)) if is_log else (top, total, m.div(m.number(1.0), total))
+
+    def _maximum(self, values: Sequence[str]) -> str:
+        return functools.reduce(lambda a, b: self.m.let(f"tl.maximum({a}, {b})"), values)
 
 
-def source_of(loop: Loop, tiling: RowTiling, columns: Mapping[str, Sequence[int]]) -> str:
-    """`columns` has the strides along the inner axes of each view: "x3" is read by step 3, and "y0" is the first store.
+def source_of(loop: Loop, layout: Layout) -> str:
+    """The kernel takes the views, then a grid, the factor of `mean`, the tiling, and the orders."""
+    parameters = [*layout.columns, "grid", "factor", "tiling", *(f"order{i}" for i in _sums(loop))]
+    head = f"@triton.jit\ndef {FUNCTION}({', '.join(parameters)}):\n"
+    return head + "".join(f"    {line}\n" for line in _Writer(loop, layout).body())
 
-    The kernel takes those views, then a grid, the factor of `mean`, the tiling, and the order of each step that sums.
-    """
-    orders = [f"order{i}" for i, step in enumerate(loop.steps) if step.op in ORDERS]
-    head = f"@triton.jit\ndef {FUNCTION}({', '.join([*columns, 'grid', 'factor', 'tiling', *orders])}):\n"
-    return head + "".join(f"    {line}\n" for line in _Writer(loop, tiling, columns).body())
+
+def _sums(loop: Loop) -> list[int]:
+    return [i for i, step in enumerate(loop.steps) if step.op in ORDERS]
 
 
 def run_of(loop: Loop) -> int:

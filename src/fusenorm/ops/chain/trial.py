@@ -1,58 +1,83 @@
-"""The self-check of `ENTRIES`: which of them have the bits of the installed PyTorch, on this device.
+"""The self-checks that run on the chain kernel: of each entry, and of softmax's order.
 
 Triton brings its own libdevice, whose functions may be of another release than those that PyTorch was built with.
 """
 
 from __future__ import annotations
 
-import torch
+import functools
+from collections.abc import Sequence
 
-from ...dispatch.selfcheck import Check, Random, verdict_of
-from ...eager.elementwise import ENTRIES
+import torch
+from torch import Tensor
+
+from ...dispatch.selfcheck import Check, Random
+from ...eager.elementwise import ENTRIES, FUNCTIONS
 from ...eager.equality import same_bits
+from ...eager.orders import fp32
 from ...runtime.launch import launcher_of
 from ...runtime.layout import Memory
 from .launch import loop_launch
 from .program import Loop, Step, Store
 
-# Those that call libdevice, depend on what the CUDA compiler fused, or have several forms. Beside each are its
-# operands: 0 is x, 1 and 2 are random tensors, and 3 and 4 are the numbers.
-_DOUBTED = dict.fromkeys(("sigmoid", "tanh", "silu", "gelu", "gelu_tanh"), (0,)) | {
-    "addcmul": (2, 1, 0),
-    "silu_backward": (1, 0),
-    "clamp": (0, 3, 4),
-}
-_NUMBERS = 0.0, 1.0
 _WIDTH = 256
+_FRAME = (0,), (1,)
+_SOFTMAX_ELEMENTS = 2**21  # among so many 16-bit results, another order of summing changes dozens
 
 
-def proven_entries(device: torch.device) -> dict[str, int]:
-    """For each entry that has PyTorch's bits here, the number of the form that has them."""
-    return dict(verdict_of(PROVEN_ENTRIES, device))
+@functools.cache
+def entries_check(name: str | None = None) -> Check:
+    """For one entry, or else for all but `FUNCTIONS`. Its verdict pairs each with its form's number, or None."""
+    names = (name,) if name else tuple(name for name in ENTRIES if name not in FUNCTIONS)
+    assumed, trial = tuple((name, 0) for name in names), functools.partial(_try_entries, names)
+    return Check(names, name or "elementwise arithmetic", trial, assumed, sums=False)
 
 
-def _try_entries(random: Random) -> tuple[tuple[str, int], ...]:
-    """In fp32. x has every value of bf16 and of fp16, and as many others."""
+def check_of(name: str) -> Check:
+    return entries_check(name if name in FUNCTIONS else None)
+
+
+def softmax_check(op: str, width: int, dtype: torch.dtype) -> Check:
+    name = f"{op} of {dtype} at width {width}"
+    return Check(name, name, functools.partial(_try_softmax, op, width, dtype))
+
+
+def _try_entries(names: Sequence[str], random: Random) -> tuple[tuple[str, int | None], ...]:
+    """In fp32. x has every value of bf16 and of fp16, and as many others. Each of its zeros meets the other in z."""
     bits = torch.arange(2**16, device=random.device).to(torch.int16)
     x = torch.cat([bits.view(torch.bfloat16).float(), bits.view(torch.float16).float(), 3 * random(2**16)])
-    tensors, frame = [x.view(-1, _WIDTH), *random(2, len(x) // _WIDTH, _WIDTH)], ((0,), (1,))
-    given = [Step("load", (), "float32", (slot, frame)) for slot in range(len(tensors))]
-    given += [Step("number", (), "float32", number.hex()) for number in _NUMBERS]
+    tensors = {"x": x, "y": random(len(x)), "z": torch.where(x == 0, -x, x[random.integers(len(x), len(x))])}
+    places = dict.fromkeys([*tensors, *(operand for name in names for operand in ENTRIES[name].tried_on)])
+    numbers = [Step("number", (), "float32", fp32(n).hex()) for n in places if isinstance(n, float)]
     tried = [
-        Step(name, args, "float32", form) for name, args in _DOUBTED.items() for form in range(len(ENTRIES[name].forms))
+        Step(name, tuple(map(list(places).index, ENTRIES[name].tried_on)), "float32", form)
+        for name in names
+        if ENTRIES[name].tried_on
+        for form in range(len(ENTRIES[name].forms))
     ]
-    results = [torch.empty_like(tensors[0]) for _ in tried]
-    loop = Loop(
-        (None, _WIDTH), 1, None, (*given, *tried), tuple(Store(len(given) + i, i, frame) for i in range(len(tried)))
-    )
-    launch = loop_launch(loop, tensors[0].shape, [*map(Memory.of, tensors)], [*map(Memory.of, results)], random.device)
-    launcher_of(launch, random.device, range(len(launch.views)))([t.data_ptr() for t in (*tensors, *results)])
-    operands, proven = [*tensors, *_NUMBERS], {name: 0 for name in ENTRIES if name not in _DOUBTED}
-    for step, result in zip(tried, results, strict=True):
-        if same_bits(result, ENTRIES[step.op].eager(*[operands[i] for i in step.args])):
-            proven[step.op] = step.detail
-    return tuple(proven.items())
+    forms = {name: None if ENTRIES[name].tried_on else 0 for name in names}
+    for step, result in zip(tried, _run([t.view(-1, _WIDTH) for t in tensors.values()], numbers, tried), strict=True):
+        operands = [tensors[n] if isinstance(n, str) else n for n in ENTRIES[step.op].tried_on]
+        if same_bits(result.view(-1), ENTRIES[step.op].eager(*operands)):
+            forms[step.op] = step.detail
+    return tuple(forms.items())
 
 
-_ASSUMED = tuple((name, 0) for name in ENTRIES)
-PROVEN_ENTRIES = Check("entries", "elementwise arithmetic", _try_entries, _ASSUMED, sums=False)
+def _try_softmax(op: str, width: int, dtype: torch.dtype, random: Random) -> bool:
+    """The kernel in fp32, and then PyTorch's for this dtype against that. Some rows reach down into the subnormals."""
+    x = random(_SOFTMAX_ELEMENTS // width, width)
+    x[::4] *= 30
+    (wide,) = _run([(x := x.to(dtype)).float()], [], [Step(op, (0,), "float32")])
+    eager = getattr(torch, op)
+    return same_bits(wide, eager(x.float(), -1)) and same_bits(wide.to(dtype), eager(x, -1))
+
+
+def _run(tensors: list[Tensor], numbers: list[Step], tried: list[Step]) -> list[Tensor]:
+    """The results of the `tried` steps. Their arguments count through the tensors, and then the numbers."""
+    given = [*(Step("load", (), "float32", (slot, _FRAME)) for slot in range(len(tensors))), *numbers]
+    results, (shape, device) = [torch.empty_like(tensors[0]) for _ in tried], (tensors[0].shape, tensors[0].device)
+    stores = tuple(Store(len(given) + i, i, _FRAME) for i in range(len(tried)))
+    loop = Loop((None, shape[1]), 1, None, (*given, *tried), stores)
+    launch = loop_launch(loop, shape, [*map(Memory.of, tensors)], [*map(Memory.of, results)], device)
+    launcher_of(launch, device, range(len(launch.views)))([t.data_ptr() for t in (*tensors, *results)])
+    return results

@@ -13,15 +13,18 @@ from .plan import AS_EAGER, choice_for
 
 
 def convolve_channels_last(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, seen: Memory
+    x: Tensor, weight: Tensor, last_weight: Tensor, bias: Tensor | None, geometry: Geometry, seen: Memory
 ) -> tuple[Tensor, Tensor | None]:
-    """The channels-last result, and the bias if that is still to be added. `seen` is x's layout in eager."""
+    """The channels-last result, and the bias if that is still to be added.
+
+    `last_weight` is the weight made channels-last, and `seen` is x's layout in eager.
+    """
     convolution = Convolution(seen, layout_of(weight), bias is not None, geometry)
     choice = choice_for(x.device, convolution, ((0, 0),) * len(geometry.stride), cudnn_settings())
     if choice is None or choice.variant is None:
         record(AS_EAGER)
         return _channels_last(launch.run_cudnn(_laid_out(x, seen), weight, bias, geometry)), None
-    y = launch.run_variant(choice.variant, _channels_last(x), weight)
+    y = launch.run_variant(choice.variant, _channels_last(x), last_weight)
     return _channels_last(y), launch.per_channel(bias, y)
 
 

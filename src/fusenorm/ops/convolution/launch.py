@@ -19,7 +19,11 @@ class Variant(NamedTuple):
 
 
 def run_cudnn(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    return (F.conv2d if x.ndim == 4 else F.conv3d)(x, weight, bias, *geometry)
+    stride, padding, dilation, groups, output_padding = geometry
+    if output_padding is None:
+        return (F.conv2d if x.ndim == 4 else F.conv3d)(x, weight, bias, stride, padding, dilation, groups)
+    transposed = F.conv_transpose2d if x.ndim == 4 else F.conv_transpose3d
+    return transposed(x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def run_variant(variant: Variant, x: Tensor, weight: Tensor) -> Tensor:

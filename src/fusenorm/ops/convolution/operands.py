@@ -14,15 +14,17 @@ FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Geometry(NamedTuple):
-    """Each has one entry for every dimension from 2 on."""
+    """Each shape has one entry for every dimension from 2 on."""
 
     stride: Shape
     padding: Shape
     dilation: Shape
+    groups: int = 1
+    output_padding: Shape | None = None  # None unless it is transposed
 
 
 class Convolution(NamedTuple):
-    """An ungrouped convolution as eager would call it."""
+    """A convolution as eager would call it."""
 
     x: Memory
     weight: Memory

@@ -28,17 +28,18 @@ class Choice(NamedTuple):
 
 def _variants(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> Iterator[Variant]:
     """The quickest come first."""
-    stride, padding, dilation = geometry
+    stride, padding, dilation, groups, output_padding = geometry
     even = [before if before == after else 0 for before, after in pads]
     written = tuple((before - n, after - n) for (before, after), n in zip(pads, even, strict=True))
     own = geometry._replace(padding=tuple(a + b for a, b in zip(padding, even, strict=True)))
     if (
         len(pads) == 3
+        and output_padding is None
         and pads[0] == (kernel[0] - 1, 0)
         and (seen.shape[2], padding[0], dilation[0]) == (kernel[0], 0, 1)
     ):
         flat = ((0, 0), *written[1:])
-        yield Variant(flat, Geometry(stride[1:], own.padding[1:], dilation[1:]), "2-D")
+        yield Variant(flat, Geometry(stride[1:], own.padding[1:], dilation[1:], groups), "2-D")
         yield Variant(flat, own, "3-D")
     yield Variant(written, own)
     if written != pads:
@@ -50,15 +51,17 @@ def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice
 
     If cuDNN's workspace does not fit, PyTorch takes another kernel and keeps it. So the trial waits for ample room.
     """
-    seen, weight, biased, geometry = convolution
+    seen, weight, _, geometry = convolution
     pixels = seen.shape[0] * math.prod(seen.shape[2:])
-    elements = pixels * seen.shape[1] + pixels * weight.shape[0] // math.prod(geometry.stride) + math.prod(weight.shape)
+    thinning, is_transposed = math.prod(geometry.stride), geometry.output_padding is not None
+    results = weight.shape[1] * geometry.groups * thinning if is_transposed else weight.shape[0] / thinning
+    elements = int(pixels * (seen.shape[1] + results)) + math.prod(weight.shape)
     if capturing(device) or not has_room(device, _COPIES * elements * seen.dtype.itemsize):
         return None
-    if seen.shape[1] == 1:  # the trial needs a constant channel and a random one
+    if seen.shape[1] == geometry.groups:  # the trial needs a constant channel and a random one
         return Choice(None, seen)
     try:
-        x, w, bias = _order_sensitive_inputs(device, seen, pads, weight, biased)
+        x, w, bias = _order_sensitive_inputs(device, convolution, pads)
         want = launch.run_cudnn(_holding(seen, _padded(x, pads)), w, bias, geometry)
         for variant in _variants(seen, pads, weight.shape[2:], geometry):
             padded = _padded(x, variant.pads)
@@ -76,29 +79,39 @@ def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice
 
 
 def _order_sensitive_inputs(
-    device: torch.device, seen: Memory, pads: Pads, weight: Memory, biased: bool
+    device: torch.device, convolution: Convolution, pads: Pads
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Another order of summing changes few 16-bit results, and real data may be all zeros.
 
-    So two groups of x's channels are the same, and each even filter subtracts one from the other. Its result is nothing
+    So two runs of x's channels are the same, and each even filter subtracts one from the other. Its result is nothing
     but the rounding errors of the order. That shows nothing with few channels, which a tensor core adds in one step.
     So channel 0 is constant, and each odd filter adds a large number at one tap and takes it off at the last. All that
     is summed in between is rounded coarsely.
     """
-    generator, half, rank = torch.Generator(device).manual_seed(0), (seen.shape[1] - 1) // 2, len(pads)
+    (seen, layout, biased, geometry), generator = convolution, torch.Generator(device).manual_seed(0)
     sizes = [n - sum(pad) for n, pad in zip(seen.shape[2:], pads, strict=True)]
-    x = torch.empty((*seen.shape[:2], *sizes), dtype=seen.dtype, device=device).normal_(generator=generator)
-    w = allocate(weight, device).normal_(generator=generator)
-    bias = w.new_empty(len(w)).normal_(generator=generator)
+    whole = torch.empty((*seen.shape[:2], *sizes), dtype=seen.dtype, device=device).normal_(generator=generator)
+    weight = allocate(layout, device).normal_(generator=generator)
+    # All groups get the same pattern, so they are viewed as a further dimension after the channels.
+    x, w = (
+        whole.unflatten(1, (geometry.groups, -1)).movedim(1, 2),
+        weight.unflatten(0, (geometry.groups, -1)).movedim(0, 2),
+    )
+    w = w if geometry.output_padding is None else w.transpose(0, 1)
+    bias, half, rank = (
+        w.new_empty(geometry.groups, len(w)).normal_(generator=generator),
+        (x.shape[1] - 1) // 2,
+        len(pads),
+    )
     first, second = slice(1, 1 + half), slice(1 + half, 1 + 2 * half)
     x[:, 0], w[:, 0], x[:, second] = _LARGE, 0, x[:, first]
-    w[::2, second], w[::2, second.stop :], bias[::2] = -w[::2, first], 0, 0
+    w[::2, second], w[::2, second.stop :], bias[:, ::2] = -w[::2, first], 0, 0
     # Some start in the last frame, since the others may be a causal convolution's zeros.
     for filters, start in ((w[1::4, 0], (-1, 0, 0)), (w[3::4, 0], (0, 0, 0))):
-        taps = filters.movedim(0, -1)
+        taps = filters.movedim((0, 1), (-2, -1))
         taps[start[-rank:]] += _LARGE
         taps[(-1,) * rank] -= _LARGE
-    return x, w, bias if biased else None
+    return whole, weight, bias.flatten() if biased else None
 
 
 def _padded(x: Tensor, pads: Pads) -> Tensor:

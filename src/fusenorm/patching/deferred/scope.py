@@ -203,7 +203,8 @@ def _convolution_of(x: Any, weight: Any, bias: Any, *sizes: Any) -> Convolution 
     if type(x) is not Memory or type(weight) is not Memory or 0 in (*x.strides, *weight.strides):
         return None
     rank = len(weight.shape) - 2
-    geometry = Geometry(*[(n,) * rank if type(n) is int else n for n in sizes])
+    shapes: list[Any] = [(n,) * rank if type(n) is int else n for n in sizes]
+    geometry = Geometry(*shapes)
     if any(type(n) is not tuple or len(n) != rank for n in geometry) or rank not in (2, 3):
         return None
     if (len(x.shape), x.dtype) != (rank + 2, weight.dtype):

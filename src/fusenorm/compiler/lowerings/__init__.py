@@ -1,0 +1,1 @@
+"""The loops that Inductor is given for the allow-list's operators: `floats` for its entries, and `integers`."""

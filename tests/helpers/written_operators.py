@@ -1,0 +1,95 @@
+"""The CUDA arithmetic of the operators that only a compiled graph fuses, from docs/numerics.md, in NumPy."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from interpreter import fma
+from written_orders import array, f32, halve, padded, tensor
+
+aten = torch.ops.aten
+FUNCTIONS = {
+    "exp": np.exp, "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log2": np.log2, "log10": np.log10,
+    "log1p": np.log1p, "sin": np.sin, "cos": np.cos, "floor": np.floor, "ceil": np.ceil, "tanh": np.tanh,
+}  # fmt: skip
+
+
+def softmax(x, is_log):
+    n = x.shape[-1]
+    lanes = min(1 << (n - 1).bit_length(), 32) if n <= 2048 else 1024
+    shifted = (x - x.max(-1, keepdims=True)).reshape(-1, n)
+    totals = np.add.accumulate(padded(np.exp(shifted), lanes).reshape(len(shifted), -1, lanes), 1)[:, -1]
+    total = halve(halve(totals.reshape(len(shifted), -1, min(lanes, 32)), 2), 1).reshape(-1, 1)
+    return shifted - np.log(total) if is_log else np.exp(shifted) / total
+
+
+def batch_norm(x, weight, bias, mean, variance, eps):
+    weight, bias, mean, variance = (
+        f32(absent) if t is None else array(t).reshape(-1, *[1] * (x.ndim - 2))
+        for t, absent in ((weight, 1), (bias, 0), (mean, 0), (variance, 0))
+    )
+    return fma(weight * (array(x) - mean), 1 / np.sqrt(variance + f32(eps)), bias)
+
+
+def short_sum(x, dim):
+    totals = np.zeros((4, *np.delete(x.shape, dim)), f32)
+    for i, term in enumerate(np.moveaxis(x, dim, 0)):
+        totals[i % 4] += term
+    return np.add.accumulate(totals)[-1]
+
+
+def average_pool(x, result, kernel, stride=(), padding=0):
+    windows = F.unfold(x.float().flatten(0, -3)[:, None], kernel, 1, padding, stride or kernel)
+    return (f32(0) + np.add.accumulate(array(windows), 1)[:, -1]) / f32(windows.shape[1])
+
+
+def interpolated(x, size, corners, factors, is_cubic):
+    for axis in range(x.ndim - 1, 1, -1):
+        n, new, factor = x.shape[axis], size[axis - 2], [*factors, None, None, None][axis - 2]
+        at = np.arange(new, dtype=f32)
+        if corners:
+            at = at * (f32(n - 1) / f32(max(new - 1, 1)))
+        else:
+            at = fma(at + f32(0.5), f32(1 / factor) if factor else f32(n) / f32(new), -0.5)
+        at = at if is_cubic else np.maximum(at, 0)
+        t, first = at - np.floor(at), np.floor(at).astype(int) - is_cubic
+        weights = [1 - t, t]
+        if is_cubic:
+            near = [fma(u, u * fma(u, 1.25, -2.25), 1) for u in (t, 1 - t)]
+            far = [fma(u, fma(u, fma(u, -0.75, 3.75), -6), 3) for u in (t + 1, (1 - t) + 1)]
+            weights = [far[0], *near, far[1]]
+        taps = [np.moveaxis(x, axis, -1)[..., np.clip(first + i, 0, n - 1)] for i in range(len(weights))]
+        total = taps[1] * weights[1]
+        for i in (0, *range(2, len(weights))):
+            total = fma(taps[i], weights[i], total)
+        x = np.moveaxis(total, -1, axis)
+    return x
+
+
+def _values(func, result, x, *args, **kwargs):
+    name = func.overloadpacket.__name__
+    if name in FUNCTIONS:
+        return FUNCTIONS[name](array(x))
+    if name in ("_softmax", "_log_softmax") and args[0] in (-1, x.ndim - 1) and x.ndim:
+        return softmax(array(x), name == "_log_softmax")
+    if name == "_native_batch_norm_legit_no_training" or (name in ("native_batch_norm", "batch_norm") and not args[4]):
+        return batch_norm(x, *args[:4], args[-2 if name == "batch_norm" else -1])
+    if name == "native_batch_norm" and args[2] is None:
+        return batch_norm(x, *args[:2], *torch.batch_norm_update_stats(x, None, None, 0.0), args[-1])
+    if func is aten.sum.dim_IntList and len(args[0] or ()) == 1 and x.ndim and x.shape[args[0][0]] <= 16:
+        return short_sum(array(x), args[0][0]) if x.stride(args[0][0]) > 1 and not kwargs else None
+    if name == "avg_pool2d" and len(args) <= 3:
+        return average_pool(x, result, *args)
+    if name.startswith("upsample_") and "nearest" not in name and func._overloadname == "default":
+        is_copy = tuple(args[0]) == x.shape[2:]
+        return None if is_copy else interpolated(array(x), args[0], args[1], args[2:], "cubic" in name)
+    return None
+
+
+def result_of(func, result, *args, **kwargs):
+    """`result` with the values that a GPU gives. None for an operator that is not here."""
+    own = result[0] if isinstance(result, tuple) else result
+    with np.errstate(all="ignore"):
+        if (values := _values(func, own, *args, **kwargs)) is None:
+            return None
+    own.copy_(tensor(np.ascontiguousarray(values), own))
+    return result
