@@ -12,7 +12,7 @@ from support import BF16, DEVICE, GPU, rand
 from torch import nn
 
 from fusenorm.compiler.passes import feature_norms, sequence
-from fusenorm.ops.convolution import plan, trial
+from fusenorm.ops.convolution import launch, plan, trial
 
 CONVOLVE, NORMALISE = "fusenorm.convolve.default", "fusenorm.normalise_groups.default"
 C, SIDE = (64, 32) if GPU else (4, 4)
@@ -32,6 +32,23 @@ def test_where_no_spelling_has_eagers_bits_its_own_call_runs(monkeypatch):
     monkeypatch.setattr(plan, "_choices", {})
     monkeypatch.setattr(trial, "same_bits", lambda got, want: False)
     assert CONVOLVE in check_compiled(*resnet(), paths=("kernel", "torch"))
+
+
+def test_a_variant_that_is_equal_but_far_slower_is_refused(monkeypatch):
+    monkeypatch.setattr(plan, "_choices", {})
+    monkeypatch.setattr(trial, "_milliseconds", lambda call, device: 50 if call.func is launch.run_variant else 1)
+    check_compiled(
+        lambda x, weight: F.conv2d(x, weight), rand(2, C, SIDE, SIDE), rand(C, C, 3, 3), paths=("kernel", "torch")
+    )
+    assert [choice.variant for choice in plan._choices.values()] == [None]
+
+
+def test_where_only_the_3_d_call_has_eagers_bits_that_is_taken(monkeypatch):
+    run_variant = launch.run_variant
+    monkeypatch.setattr(plan, "_choices", {})
+    monkeypatch.setattr(launch, "run_variant", lambda variant, *rest: run_variant(variant, *rest) * variant.as_volume)
+    check_compiled(lambda x, weight: F.conv2d(x, weight, padding=1), rand(2, C, SIDE, SIDE), rand(C, C, 3, 3))
+    assert [choice.variant.as_volume for choice in plan._choices.values()] == [True]
 
 
 OTHERS = {

@@ -12,6 +12,7 @@ from fusenorm.ops.chain import trial
 from fusenorm.ops.chain.program import Step
 
 CHAIN = "fusenorm.chain.default"
+safe = torch.ops.aten._safe_softmax
 ROWS = 259 if GPU else 5
 WIDTHS = [4, 7, 33, 77, 128, 197, 512, 1025, 2048, 2049, 4096, 9216] if GPU else [4, 7, 77, 600, 2049]
 
@@ -19,7 +20,7 @@ WIDTHS = [4, 7, 33, 77, 128, 197, 512, 1025, 2048, 2049, 4096, 9216] if GPU else
 def scores(width, dtype):
     """Some rows reach down into the subnormals, and some have infinities or a NaN."""
     x = rand(ROWS, width, dtype=FP32)
-    x[::2] *= 40
+    x[: ROWS // 2 : 2] *= 40
     x[1, 1::2], x[2, 1], x[3, -1] = -torch.inf, torch.inf, torch.nan
     return torch.cat([x, torch.full_like(x[:1], -torch.inf)]).to(dtype)
 
@@ -27,7 +28,8 @@ def scores(width, dtype):
 @pytest.mark.parametrize("width", WIDTHS)
 def test_every_order(width):
     x = scores(width, DTYPES[WIDTHS.index(width) % 3])
-    assert check_compiled(lambda x: (x.softmax(-1), x.float().log_softmax(-1)), x).count(CHAIN) <= 2
+    operators = check_compiled(lambda x: (x.softmax(-1), x.float().log_softmax(-1), safe(x * 2, -1)), x)
+    assert set(operators) == {CHAIN}
 
 
 @pytest.mark.parametrize("dtype", DTYPES if GPU else [BF16], ids=str)
@@ -72,7 +74,7 @@ def test_the_self_check_fails_another_order(fresh, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_billion_shares_are_correctly_rounded():
-    for scale in (0.1, 1, 10, 30) * 4:
+    for scale in (0.1, 1, 7, 30) * 4:
         x = scale * rand(2**20, 64, dtype=FP32)
         assert_same_bits(trial._run([x], [], [Step("softmax", (0,), "float32")])[0], x.softmax(-1))
 

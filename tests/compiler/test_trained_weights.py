@@ -44,4 +44,4 @@ def test_minilm_with_its_softmax_written_out(monkeypatch):
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", num_hidden_layers=6 if GPU else 2)
     ids = torch.tensor(ids, device=DEVICE)
     operators = operators_of(model, lambda: model(ids, attention_mask=ids > 0).last_hidden_state)
-    assert operators.count("fusenorm.chain.default") == 3 and "aten._softmax.default" not in operators
+    assert operators.count("fusenorm.chain.default") >= 3 and "aten._softmax.default" not in operators

@@ -71,6 +71,8 @@ def _values(func, result, x, *args, **kwargs):
         return FUNCTIONS[name](array(x))
     if name in ("_softmax", "_log_softmax") and args[0] in (-1, x.ndim - 1) and x.ndim:
         return softmax(array(x), name == "_log_softmax")
+    if name == "_safe_softmax":
+        return np.where(np.isneginf(array(x)).all(-1, keepdims=True), f32(0), softmax(array(x), False).reshape(x.shape))
     if name == "_native_batch_norm_legit_no_training" or (name in ("native_batch_norm", "batch_norm") and not args[4]):
         return batch_norm(x, *args[:4], args[-2 if name == "batch_norm" else -1])
     if name == "native_batch_norm" and args[2] is None:

@@ -73,7 +73,7 @@ def test_a_kernel_keeps_its_roundings(compiler, kernels, arch):
 
 @pytest.fixture(scope="module")
 def a_chain():
-    (call,) = chains.calls_in(chains.modulated, new(2, 8, 256), new(2, 8, 256), wide(2, 1, 768))
+    (call,) = chains.calls_in(chains.modulated, new(2, 8, 1024), new(2, 8, 1024), wide(2, 1, 3072))
     return call
 
 

@@ -16,6 +16,7 @@ from fusenorm.compiler.blocks import CompiledBlocks
 from fusenorm.patching import installed
 from fusenorm.replay.recording import Recording
 from fusenorm.runtime import waiting, workers
+from fusenorm.runtime.trace import Tally
 from fusenorm.sites import choosing, timing
 from fusenorm.sites.way import Declined
 
@@ -103,6 +104,18 @@ def test_sites_stay_out_while_the_kinds_that_they_are_idle_on_take_turns(clock):
     for _ in range(10):
         ways = [ways_of(clock, model, rows, passes=1) for rows in (400, 2, 4, 16)]
     assert ways == [{"rewrite": 4}, {"stock": 4}, {"stock": 1}, {"stock": 1}]
+
+
+def test_stock_code_that_has_won_runs_as_it_was_timed_with_no_part_fused(clock):
+    clock.costs["rewrite"], clock.costs["whole"] = (lambda rows: 10), (lambda rows: 1000)
+    fusenorm.patch(model := norms())
+    whole = choosing.Fastest(
+        choosing.Group("Sequential", []), {"whole": lambda m, args, *_: clock.spend("whole", *args)}
+    )
+    for _ in range(40):
+        clock.ran.clear()
+        whole(model, (torch.randn(4, 8),), {}, Tally())
+    assert dict(clock.ran) == {"stock": 1}
 
 
 def test_a_settled_call_is_not_looked_at_again(clock, monkeypatch):

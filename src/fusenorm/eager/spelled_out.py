@@ -63,7 +63,7 @@ def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, training: bool,
     momentum: float, eps: float, cudnn: bool,
 ) -> Tensor:  # fmt: skip
-    """In inference. cuDNN's kernel, which takes fp32 weights, has other arithmetic."""
+    """In inference. cuDNN's kernel for channels-last data with fp32 weights has other arithmetic."""
     given = [t for t in (weight, bias, mean, variance) if t is not None]
     _require(not training and x.ndim <= 5 and is_usual(x) and all(t.is_contiguous() for t in given))
 
@@ -117,10 +117,11 @@ def _window(x: Tensor, *options: Any) -> list[Tensor]:
     _require(math.prod(kernel) <= _MOST_TAPS)
     pads, slices = list[int](), []
     for n, size, step, pad, gap in zip(x.shape[-2:], kernel, stride, padding, dilation, strict=True):
-        reach = gap * (size - 1) + 1
-        steps = (n + 2 * pad - reach + (step - 1) * ceil_mode) // step
-        steps -= bool(ceil_mode and steps * step >= n + pad)  # no window starts in the padding
-        pads[:0] = pad, pad + (step - 1) * ceil_mode
+        reach, overhang = gap * (size - 1) + 1, step - 1 if ceil_mode else 0
+        steps = (n + 2 * pad - reach + overhang) // step
+        if ceil_mode and steps * step >= n + pad:  # no window starts in the padding
+            steps -= 1
+        pads[:0] = pad, pad + overhang
         slices.append([slice(i * gap, i * gap + steps * step + 1, step) for i in range(size)])
     padded = F.pad(x, pads, value=filler) if any(pads) else x
     return [padded[..., rows, columns] for rows, columns in itertools.product(*slices)]

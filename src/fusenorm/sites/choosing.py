@@ -42,6 +42,7 @@ class Trial:
     def __init__(self, names: Sequence[str], choice: Choice) -> None:
         self.choice, self.stock, self._names = choice, len(names), [*names, "stock"]
         self.best: int | None = None
+        self.stock_way = _stock_way  # how the stock code runs, if it is the best
         self.on_gpu = list(reversed(range(self.stock)))  # the ways in the order for a CUDA graph
         self.calls, self.review = 0, _FIRST_REVIEW
         self.asleep: dict[int, int] = {}  # ways that wait for a worker, each with `workers.finished()` at the time
@@ -85,6 +86,7 @@ class Trial:
         known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
         ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))
         self.on_gpu = [i for i in ways if known.get(i, 0) <= known.get(self.stock, math.inf)]
+        self.stock_way = _stock_throughout if len(usual) > 1 and not self.asleep else _stock_way
         self.choice.way = self._names[best]
         self.choice.gain = usual[self.stock].seconds() / usual[best].seconds() if self.stock in usual else None
         self.choice.reason = NOT_READY if self.asleep else ""
@@ -159,12 +161,12 @@ class Fastest:
         if idle is not None and best is not None:
             idle.was_idle(self, module) if is_idle else idle.was_busy(self)
         if is_idle:
-            result = _run_stock(NOT_READY if trial.asleep else NO_GAIN, *call)
+            result = _run_stock(NOT_READY, *call) if trial.asleep else trial.stock_way(*call)
         else:
             result = self._noting(trial, kind[0], call, began)
         is_settled = best is not None and best == trial.best and not trial.asleep
         if is_settled and not (is_lookout or (is_idle and idle)) and timing.is_told_by(x, args, kwargs):
-            self._latest, self._repeats = (x.shape, _stock_way if is_idle else self._ways[best or 0]), _REPEATS
+            self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
             trial.calls += _REPEATS
         return result
 
@@ -230,7 +232,16 @@ def _run_stock(reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: di
     return type(module).forward(module, *args, **kwargs)
 
 
-_stock_way = functools.partial(_run_stock, NO_GAIN)
+_stock_way: Way = functools.partial(_run_stock, NO_GAIN)
+
+
+def _stock_throughout(*call: Any) -> Any:
+    """As it was timed, and beat the ways that fuse what is inside it. A part that fused alone might cost the rest."""
+    before, inner.rule = inner.rule, STOCK
+    try:
+        return _run_stock(NO_GAIN, *call)
+    finally:
+        inner.rule = before
 
 
 def wants_gradient(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -35,11 +35,12 @@ def lowering_of(node: Node) -> Callable[..., Any] | None:
         node.meta["tensors"] = tuple(sources)
         return functools.partial(_pointwise, use._replace(operands=places), value(node), is_stored)
     if on_gpu and (use := looked_up(node)):
-        x = value(use.operands[0])
+        (source,) = filter(is_tensor, use.operands)
+        x, numbers = value(source), " ".join("x" if n is source else n.hex() for n in use.operands)
         with node.graph.inserting_before(node):
-            table = node.graph.call_function(_LOOKUP_TABLE, (use.op, x.dtype, x.device))
+            table = node.graph.call_function(_LOOKUP_TABLE, (use.op, numbers, x.dtype, x.device))
         table.meta["val"] = x.new_empty(2**16)
-        node.meta["tensors"] = *use.operands, table
+        node.meta["tensors"] = source, table
         return functools.partial(_lookup, use)
     return None
 
@@ -113,17 +114,18 @@ def _lookup(use: Use, x: Any, kept: Any) -> Any:
 
 
 @functools.cache
-def _lookup_table(entry: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _lookup_table(entry: str, operands: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """PyTorch's result for each 16 bits. It is no constant of the graph, since a worker cannot compute it."""
     with torch.inference_mode(False):
-        table: Tensor = ENTRIES[entry].eager(torch.arange(2**16, device=device).to(torch.int16).view(dtype))
+        x = torch.arange(2**16, device=device).to(torch.int16).view(dtype)
+        table: Tensor = ENTRIES[entry].eager(*[x if n == "x" else float.fromhex(n) for n in operands.split()])
     return table
 
 
 _LOOKUP_TABLE = graph_operator(
-    "lookup_table(str entry, ScalarType dtype, Device device) -> Tensor",
+    "lookup_table(str entry, str operands, ScalarType dtype, Device device) -> Tensor",
     _lookup_table,
-    lambda entry, dtype, device: torch.empty(2**16, dtype=dtype, device=device),
+    lambda entry, operands, dtype, device: torch.empty(2**16, dtype=dtype, device=device),
 )
 
 

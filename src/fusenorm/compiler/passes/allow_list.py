@@ -171,7 +171,8 @@ def elementwise_on_cpu(node: Node) -> Use | None:
 def looked_up(node: Node) -> Use | None:
     """The node as a function of one 16-bit value. A lookup table of PyTorch's results is right with no self-check."""
     use = entry_of(node)
-    narrow = use and len(use.operands) == 1 and value(use.operands[0]).dtype == value(node).dtype != torch.float32
+    tensors = [value(t) for t in use.operands if is_tensor(t)] if use else []
+    narrow = len(tensors) == 1 and tensors[0].dtype == value(node).dtype != torch.float32
     return use if narrow and has_cuda_arithmetic(value(node).device) else None
 
 

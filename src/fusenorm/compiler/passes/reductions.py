@@ -21,9 +21,9 @@ def reduction(node: Node) -> Use | None:
         use = _norm("layer_norm" if node.target is aten.native_layer_norm.default else "rms_norm", arguments(node))
     elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
         use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
-    elif node.target in (aten._softmax.default, aten._log_softmax.default):
+    elif node.target in (aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default):
         x, dim = (arguments(node)[name] for name in ("self", "dim"))
-        is_last = dim in (-1, value(x).ndim - 1) and value(x).ndim > 1
+        is_last = dim in (-1, value(x).ndim - 1) and value(x).ndim > 1 and not arguments(node).get("dtype")
         use = Use(node.target.overloadpacket.__name__[1:], (x,)) if is_last else None  # type: ignore[union-attr]
     else:
         return None

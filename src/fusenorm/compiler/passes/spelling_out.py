@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ...dispatch.selfcheck import Check, Random
 from ...eager import spelled_out as spelled
 from ...eager.equality import same_bits
+from ...eager.strides import suggests_channels_last
 from ...runtime.device import DTYPES
 from .allow_list import has_cuda_arithmetic, is_overridden
 from .nodes import aten, call, calls, eager_arguments, is_tensor, replace, results, sizes, value
@@ -130,7 +131,8 @@ def _is_proven(node: Node) -> bool:
     if spelling.options is None:
         return True
     options = tuple(t.dtype if isinstance(t, Tensor) else t for t in spelling.options(*others))
-    case = _Case(str(node.target), x.dtype, x.ndim, x.is_contiguous(), options)
+    is_contiguous = x.is_contiguous() and not suggests_channels_last(x.shape, x.stride())
+    case = _Case(str(node.target), x.dtype, x.ndim, is_contiguous, options)
     return bool(verdict(Check(repr(case), case.name, functools.partial(_try, case), _EQUAL), x.device) == _EQUAL)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from ...dispatch.selfcheck import Check, verdict_of
@@ -20,7 +21,7 @@ lacking: dict[Any, tuple[Check, torch.device]] = {}  # in a worker, since its jo
 
 def verdict(check: Check, device: torch.device) -> Any:
     try:
-        with unset_fake_temporarily():
+        with unset_fake_temporarily(), no_python_dispatcher():  # that would put Python in place of some kernels
             return verdict_of(check, device)
     except Postponed:
         if not is_worker():

@@ -68,7 +68,8 @@ def name_of_input(node: Node) -> str:
 def copy_of(graph: GraphModule) -> GraphModule:
     """For the compiler. A fake view to a batch of one may look channels-last, where the real one does not.
 
-    That is told by the batch's stride, and `unsqueeze` gives the real view's.
+    That is told by the batch's stride, and `unsqueeze` gives the real view's. Likewise a fake `pixel_unshuffle` keeps
+    channels-last data so, which only the CPU's does.
     """
     nodes = copy.deepcopy(graph.graph)
     for node in list(nodes.nodes):
@@ -78,6 +79,10 @@ def copy_of(graph: GraphModule) -> GraphModule:
                 one = nodes.call_method("squeeze", (node, 0))
                 batch = nodes.call_method("unsqueeze", (one, 0))
             node.replace_all_uses_with(batch, lambda user, one=one: user is not one)
+    for node in nodes.find_nodes(op="call_function", target=torch.pixel_unshuffle):
+        if node.args and not example(node).is_cpu:
+            with nodes.inserting_before(node):
+                node.update_arg(0, nodes.call_method("contiguous", node.args[:1]))
     return GraphModule(graph, nodes)
 
 

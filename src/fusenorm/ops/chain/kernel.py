@@ -88,21 +88,42 @@ def greatest(values: tensor) -> tensor:
 
 
 @triton.jit
-def share(part: tensor, total: tensor, reciprocal: tensor) -> tensor:
-    """part / total, correctly rounded, for 0 <= part <= 1 <= total < 2^20. `div.rn` has a slow branch for tiny parts.
+def order_key(part: tensor) -> tensor:
+    """It orders values that are not negative as they are, but for zero, which comes last."""
+    return part.to(tl.uint32, bitcast=True) - 1
 
-    A product with the rounded reciprocal, corrected once by its exact remainder, is the rounded quotient. That is done
-    2^64 higher, where nothing underflows. Coming down rounds a subnormal again, which is wrong only at a false tie.
+
+@triton.jit
+def is_tiny(key: tensor) -> tensor:
+    """Whether the value with this `order_key` lies between 0 and 2^-80."""
+    return key < (127 - 80) << 23
+
+
+@triton.jit
+def share(part: tensor, total: tensor, reciprocal: tensor, may_be_tiny: tensor) -> tensor:
+    """part / total, correctly rounded, for 0 <= part <= 1 <= total < 2^20. It takes a third of `div.rn`'s instructions.
+
+    A tiny part is divided 2^64 higher, where nothing underflows. Coming down rounds a subnormal again, which is wrong
+    only at a tie that the first rounding made.
     """
-    total, reciprocal = tl.broadcast_to(total, part.shape), tl.broadcast_to(reciprocal, part.shape)
-    raised = part * 2.0**64
-    rough = raised * reciprocal
-    high = tl.fma(tl.fma(rough, total, raised * -1.0), reciprocal * -1.0, rough)
-    low = high * 2.0**-64
-    lost = tl.fma(low, tl.full(low.shape, -(2.0**64), tl.float32), high)
-    excess = tl.fma(high, total, raised * -1.0)
-    is_false_tie = (tl.abs(lost) == 2.0**-86) & (excess * (lost * 2.0**86) < 0)
-    return tl.where(is_false_tie, tl.fma(lost, tl.full(low.shape, 2.0**-63, tl.float32), low), low)
+    total, reciprocal = tl.broadcast_to(total * -1.0, part.shape), tl.broadcast_to(reciprocal, part.shape)
+    if may_be_tiny:
+        raised = part * 2.0**64
+        high = _quotient(raised, total, reciprocal)
+        result = high * 2.0**-64
+        lost = tl.fma(result, tl.full(part.shape, -(2.0**64), tl.float32), high)
+        is_false_tie = (tl.abs(lost) == 2.0**-86) & (tl.fma(high, total, raised) * (lost * 2.0**86) > 0)
+        result = tl.where(is_false_tie, tl.fma(lost, tl.full(part.shape, 2.0**-63, tl.float32), result), result)
+    else:
+        result = _quotient(part, total, reciprocal)
+    return result
+
+
+@triton.jit
+def _quotient(x: tensor, minus_divisor: tensor, reciprocal: tensor) -> tensor:
+    """A product with the correctly rounded reciprocal, corrected once by its exact remainder."""
+    rough = x * reciprocal
+    return tl.fma(tl.fma(rough, minus_divisor, x), reciprocal, rough)
 
 
 @triton.jit

@@ -89,9 +89,12 @@ def _tiling(loop: Loop, orders: Sequence[Order], is_transposed: bool) -> RowTili
     """
     width = math.prod(loop.inner)
     if loop.side is None and any(_SMALLEST_PIECE < width <= _WIDEST_SHORT.get(order.kind, 0) for order in orders):
-        size, warps = max(_SMALLEST_PIECE, ceil_power(width) // 8), 4 if is_transposed else 2
+        is_softmax = any(order.kind == "softmax" for order in orders)  # which has fewer registers to spare
+        size = min(max(ceil_power(width) // (4 if is_softmax else 8), _SMALLEST_PIECE), WARP_LOAD)
+        warps = 4 if is_transposed else 1 if is_softmax else 2
+        rows = warps * WARP_LOAD // size * (2 if is_transposed and width <= 128 else 1)
         pieces = tuple(Piece(start, size, start + size > width) for start in range(0, width, size))
-        return RowTiling(width, warps * WARP_LOAD // size, warps, pieces)
+        return RowTiling(width, rows, warps, pieces)
     step, shape = max(4, 2 * run_of(loop), *(order.step for order in orders)), (32, 4) if is_transposed else None
     return row_tiling(width, Order("layer", width, 1, step, 1), lambda rows, warps: shape or (rows, warps))
 

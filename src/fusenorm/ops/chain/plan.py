@@ -39,7 +39,7 @@ from .operands import (
     strides_by_axis,
 )
 from .program import NORMS, ORDERS, SOFTMAXES, Chain, Frame, Loop, Step, chain_of
-from .trial import softmax_check
+from .trial import EAGER_SOFTMAXES, softmax_check
 
 
 def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
@@ -154,7 +154,7 @@ def _in_pytorch(step: Step, values: list[Any], loop: Loop, sizes: list[int], ope
         return ENTRIES[step.op].eager(*args).to(step.dtype)
     x, column = args[0].expand(sizes).flatten(loop.leading), (*sizes[: loop.leading], *[1] * len(inner))
     if step.op in SOFTMAXES:
-        return getattr(torch, step.op)(x, -1, dtype=step.dtype).unflatten(-1, inner)
+        return EAGER_SOFTMAXES[step.op](x, -1, dtype=step.dtype).unflatten(-1, inner)
     if step.op not in NORMS:
         return getattr(torch, step.op)(x.contiguous(), -1).view(column)
     weight, bias = [*(t.reshape(-1) for t in args[1:]), None, None][:2]

@@ -19,7 +19,7 @@ from ...runtime.cache import MOST_ENTRIES
 Frame = tuple[tuple[int, ...], ...]
 
 NORMS = {"layer_norm": "layer", "rms_norm": "rms"}  # with the name of each one's order
-SOFTMAXES = dict.fromkeys(("softmax", "log_softmax"), "softmax")
+SOFTMAXES = dict.fromkeys(("softmax", "log_softmax", "safe_softmax"), "softmax")
 ROWWISE = NORMS | SOFTMAXES  # each gives a whole row
 ORDERS = ROWWISE | {"mean": "rms_unfused", "sum": "rms_unfused"}
 REDUCTIONS = (*ORDERS, "amax")
@@ -36,6 +36,7 @@ class Step(NamedTuple):
     | "layer_norm", "rms_norm" | x, then any weight, then any bias | eps |
     | "statistic" | a norm | 0 for its mean, 1 for its reciprocal standard deviation |
     | "mean", "sum", "amax", "softmax", "log_softmax" | x | |
+    | "safe_softmax", which gives zeros for a row of -inf | x | |
     | "side" | x | 0 or 1, the index along the loop's `side` axis |
     | "join" | both sides | |
     """

@@ -101,7 +101,7 @@ class _Writer:
         for i, _, frame in self.loop.loads():  # what comes from memory, and not from a cache, is asked for first
             if sum(map(len, frame)) == len(self.loop.sizes):
                 for piece in self.pieces:
-                    self._value(i, piece)
+                    self._loaded(i, piece)
         for last in (-1, *(i for i, step in enumerate(self.loop.steps) if step.op in REDUCTIONS)):
             if last >= 0:
                 self.reduced[last] = self._reduce(last)
@@ -143,6 +143,9 @@ class _Writer:
             del axes[side - self.loop.leading]
         return f"({block}[0], {_offset(f'{block}[1]', axes)}, {block}[2])"
 
+    def _loaded(self, i: int, piece: int) -> str:
+        return self.m.let(f"load(x{i}, {self._addressed(f'x{i}', self.extents[i], piece)})")
+
     def _value(self, i: int, piece: int) -> str:
         key = i, piece * (self.extents[i] != "column")
         if key not in self.written:
@@ -167,7 +170,7 @@ class _Writer:
     def _compute(self, i: int, piece: int) -> str:
         m, step, extent = self.m, self.loop.steps[i], self.extents[i]
         if step.op == "load":
-            loaded = m.let(f"load(x{i}, {self._addressed(f'x{i}', extent, piece)})")
+            loaded = self._loaded(i, piece)
             return m.let(f"along_rows({loaded})") if f"x{i}" in self.transposed else loaded
         if step.op == "number":
             number = m.number(float.fromhex(step.detail))
@@ -246,18 +249,29 @@ class _Writer:
         return self.m.sub(self._term(i, piece, -math.inf), top)
 
     def _softmax_statistics(self, i: int) -> tuple[str, ...]:
-        """The row's maximum. Then the logarithm of its sum, or the sum and its reciprocal."""
-        m = self.m
-        by_size = defaultdict[int, list[str]](list)  # pieces of one size are compared before any lanes are
-        for piece, held in enumerate(self.tiling.held):
-            by_size[held.size].append(self._term(i, piece, -math.inf))
-        top = self._maximum([m.let(f"greatest({self._maximum(terms)})") for terms in by_size.values()])
-        total = self._sum(i, [m.call("exp", self._shifted(i, piece, top)) for piece in self.pieces])
-        is_log = self.loop.steps[i].op == "log_softmax"
-        return (top, m.call("log", total)) if is_log else (top, total, m.div(m.number(1.0), total))
+        """The row's maximum. Then the logarithm of its sum, or the further arguments of `share`."""
+        m, op = self.m, self.loop.steps[i].op
+        top = self._over_pieces("tl.maximum", "greatest", [self._term(i, piece, -math.inf) for piece in self.pieces])
+        if op == "safe_softmax":  # a row of -inf then has parts of zero, and is given a sum of 1
+            top = m.let(f"tl.maximum({top}, {m.number(torch.finfo(torch.float32).min)})")
+        total = self._sum(i, parts := [m.call("exp", self._shifted(i, piece, top)) for piece in self.pieces])
+        if op == "log_softmax":
+            return top, m.call("log", total)
+        one, keys = m.number(1.0), [m.let(f"order_key({part})") for part in parts]
+        total = m.if_less(total, one, one, total) if op == "safe_softmax" else total
+        return top, total, m.div(one, total), m.let(f"is_tiny({self._over_pieces('tl.minimum', 'tl.min', keys)})")
 
-    def _maximum(self, values: Sequence[str]) -> str:
-        return functools.reduce(lambda a, b: self.m.let(f"tl.maximum({a}, {b})"), values)
+    def _over_pieces(self, pairwise: str, reduce: str, values: Sequence[str]) -> str:
+        """Pieces of one size are combined before any lanes are."""
+        by_size = defaultdict[int, list[str]](list)
+        for held, value in zip(self.tiling.held, values, strict=True):
+            by_size[held.size].append(value)
+        return self._folded(
+            pairwise, [self.m.let(f"{reduce}({self._folded(pairwise, own)})") for own in by_size.values()]
+        )
+
+    def _folded(self, function: str, values: Sequence[str]) -> str:
+        return functools.reduce(lambda a, b: self.m.let(f"{function}({a}, {b})"), values)
 
 
 def source_of(loop: Loop, layout: Layout) -> str:

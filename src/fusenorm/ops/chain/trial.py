@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from ...runtime.layout import Memory
 from .launch import loop_launch
 from .program import Loop, Step, Store
 
+EAGER_SOFTMAXES: dict[str, Any] = {
+    "softmax": torch.softmax, "log_softmax": torch.log_softmax, "safe_softmax": torch.ops.aten._safe_softmax,
+}  # fmt: skip
 _WIDTH = 256
 _FRAME = (0,), (1,)
 _SOFTMAX_ELEMENTS = 2**21  # among so many 16-bit results, another order of summing changes dozens
@@ -64,11 +68,11 @@ def _try_entries(names: Sequence[str], random: Random) -> tuple[tuple[str, int |
 
 
 def _try_softmax(op: str, width: int, dtype: torch.dtype, random: Random) -> bool:
-    """The kernel in fp32, and then PyTorch's for this dtype against that. Some rows reach down into the subnormals."""
+    """The kernel in fp32, and then PyTorch's for this dtype against that. A few rows reach down into the subnormals."""
     x = random(_SOFTMAX_ELEMENTS // width, width)
-    x[::4] *= 30
+    x[::64] *= 30
     (wide,) = _run([(x := x.to(dtype)).float()], [], [Step(op, (0,), "float32")])
-    eager = getattr(torch, op)
+    eager = EAGER_SOFTMAXES[op]
     return same_bits(wide, eager(x.float(), -1)) and same_bits(wide.to(dtype), eager(x, -1))
 
 

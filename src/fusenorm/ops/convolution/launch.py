@@ -16,6 +16,7 @@ class Variant(NamedTuple):
     pads: Pads  # the zeros that are written into the input
     geometry: Geometry  # its padding stands for the others
     last_frame: str = ""  # "2-D" or "3-D": every frame but the last is zeros, and a convolution of that rank skips them
+    as_volume: bool = False  # a 2-D one is made as a 3-D one of one frame, for which cuDNN may choose another kernel
 
 
 def run_cudnn(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -31,7 +32,10 @@ def run_variant(variant: Variant, x: Tensor, weight: Tensor) -> Tensor:
         weight = weight[:, :, -1:]
     if flat := variant.last_frame == "2-D":
         x, weight = x.select(2, -1), weight.select(2, -1)
-    y = run_cudnn(x, weight.contiguous(memory_format=FORMATS[x.ndim]), None, variant.geometry)
+    weight = weight.contiguous(memory_format=FORMATS[x.ndim])
+    if variant.as_volume:
+        return run_cudnn(x.unsqueeze(2), weight.unsqueeze(2), None, variant.geometry).squeeze(2)
+    y = run_cudnn(x, weight, None, variant.geometry)
     return y.unsqueeze(2) if flat else y
 
 

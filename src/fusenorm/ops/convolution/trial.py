@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from .launch import Variant, per_channel
 from .operands import Convolution, Geometry, Pads
 
 _LARGE = 2.0**10  # beside its square, an fp32 sum keeps about three bits of a product
+# For some shapes cuDNN's only channels-last kernel is fifty times as slow. A variant may take so much of eager's time.
+_SLOWEST, _NOISE_MS = 1.5, 0.2
 _COPIES = 4  # of the input and of the result that the trial may hold at once, cuDNN's workspace included
 
 
@@ -44,6 +47,9 @@ def _variants(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> It
     yield Variant(written, own)
     if written != pads:
         yield Variant(pads, geometry)
+    if len(pads) == 2:
+        more = output_padding and (0, *output_padding)
+        yield Variant(written, Geometry((1, *stride), (0, *own.padding), (1, *dilation), groups, more), as_volume=True)
 
 
 def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice | None:
@@ -62,20 +68,34 @@ def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice
         return Choice(None, seen)
     try:
         x, w, bias = _order_sensitive_inputs(device, convolution, pads)
-        want = launch.run_cudnn(_holding(seen, _padded(x, pads)), w, bias, geometry)
+        want = launch.run_cudnn(given := _holding(seen, _padded(x, pads)), w, bias, geometry)
+        longest = _SLOWEST * _milliseconds(partial(launch.run_cudnn, given, w, bias, geometry), device) + _NOISE_MS
+        del given
         for variant in _variants(seen, pads, weight.shape[2:], geometry):
             padded = _padded(x, variant.pads)
             padded = _holding(Memory(padded.shape, channels_last(padded.shape), x.dtype), padded)
-            y = launch.run_variant(variant, padded, w)
-            del padded
-            if same_bits(y if bias is None else y.add_(per_channel(bias, y)), want):  # type: ignore[arg-type]
-                return Choice(variant, layout_of(want))
+            y = (run := partial(launch.run_variant, variant, padded, w))()
+            is_equal = same_bits(y if bias is None else y.add_(per_channel(bias, y)), want)  # type: ignore[arg-type]
             del y
+            if is_equal and any(_milliseconds(run, device) <= longest for _ in range(3)):
+                return Choice(variant, layout_of(want))
+            del padded, run
         return Choice(None, layout_of(want))
     except torch.OutOfMemoryError:
         return None
     except RuntimeError:  # eager's own call is about to say what is wrong
         return Choice(None, seen)
+
+
+def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    if device.type != "cuda":
+        return 0.0
+    (start, end), stream = (torch.cuda.Event(enable_timing=True) for _ in range(2)), torch.cuda.current_stream(device)
+    start.record(stream)
+    call()
+    end.record(stream)
+    end.synchronize()
+    return float(start.elapsed_time(end))
 
 
 def _order_sensitive_inputs(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.convolution import launch
-from ...ops.convolution.launch import per_channel
+from ...ops.convolution.launch import Variant, per_channel
 from ...ops.convolution.operands import Convolution, Geometry, cudnn_settings
 from ...ops.convolution.plan import AS_EAGER, choice_for
 from ...runtime.layout import Memory, channels_last, layout_of
@@ -41,7 +41,7 @@ class Planned(NamedTuple):
 
     x: Memory  # the layout that its input must have
     geometry: Geometry
-    channels_last: bool  # or else it is eager's own call
+    variant: Variant | None  # None for eager's own call
     result: Memory  # eager's layout
 
     @staticmethod
@@ -50,15 +50,17 @@ class Planned(NamedTuple):
         seen, weight, _, geometry = convolution
         if (choice := choice_for(device, convolution, ((0, 0), (0, 0)), cudnn_settings())) is None:
             raise NotDeferred
-        result = outcome_of(device, F.conv2d, seen, weight, bias, *geometry).layout
+        result = outcome_of(device, F.conv2d, seen, weight, bias, *geometry[:3]).layout
         if choice.variant is None:
-            return Planned(seen, geometry, False, result)
-        return Planned(Memory(seen.shape, channels_last(seen.shape), seen.dtype), geometry, True, choice.result)
+            return Planned(seen, geometry, None, result)
+        return Planned(
+            Memory(seen.shape, channels_last(seen.shape), seen.dtype), geometry, choice.variant, choice.result
+        )
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The result, and the bias that is still to be added to it."""
-        if not self.channels_last:
+        if self.variant is None:
             record(AS_EAGER)
             return launch.run_cudnn(x, weight, bias, self.geometry), None
-        y = launch.run_cudnn(x, weight.contiguous(memory_format=torch.channels_last), None, self.geometry)
+        y = launch.run_variant(self.variant, x, weight)
         return y, bias if bias is None else bias.view(-1, 1, 1)
