@@ -29,7 +29,7 @@ STATISTICS_SHAPE = (1, 128, 1024, 1024)
 
 @dataclass(frozen=True)
 class FeatureCase(Case):
-    """A pass as a patched VAE makes it, on channels-last data. Eager has the layout of the stock VAE."""
+    """A pass that has no public function. One of a patched VAE is channels-last, where eager has the stock layout."""
 
     functions: tuple[Callable[..., Any], ...] = ()  # fusenorm's and eager's
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from . import models, ops, sweep, training, vae
 from .cases import CASES
 from .example import Example
+from .reduction_cases import REDUCTION_CASES
 
 
 class Suite(NamedTuple):
@@ -22,7 +23,7 @@ class Suite(NamedTuple):
 
 # In the order in which they run.
 SUITES = {
-    "ops": Suite(CASES, ops.warm_ups, ops.warm, ops.measure),
+    "ops": Suite([*CASES, *REDUCTION_CASES], ops.warm_ups, ops.warm, ops.measure),
     "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),
     "training": Suite(training.CASES, training.warm_ups, training.warm, training.measure),
     "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
