@@ -204,14 +204,13 @@ def _convolution_of(x: Any, weight: Any, bias: Any, *sizes: Any) -> Convolution 
         return None
     rank = len(weight.shape) - 2
     shapes: list[Any] = [(n,) * rank if type(n) is int else n for n in sizes]
-    geometry = Geometry(*shapes)
-    if any(type(n) is not tuple or len(n) != rank for n in geometry) or rank not in (2, 3):
+    if any(type(n) is not tuple or len(n) != rank for n in shapes) or rank not in (2, 3):
         return None
     if (len(x.shape), x.dtype) != (rank + 2, weight.dtype):
         return None
     if bias is not None and (bias.shape, bias.strides, bias.dtype) != (weight.shape[:1], (1,), x.dtype):
         return None
-    return Convolution(x, weight, bias is not None, geometry)
+    return Convolution(x, weight, bias is not None, Geometry(*shapes))
 
 
 def _is_basic(index: Any) -> bool:
