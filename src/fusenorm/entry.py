@@ -185,8 +185,8 @@ class _Ways:
             group = Group(type(module).__name__, self._report._choices)
             ways.append(Fastest(self._groups.setdefault((_likeness(module), *named), group), named))
         if module in self._runs:
-            outcomes = self._compiled[_likeness(module)].backend.outcomes
-            ways = [covering(ways[0], lambda: not any(outcome.cause for outcome in outcomes))]
+            history = self._compiled[_likeness(module)].backend.history
+            ways = [covering(ways[0], lambda: not history.breaks and not any(each.cause for each in history.outcomes))]
         if is_replayed and self._cuda_graphs is not False:
             ways.insert(0, Replay(list(ways), self._report._choices, bool(self._cuda_graphs), is_compiled))
         if module in self._covered:

@@ -10,6 +10,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from programs import as_stock, randn, warmed
 from support import BF16, DEVICE, GPU, rand
 from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
 
 from fusenorm.compiler.passes import feature_norms, sequence
 from fusenorm.ops.convolution import launch, plan, trial
@@ -67,6 +68,11 @@ def test_two_convolutions_change_the_layout_only_at_their_ends(name):
     assert check_compiled(model, x, paths=("kernel", "torch") if GPU else ("kernel",)).count(CONVOLVE) == 2
 
 
+def test_mono_audio_that_pytorch_takes_for_channels_last():
+    inputs = rand(2, 16, 1).transpose(1, 2), rand(4, 1, 3)
+    check_compiled(lambda x, weight: F.conv1d(x, weight) * 2, *inputs, paths=("kernel", "torch"))
+
+
 def test_a_depthwise_convolution_stays_atens():
     conv = nn.Conv2d(C, C, 3, groups=C, device=DEVICE, dtype=BF16).requires_grad_(False)
     assert check_compiled(lambda x: conv(x), rand(2, C, SIDE, SIDE), is_fused=False) == ["aten.convolution.default"]
@@ -115,6 +121,34 @@ class TestARunOfConvolutionalBlocks:
 
     def test_has_blocks_if_it_is_too_long_to_trace(self):
         assert self.names_after(lambda model: warmed(model, randn(2, 3, 8, 8)), 65) == [("Residual", "equal")]
+
+    def test_has_blocks_if_its_own_code_breaks_the_graph(self, monkeypatch):
+        def forward(model, x):
+            log.append(float((x := model.stem(x)).std()))
+            return model.blocks(x) * len(log)
+
+        def calls(model):
+            log.clear()
+            return [model(randn(2, 3, 8, 8)) for _ in range(12)]
+
+        log = []
+        monkeypatch.setattr(Network, "forward", forward)
+        assert ("Residual", "equal") in self.names_after(calls)
+
+    def test_has_blocks_for_gradients_which_may_be_those_between_them(self, monkeypatch):
+        def forward(model, x):
+            (feature := model.stem(x)).retain_grad()
+            return checkpoint_sequential(model.blocks, 2, feature, use_reentrant=False), feature
+
+        def program(use):
+            model = use(Network(4).to(DEVICE).eval())
+            steps = [model(randn(2, 3, 8, 8)) for _ in range(4)]
+            return [y.sum().backward() or feature.grad for y, feature in steps]
+
+        monkeypatch.setattr(Network, "forward", forward)
+        monkeypatch.setattr(Residual, "forward", lambda block, x: x * x.roll(1, 1) + x)
+        ran = as_stock(program, grad=True)
+        assert ran.compiled and {graph.name for graph in ran.graphs} == {"Residual"}
 
     def test_has_blocks_if_it_cannot_be_compiled(self, monkeypatch):
         def rewrite(graph, usual=sequence.rewrite):

@@ -42,6 +42,13 @@ def test_the_scale_bias_mask_and_casts_join_it(dtype):
     assert check_compiled(weights, *inputs) == [CHAIN]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1024, 1500])
+def test_from_fp16_to_fp32_in_one_call(width):
+    operators = check_compiled(lambda x: x.softmax(-1, dtype=FP32) * 2, rand(ROWS, width, dtype=FP16))
+    assert (CHAIN in operators) == (width == 1024)
+
+
 def test_a_router():
     def route(logits):
         weights, experts = logits.softmax(-1, dtype=FP32).topk(8)

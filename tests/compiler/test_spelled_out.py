@@ -82,6 +82,22 @@ def test_interpolation(mode, dtype, layout):
     assert left_whole([partial(F.interpolate, mode=mode, **each) for each in options], a_map(dtype, layout)) == []
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_interpolation_of_a_channels_last_picture(dtype):
+    functions = [partial(F.interpolate, scale_factor=1.5, mode=mode) for mode in ("nearest", "bilinear", "bicubic")]
+    assert left_whole(functions, rand(2, H, W, 3, dtype=dtype).permute(0, 3, 1, 2)) == []
+
+
+def test_odd_sizes_and_layouts():
+    functions = [
+        lambda x: x[:, :1].permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2).sum(0),
+        lambda x: x[x[:, 0, 0, 0] == 0].sum(1),
+        lambda x: F.instance_norm(x[:0]),
+        lambda x: x + torch.full((W,), 2.5, device=DEVICE) + torch.full((W,), -100, device=DEVICE),
+    ]
+    left_whole(functions, a_map(FP32), real=True, paths=())
+
+
 def test_interpolation_of_other_ranks():
     functions = [
         lambda x: F.interpolate(x.flatten(2), scale_factor=1.5, mode="linear"),

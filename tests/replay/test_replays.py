@@ -451,6 +451,16 @@ def test_a_container_is_followed_and_is_freed_when_it_is_taken_off(kind):
     assert as_stock(program)[0] >= UNTIL_REPLAYED
 
 
+def test_looking_for_a_container_adds_nothing_to_a_defaultdict():
+    def program(use):
+        kept = collections.defaultdict(list, shift=[randn(8)])
+        results = repeated(model := use(Model(lambda m, x: x + m.kept["shift"][0] if m.kept else x, kept=kept)))
+        kept.clear()
+        return results, repeated(model), len(kept)
+
+    assert as_stock(program)[0]
+
+
 def test_threads_share_a_recording():
     def program(use):
         repeated(model := use(Model()))

@@ -174,6 +174,8 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
     ):
         return None
     if is_move(node) and target in lowering.lowerings:
+        if target is aten.full.default:  # Inductor leaves finding this to a decomposition
+            node.update_kwarg("dtype", value(node).dtype)
         return None
     if is_tensor(node) and (lower := floats.lowering_of(node) or integers.lowering_of(node)):
         return lower

@@ -20,7 +20,7 @@ from .orders import fp32
 
 Taps = list[tuple[Tensor, Tensor]]  # along one axis: the places that each result reads, and their weights
 
-_MOST_TAPS = 25  # of a window
+_MOST_TAPS = 16  # of a window. Larger ones take Inductor many seconds
 _LONGEST_SUM = 16
 _index: Callable[..., Tensor] = torch.ops.aten.index.Tensor
 _unchecked_index: Callable[..., Tensor] = torch.ops.aten._unsafe_index.Tensor

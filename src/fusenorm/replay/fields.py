@@ -33,10 +33,17 @@ class Borrowed:
         self._owner, self._key = owner, key
 
     def get(self) -> Any:
-        return self._owner[self._key]
+        return _item(self._owner, self._key)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._owner[self._key][key]
+        return _item(self, key)
+
+
+def _item(owner: Any, key: Any) -> Any:
+    container = owner.get() if type(owner) is Borrowed else owner
+    if isinstance(container, dict) and key not in container:  # a `defaultdict` would add it
+        raise KeyError(key)
+    return container[key]
 
 
 def of_a_container(borrowed: Borrowed) -> Fields:

@@ -13,7 +13,7 @@ from torch.fx import Graph
 from ...dispatch.graph_operators import graph_operator
 from ...runtime.device import DTYPES
 from .allow_list import has_cuda_arithmetic
-from .nodes import aten, call, calls, replace, results, value
+from .nodes import aten, call, calls, replace, results, sizes, value
 
 
 def restore_batch_norms(graph: Graph) -> None:
@@ -32,7 +32,7 @@ def split_instance_norms(graph: Graph) -> None:
         x, weight, bias, running, momentum, eps, cudnn = node.args
         is_cudnns = cudnn and weight is not None and bias is not None and value(weight).dtype == torch.float32
         is_served = value(x).dtype in DTYPES and has_cuda_arithmetic(value(x).device) and not is_cudnns
-        if is_served and not running and results(node).keys() == {0}:
+        if is_served and 0 not in sizes(value(x)) and not running and results(node).keys() == {0}:
             moments = call(node, _MOMENTS, x)
             statistics = [call(node, operator.getitem, moments, i) for i in (0, 1)]
             wide = [t and call(node, aten._to_copy.default, t, dtype=torch.float32) for t in (weight, bias)]

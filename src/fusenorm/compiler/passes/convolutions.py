@@ -30,7 +30,8 @@ def as_two_dimensional(graph: Graph) -> None:
     for node in calls(graph, aten.convolution.default):
         a = arguments(node)
         if value(node).ndim == 3 and has_cuda_arithmetic(value(node).device) and _is_served(node):
-            x = call(node, aten.clone.default, a["input"], memory_format=torch.contiguous_format)
+            if not value(x := a["input"]).is_contiguous():
+                x = call(node, aten.clone.default, x, memory_format=torch.contiguous_format)
             x, weight = (call(node, aten.unsqueeze.default, t, 2) for t in (x, a["weight"]))
             stride, padding, dilation, more = ([first, *a[name]] for name, first in _ONE_ROW.items())
             flat = call(

@@ -14,6 +14,8 @@ from ...runtime.device import DTYPES
 from .allow_list import Use, entry_of, has_cuda_arithmetic, is_magnitude, is_overridden, is_plain
 from .nodes import RESHAPES, arguments, aten, memory_order, sizes, strides, value
 
+_WIDEST_WIDENING = 1024  # of a softmax from fp16 to fp32. PyTorch has other kernels for wider ones
+
 
 def reduction(node: Node) -> Use | None:
     """A norm, softmax, mean, sum or greatest magnitude over the last dimension."""
@@ -22,9 +24,7 @@ def reduction(node: Node) -> Use | None:
     elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
         use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
     elif node.target in (aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default):
-        x, dim = (arguments(node)[name] for name in ("self", "dim"))
-        is_last = dim in (-1, value(x).ndim - 1) and value(x).ndim > 1 and not arguments(node).get("dtype")
-        use = Use(node.target.overloadpacket.__name__[1:], (x,)) if is_last else None  # type: ignore[union-attr]
+        use = _softmax(node.target.overloadpacket.__name__[1:], arguments(node))  # type: ignore[union-attr]
     else:
         return None
     if use is None or value(x := use.operands[0]).dtype not in DTYPES or not has_cuda_arithmetic(value(x).device):
@@ -48,6 +48,14 @@ def _norm(op: str, a: dict[str, Any]) -> Use | None:
         return None
     eps = torch.finfo(torch.float32).eps if a["eps"] is None else a["eps"]
     return Use(op, tuple(given), eps) if len({value(t).dtype for t in given}) == 1 and is_plain(eps) else None
+
+
+def _softmax(op: str, a: dict[str, Any]) -> Use | None:
+    x = a["self"]
+    if value(x).ndim < 2 or a["dim"] not in (-1, value(x).ndim - 1) or a.get("dtype"):
+        return None
+    is_known = not a.get("half_to_float") or (isinstance(sizes(x)[-1], int) and sizes(x)[-1] <= _WIDEST_WIDENING)
+    return Use(op, (x,)) if is_known else None
 
 
 def _plain_reduction(op: str, a: dict[str, Any]) -> Use | None:

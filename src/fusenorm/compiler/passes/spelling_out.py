@@ -21,6 +21,7 @@ from ...eager import spelled_out as spelled
 from ...eager.equality import same_bits
 from ...eager.strides import suggests_channels_last
 from ...runtime.device import DTYPES
+from ...runtime.private import example_of
 from .allow_list import has_cuda_arithmetic, is_overridden
 from .nodes import aten, call, calls, eager_arguments, is_tensor, replace, results, sizes, value
 from .verdicts import verdict
@@ -60,7 +61,7 @@ def _interpolation(is_cubic: bool) -> _Spelling:
 
 _SPELLINGS: dict[Any, _Spelling] = {
     aten.batch_norm.default: _Spelling(spelled.batch_norm, _as_they_are),
-    aten.sum.dim_IntList: _Spelling(spelled.short_sum, lambda *_: (), lambda x: (x.view(32, 16, -1), [1])),
+    aten.sum.dim_IntList: _Spelling(spelled.short_sum, lambda *_: (), lambda x: (x.reshape(32, 16, -1), [1])),
     aten.max_pool2d_with_indices.default: _Spelling(spelled.max_pool),
     aten.avg_pool2d.default: _Spelling(spelled.average_pool, _as_they_are),
     **{getattr(aten, name.format(rank)).default: _Spelling(functools.partial(spelled.nearest, "exact" in name))
@@ -93,6 +94,8 @@ def spell_out(graph: Graph) -> None:
 def _is_served(node: Node, result: Node) -> bool:
     x, tensors = value(node.args[0]), [t for t in (result, *node.all_input_nodes) if is_tensor(t)]
     if any(0 in sizes(t) or value(t).device != x.device for t in tensors) or x.dtype not in DTYPES:
+        return False
+    if any(example_of(n) is None for t in tensors for n in value(t).shape):  # a size that depends on the data
         return False
     return has_cuda_arithmetic(x.device) and not is_overridden(node, x.device)
 

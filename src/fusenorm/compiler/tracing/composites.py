@@ -18,6 +18,7 @@ from torch._C import DispatchKey
 from torch._decomp import decompositions
 from torch._higher_order_ops import effects
 from torch._library.effects import EffectType
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...runtime.replacing import replaced
@@ -129,10 +130,13 @@ def _values_alone(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _interpolate(op: Any, x: Tensor, size: Any, *rest: Any) -> Tensor:
-    """ATen's composite would fix dynamic sizes."""
+    """ATen's composite would fix dynamic sizes. A fake result of few channels loses the layout that a GPU's keeps."""
     *corners, factors = rest
     size = decompositions.upsample_compute_output_size(x.shape, size, factors)
-    y: Tensor = op.overloadpacket.default(x, size, *corners, *(factors or [None] * len(size)))
+    options, layout = (size, *corners, *(factors or [None] * len(size))), suggest_memory_format(x)
+    y: Tensor = op.overloadpacket.default(x, *options)
+    if not y.is_contiguous(memory_format=layout):
+        y = op.overloadpacket.default(x.contiguous(), *options).contiguous(memory_format=layout)
     return y
 
 
