@@ -636,7 +636,7 @@ def test_the_report_shows_a_graph_break_and_its_cause():
 
 
 def test_verify_does_not_pass_where_no_kernel_ran():
-    model = nn.Sequential(*[Block(lambda s, x: s.linear(x).cos(), BF16) for _ in range(2)])
+    model = nn.Sequential(*[Block(lambda s, x: s.linear(x).atan(), BF16) for _ in range(2)])
     with back_end(real=True, emulated=False, stock_first=True):
         result = fusenorm.verify.using(fusenorm.compile)(model, rand(4, 8))
     assert result.equal and not result.fused and not result and what_ran(result.calls).compiled

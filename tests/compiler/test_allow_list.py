@@ -63,7 +63,7 @@ SPELLINGS = [
     ("where", lambda x, y, z: torch.where(y > z, x, z)),
     ("where", lambda x, y, _: x.masked_fill(y < 0, -0.3)),
     ("leaky_relu", lambda x, *_: F.leaky_relu(x, 0.2)),
-    ("leaky_relu", lambda x, y, _: F.prelu(x, y[0].to(x.dtype))),
+    ("leaky_relu", lambda x, y, _: F.prelu(x, y.flatten()[: x.shape[1]].to(x.dtype))),
     *[
         (name, lambda x, *_, name=name: FUNCTIONS[name].eager(x))
         for name in FUNCTIONS

@@ -31,7 +31,7 @@ def compiled(function, **settings):
 
 
 def product(x, y):
-    return (x + y).cos() * y
+    return (x + y).atan() * y
 
 
 @pytest.fixture

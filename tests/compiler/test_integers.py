@@ -12,6 +12,7 @@ from programs import assert_same
 from support import BF16, DEVICE, DTYPES, GPU, rand
 
 from fusenorm.compiler import inductor
+from fusenorm.compiler.lowerings import constants
 from fusenorm.compiler.passes.allow_list import INTEGERS
 from fusenorm.runtime.device import has_fp8
 
@@ -63,6 +64,16 @@ def test_what_might_be_converted_or_might_trap_stays_atens(function, monkeypatch
     monkeypatch.setattr(inductor, "_in_aten", lambda op, *args, **named: left.append(op) or in_aten(op, *args, **named))
     check_compiled(function, rand(64), torch.arange(64, device=DEVICE).byte(), real=True, is_fused=None, paths=())
     assert len(left) == 1
+
+
+def test_a_short_constant_that_a_worker_traces_as_a_copy_is_written_into_the_kernel(monkeypatch):
+    def function(x):
+        return x >> torch.tensor([0, 4, 7], dtype=torch.uint8).to(DEVICE, copy=True)
+
+    written, chosen = [], constants._chosen
+    monkeypatch.setattr(constants, "_chosen", lambda numbers, fake: written.append(numbers) or chosen(numbers, fake))
+    assert_all_inductors(function, [torch.arange(255, device=DEVICE).byte().view(-1, 3)], monkeypatch)
+    assert written == [[0, 4, 7]]
 
 
 GGUF = "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"

@@ -34,7 +34,7 @@ from ..runtime.replacing import generators_left_alone, replaced
 from ..runtime.waiting import Postponed
 from ..sites.settings import kernel_settings
 from . import parallel_build
-from .lowerings import floats, integers
+from .lowerings import constants, floats, integers
 from .passes import sequence, verdicts
 from .passes.allow_list import DECOMPOSED, is_move
 from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, value, viewed
@@ -177,8 +177,9 @@ def _lowering_of(node: Node) -> Callable[..., Any] | None:
         if target is aten.full.default:  # Inductor leaves finding this to a decomposition
             node.update_kwarg("dtype", value(node).dtype)
         return None
-    if is_tensor(node) and (lower := floats.lowering_of(node) or integers.lowering_of(node)):
-        return lower
+    for lowering_of in (constants.lowering_of, floats.lowering_of, integers.lowering_of) if is_tensor(node) else ():
+        if lower := lowering_of(node):
+            return lower
     if target._schema.is_mutable:
         return None
     return functools.partial(_in_aten, target, eager_arguments(node))

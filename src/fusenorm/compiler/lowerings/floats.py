@@ -26,7 +26,6 @@ _COSTLY, _MANY_READS = 8, 16  # see `_is_read_often`
 
 
 def lowering_of(node: Node) -> Callable[..., Any] | None:
-    """The nodes that it is to be given are put in `meta["tensors"]`."""
     on_gpu = value(node).is_cuda
     use = elementwise(node, converting=True) if on_gpu else elementwise_on_cpu(node)
     if use and (KEEPING_SUBNORMALS or use.op not in FUNCTIONS):

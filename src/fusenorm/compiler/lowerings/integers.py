@@ -6,21 +6,17 @@ Each computes in 32 or 64 bits and then wraps to its dtype, as C++ does in PyTor
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import ops
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from ...runtime.device import DTYPES
 from ..passes.allow_list import INTEGERS, is_exact
 from ..passes.nodes import arguments, aten, is_tensor, sizes, value
-
-_MOST_INLINED = 16  # elements of a constant
 
 
 class _Width(NamedTuple):
@@ -116,10 +112,6 @@ def step_of(node: Node) -> Step | None:
 
 
 def lowering_of(node: Node) -> Callable[..., Any] | None:
-    """The nodes that it is to be given are put in `meta["tensors"]`."""
-    if (numbers := _constant(node)) is not None:
-        node.meta["tensors"] = ()
-        return functools.partial(_inlined, numbers, value(node))
     if (step := step_of(node)) is None:
         return None
     node.meta["tensors"] = tuple(filter(is_tensor, step.operands))
@@ -142,25 +134,3 @@ def _pointwise(step: Step, dtype: torch.dtype, /, *tensors: Any) -> Any:
 
 def _as(x: Any, source: Any, dtype: torch.dtype) -> Any:
     return x if source.get_dtype() == dtype else ops.to_dtype(x, dtype)
-
-
-def _constant(node: Node) -> list[int] | None:
-    """The values of a short `torch.tensor([...], device=gpu)`. A worker traces that as a copy from the host."""
-    source: Any = node.args[0] if node.target is aten._to_copy.default else None
-    if source is None or source.target is not aten.lift_fresh_copy.default or source.args[0].op != "get_attr":
-        return None
-    t = getattr(node.graph.owning_module, source.args[0].target)
-    if t.is_cpu and t.ndim == 1 and 0 < len(t) <= _MOST_INLINED and value(node).dtype == t.dtype in INTEGERS:
-        with unset_fake_temporarily():
-            return list(t.tolist())
-    return None
-
-
-def _inlined(numbers: Sequence[int], fake: Tensor) -> Any:
-    def element(index: Any) -> Any:
-        place, result = ops.index_expr(index[0], torch.int32), ops.constant(numbers[0], fake.dtype)
-        for i, number in enumerate(numbers[1:], 1):
-            result = ops.where(ops.eq(place, ops.constant(i, torch.int32)), ops.constant(number, fake.dtype), result)
-        return result
-
-    return ir.Pointwise.create(device=fake.device, dtype=fake.dtype, inner_fn=element, ranges=[len(numbers)])
