@@ -461,6 +461,22 @@ def test_looking_for_a_container_adds_nothing_to_a_defaultdict():
     assert as_stock(program)[0]
 
 
+@pytest.mark.parametrize(("looks_up", "dropped"), [(False, 1), (True, 0)])
+def test_a_replay_starts_before_its_python_is_checked_unless_an_index_might_be_bad(looks_up, dropped, monkeypatch):
+    def steps(model, x):
+        return (x[model.order] if looks_up else x) * model.factor
+
+    def program(use):
+        results = repeated(model := use(Model(steps, factor=2.0, order=torch.tensor([1, 0]))))
+        model.factor = 3.0
+        return results, repeated(model)
+
+    launches, run = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda *args: launches.append(args) or run(*args))
+    checks = 2  # one for each recording
+    assert as_stock(program)[0] == len(launches) - checks - dropped
+
+
 def test_threads_share_a_recording():
     def program(use):
         repeated(model := use(Model()))

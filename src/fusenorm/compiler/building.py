@@ -7,6 +7,7 @@ told the verdicts of the self-checks, and it leaves its kernels unloaded.
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,13 @@ from .description import Description
 from .passes.verdicts import lacking
 
 _BUNDLING = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True, "enable_autograd_cache": True}
+_GUARDING = (
+    "__getitem__",
+    "__setitem__",
+    "__invert__",
+    "contiguous",
+    "copy_",
+)  # each opens a device guard, even on a fake
 _IN_ONE_PROCESS = {"compile_threads": 1}  # or Inductor would start a pool of its own
 
 
@@ -90,6 +98,22 @@ def loaded(path: Path) -> Code:
         return Code(Bundled.deserialize_compile_artifacts(bundle).compiled_fn, *rest)
 
 
+def _forgetting_the_device(method: Callable[..., Any]) -> Callable[..., Any]:
+    """With no context, a device guard notes at its end that the device is still to be set, and the next one sets it.
+
+    That starts a context. Choosing the current device drops the note, and sets nothing.
+    """
+
+    @functools.wraps(method)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            torch.accelerator.set_device_index(torch.cuda.current_device())
+
+    return run
+
+
 @contextlib.contextmanager
 def _without_a_context() -> Iterator[None]:
     def nothing(*args: Any, **kwargs: Any) -> None:
@@ -107,5 +131,8 @@ def _without_a_context() -> Iterator[None]:
         replaced(proxy_tensor, "CONSTANT_NUMEL_LIMIT", -1),  # it would compute with small constants, on their device
         replaced(CachingAutotuner, "_make_launchers", nothing),
         replaced(CachingAutotuner, "_dynamic_scale_rblock", nothing),
+        contextlib.ExitStack() as stack,
     ):
+        for name in _GUARDING if torch.cuda.is_available() else ():
+            stack.enter_context(replaced(torch.Tensor, name, _forgetting_the_device(getattr(torch.Tensor, name))))
         yield

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from .refusal import Refused
 aten = torch.ops.aten
 _NAMESPACES = ("aten", "prims", "prim", "fusenorm")
 _COPIES = (aten._to_copy.default, aten.copy_.default)
+_ASSERTING = re.compile("assert|cross_entropy|loss")
 _SIZED_ON_THE_HOST = (aten.index.Tensor, aten.repeat_interleave.Tensor)  # or else the capture itself fails
 
 
@@ -38,13 +40,14 @@ class Findings(NamedTuple):
     makers: list[tuple[Any, str]]  # of masks
     masks: list[Late | None]  # what each of their calls gave
     attended: list[tuple[Memory, bool]]  # the layout of each attention's result, and whether it gives weights too
+    asserting: list[str]  # the operators that would end the process's use of the GPU if they were given bad values
 
 
 def examined(
     run: Callable[..., Any], call: Arguments, device: torch.device, resident: set[int], makers: list[tuple[Any, str]]
 ) -> Findings:
     """`resident` are the addresses of the storages in the state. Raises `Refused`."""
-    mode, found, pairs = _Examiner(call, device, resident), Findings([], [], makers, [], []), list[Any]()
+    mode, found, pairs = _Examiner(call, device, resident), Findings([], [], makers, [], [], []), list[Any]()
     meanings: dict[int, Any] = {}  # of the keys' and values' stand-ins, by their ids
 
     def pause(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,6 +81,7 @@ def examined(
         mode.saved.restore()
         found.read.extend(i for i in call.tensors if storage_address(call.values[i]) in mode.read)
         found.written.extend(mode.written)
+        found.asserting.extend(mode.asserting)
         pauses.disconnect(copy.values)
     return found
 
@@ -105,6 +109,7 @@ class _Examiner(TorchDispatchMode):
         self._device, self._resident, self._made = device, resident, set[int]()
         self._given = {storage_address(call.values[i]) for i in call.tensors}
         self.read, self.written, self.saved = set[int](), set[int](), Saved()
+        self.asserting = set[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -145,12 +150,21 @@ class _Examiner(TorchDispatchMode):
                 self.read.add(address)
             elif address and address not in self._made and address not in self._resident:
                 raise Refused("it uses a tensor that is made from Python's data, or is kept where it cannot be watched")
+        if on_gpu and _may_assert(func, given):
+            self.asserting.add(func.__name__)
         for t in _written_by(func, args, kwargs):
             if (address := storage_address(t)) in self._given and address:
                 raise Refused("it writes to an argument")
             if address in self._resident:
                 self.written.add(address)
                 self.saved.copy(t)
+
+
+def _may_assert(func: OpOverload, given: list[Tensor]) -> bool:
+    """Integers may be indices, unless they are only moved or computed with."""
+    is_plain = func.is_view or torch.Tag.pointwise in func.tags or func in (*_COPIES, aten.cat.default)
+    has_integers = not all(t.is_floating_point() or t.is_complex() or t.dtype == torch.bool for t in given)
+    return (has_integers and not is_plain) or bool(_ASSERTING.search(func.__name__))
 
 
 @functools.cache

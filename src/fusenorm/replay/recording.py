@@ -27,6 +27,10 @@ from .refusal import Refused
 Take = Callable[[], Sequence[Tensor]]  # tensors out of the arena
 
 
+class Unwanted(Exception):
+    pass
+
+
 class _Piece(NamedTuple):
     graph: Any
     takes: list[Take]  # what they give is added to the values
@@ -48,14 +52,17 @@ class Recording:
             raise torch.OutOfMemoryError if recorder.is_short_of_memory else Refused(recorder.failure)
         self.generation, self.changed = arena.generation, recorder.changed
         *self._paused, self._last = recorder.pieces
+        self.is_harmless = not (self._paused or findings.written or findings.asserting)  # if its result is dropped
         buffers = recorder.buffers
         self._expanded = [(buffer, i) for i, buffer in buffers.items() if 0 in buffer.stride()]
         self._given = [i for i, buffer in buffers.items() if 0 not in buffer.stride()]
         self._buffers = [buffers[i] for i in self._given]
 
-    def replay(self, values: list[Any]) -> Any:
-        """`values` are those of the call's `Arguments`."""
+    def replay(self, values: list[Any], is_wanted: Callable[[], bool] | None = None) -> Any:
+        """`values` are those of the call's `Arguments`. Raises `Unwanted` if it is not, once it has been launched."""
         result, filled = self.run(values, _call)
+        if is_wanted is not None and not is_wanted():
+            raise Unwanted
         for i, items in zip(self.changed, filled, strict=True):
             refill(values[i], items)
         return result

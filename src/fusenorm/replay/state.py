@@ -35,9 +35,10 @@ from .refusal import Refused
 from .watching import CODE, VALUES, Found, Watched, entries_of, holds_a_tensor, is_container, is_ours, token
 
 _DECLARATIONS = {dataclasses.Field, inspect.Signature, re.Pattern}  # which are never changed
-_BOOKKEEPING = frozenset(vars(nn.Module()))  # most of it is for state dicts, which no call reads
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 # Hooks that wait for a gradient, and the options of forward hooks, which change only when those do.
 _OF_NO_EFFECT = {name for name in _BOOKKEEPING if name.startswith("_backward") or "_hooks_" in name}
+_FOR_STATE_DICTS = {name for name in _BOOKKEEPING if "state_dict" in name or "persistent" in name}
 # NumPy's names are mostly PyTorch's too. The compilers keep registries of every module.
 _NOT_ENTERED = ("numpy.", "torch._dynamo.", "torch._inductor.")
 _MOST_OBJECTS = 10**6
@@ -69,9 +70,19 @@ class State:
         self.tensor_ids = frozenset(map(id, self.tensors()))
 
     def holds(self) -> bool:
+        return self.python_holds() and self.tensors_hold()
+
+    def python_holds(self) -> bool:
+        return self._finds_no(Found.change_in_python)
+
+    def tensors_hold(self) -> bool:
+        """Whether the memory that a recording reads is still theirs. This is the quicker half."""
+        return self._finds_no(Found.change_in_tensors)
+
+    def _finds_no(self, change_in: Callable[[Found], str | None]) -> bool:
         try:
-            change = "an object that it read" if (found := self._found) is None else found.change()
-        except (LookupError, RuntimeError, TypeError):  # another thread is changing it
+            change = "an object that it read" if (found := self._found) is None else change_in(found)
+        except (LookupError, RuntimeError, TypeError):  # it has lost an item, or another thread is changing it
             change = "a container"
         self.changed = change or ""
         if found is not None and found.is_outdated:
@@ -118,7 +129,8 @@ class _Walk:
         self._names = names = frozenset(seen.names)
         self._is_named = lambda key, value: key in names
         self._is_method = lambda key, value: key in names or (key.startswith("__") and type(value) is FunctionType)
-        self._is_used = lambda key, value: key not in _BOOKKEEPING or (key in names and key not in _OF_NO_EFFECT)
+        idle = _OF_NO_EFFECT if {"state_dict", "load_state_dict"} & names else _OF_NO_EFFECT | _FOR_STATE_DICTS
+        self._is_used = lambda key, value: key not in _BOOKKEEPING or (key in names and key not in idle)
         self._lapse = functools.partial(_lapse, state)
 
     def from_roots(self, roots: Sequence[Any]) -> Found:

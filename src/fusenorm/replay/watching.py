@@ -83,7 +83,7 @@ class Found:
     def tensors(self) -> list[Tensor]:
         return list(map(getitem, self.owners, self.keys))
 
-    def change(self) -> str | None:
+    def change_in_python(self) -> str | None:
         if (versions := self._read_versions()) != self._versions:
             for watched in compress(self.dicts, map(ne, versions, self._versions)):
                 if tokens_of(watched.container, watched.counts) != watched.tokens:
@@ -98,6 +98,9 @@ class Found:
                 if list(map(token, watched.container)) != watched.tokens:
                     return watched.label
             self._note_items()
+        return None
+
+    def change_in_tensors(self) -> str | None:
         tensors = self.tensors()
         with without_function_modes():
             distinct = _distinct(tensors) if self._has_twins else tensors

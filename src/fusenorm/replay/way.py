@@ -48,7 +48,7 @@ from .calls import Arguments
 from .checking import Check
 from .observing import Seen
 from .operators import Findings, examined, without_kept_casts
-from .recording import Recording
+from .recording import Recording, Unwanted
 from .refusal import Kept, Refused
 from .state import State
 
@@ -154,7 +154,10 @@ class Replay:
             return _PASS
         exact = self._exact_for((memory, arguments.key, kind.masks, *call_settings(), overridden()), kind)
         with capture.lock:
-            if exact.state is not None and not exact.state.holds():
+            # Checking a large model's Python takes milliseconds. Where it can, the GPU works meanwhile.
+            is_early = bool(was_replayed and exact.recording and exact.recording.is_harmless)
+            is_early = is_early and exact.state is not None and exact.state.tensors_hold()
+            if exact.state is not None and not is_early and not exact.state.holds():
                 self._lapse(kind, exact, exact.state.changed)
             if exact.recording is not None and memory.hold() != exact.recording.generation:
                 exact.recording = None
@@ -165,7 +168,12 @@ class Replay:
                     kind.saves, kind.replayed = None, []
             if exact.recording is not None and not _is_in_the_state(exact.state, exact.findings, arguments):
                 kind.was_replayed = True
-                return self._replay(kind, exact, memory, arguments, call)
+                with contextlib.suppress(Unwanted):
+                    return self._replay(kind, exact, memory, arguments, call, is_early)
+                kind.was_replayed, is_early = False, False
+                self._lapse(kind, exact, exact.state.changed if exact.state else "")
+            if is_early and exact.state is not None and not exact.state.holds():
+                self._lapse(kind, exact, exact.state.changed)
         if was_replayed and torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
             return _PASS
         return self._prepare(kind, exact, memory, arguments, call)
@@ -244,16 +252,21 @@ class Replay:
         if exact.lapses >= _MOST_CHANGES:
             self._refuse(kind, Refused(f"{changed} changes between its calls"))
 
-    def _replay(self, kind: _Kind, exact: _Exact, memory: Any, arguments: Arguments, call: tuple[Any, ...]) -> Any:
+    def _replay(
+        self, kind: _Kind, exact: _Exact, memory: Any, arguments: Arguments, call: tuple[Any, ...], is_early: bool
+    ) -> Any:
+        """If it `is_early`, only the state's tensors are known to hold. It raises `Unwanted` if the rest does not."""
         assert exact.recording and exact.state and exact.findings
         if exact.lacks_a_workers_code:
             waiting.note(waiting.WORKER)
         if exact.schedule.is_due(None) and not exact.schedule.is_waiting() and waiting.may_stall():
+            if is_early and not exact.state.python_holds():
+                raise Unwanted
             with waiting.stall():
                 return self._check(kind, exact, memory, arguments, call)
         lap = Lap(memory.device) if kind.saves is None and not timing.are_enough(kind.replayed) else None
         try:
-            result = exact.recording.replay(arguments.values)
+            result = exact.recording.replay(arguments.values, exact.state.python_holds if is_early else None)
         except pauses.OtherMask as other:
             kind.masks = other.args
             return self._plainly(call, claims=True)

@@ -21,6 +21,7 @@ from .operands import Convolution, Geometry, Pads
 _LARGE = 2.0**10  # beside its square, an fp32 sum keeps about three bits of a product
 # For some shapes cuDNN's only channels-last kernel is fifty times as slow. A variant may take so much of eager's time.
 _SLOWEST, _NOISE_MS = 1.5, 0.2
+_TIMINGS = 3  # other work on the GPU only ever adds to one
 _COPIES = 4  # of the input and of the result that the trial may hold at once, cuDNN's workspace included
 
 
@@ -69,15 +70,16 @@ def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice
     try:
         x, w, bias = _order_sensitive_inputs(device, convolution, pads)
         want = launch.run_cudnn(given := _holding(seen, _padded(x, pads)), w, bias, geometry)
-        longest = _SLOWEST * _milliseconds(partial(launch.run_cudnn, given, w, bias, geometry), device) + _NOISE_MS
-        del given
+        run = partial(launch.run_cudnn, given, w, bias, geometry)
+        longest = _SLOWEST * min(_milliseconds(run, device) for _ in range(_TIMINGS)) + _NOISE_MS
+        del given, run
         for variant in _variants(seen, pads, weight.shape[2:], geometry):
             padded = _padded(x, variant.pads)
             padded = _holding(Memory(padded.shape, channels_last(padded.shape), x.dtype), padded)
             y = (run := partial(launch.run_variant, variant, padded, w))()
             is_equal = same_bits(y if bias is None else y.add_(per_channel(bias, y)), want)  # type: ignore[arg-type]
             del y
-            if is_equal and any(_milliseconds(run, device) <= longest for _ in range(3)):
+            if is_equal and any(_milliseconds(run, device) <= longest for _ in range(_TIMINGS)):
                 return Choice(variant, layout_of(want))
             del padded, run
         return Choice(None, layout_of(want))
