@@ -70,7 +70,7 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
             own = vars(hook).get("compute_weight")
             replaced = None if own is None or slots.is_patched(module, own) else "compute_weight"
             if accepts(weight := f"{name}.{hook.name}".lstrip("."), weight_norm.hook_obstacle(hook), replaced):
-                hooks[weight], report.leaves[weight] = hook, ""
+                hooks[weight], report.leaves[weight] = (hook, module), ""
     if strict and report.skipped:
         raise RuntimeError(f"strict: some parts cannot be fused, so nothing was patched\n{Report([], report.skipped)}")
 
@@ -82,8 +82,10 @@ def patch(model_or_pipeline: Any, *, strict: bool = False) -> Report:
             part = ".".join(piece for piece in name.split(".")[:depth] if not piece.isdigit())
             slot.put(installed.Site(module, group=group, idle=idle[part]).forward)
         report._tallies[name] = attached(module).tally
-    for name, hook in hooks.items():
-        report._tallies[name] = vars(hook).setdefault("compute_weight", HookSite(hook).compute_weight).__self__.tally
+    for name, (hook, module) in hooks.items():
+        group = groups.setdefault((hook.dim, *_likeness(module)), Group(type(hook).__name__, report._choices))
+        own = vars(hook).setdefault("compute_weight", HookSite(hook, group=group).compute_weight)
+        report._tallies[name] = own.__self__.tally
     missed = [unrecognised_in(model, rewrites) for model in models_of(model_or_pipeline).values()]
     report.unrecognised = {name: type(module).__name__ for name, module in named if any(module in m for m in missed)}
     return report

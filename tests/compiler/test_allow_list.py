@@ -238,6 +238,10 @@ def test_operands_that_are_converted_first(dtype, monkeypatch):
         assert_same(unchecked(function, monkeypatch)[0](x, others, fp8), function(x, others, fp8))
 
 
+def test_a_power_of_a_number_is_contiguous_as_in_eager():
+    check_compiled(lambda x: [2.5**x, torch.pow(2.5, x)], rand(3, 8).T, real=True, is_fused=None, paths=())
+
+
 def test_a_mask_is_inductors(monkeypatch):
     def function(keep, at):
         square = F.pad(keep, (3, 0), value=True)[None].repeat(8, 1)

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end, check_compiled
+from programs import Block, as_stock, randn, warmed
 from support import BF16, DEVICE, FP16, FP32, assert_same_bits, rand, tensor
 from torch import nn
 
 import fusenorm
-from fusenorm.compiler import inductor, parallel_build
+from fusenorm.compiler import backend, inductor, parallel_build
 from fusenorm.compiler.backend import Backend
 from fusenorm.compiler.passes import casts
 from fusenorm.sites.slots import watches_a_part
@@ -134,6 +135,24 @@ def test_a_hook_is_found_at_any_depth():
     assert not watches_a_part(block)
     inner[1]["last"].register_forward_hook(print)
     assert watches_a_part(block)
+
+
+@pytest.mark.usefixtures("plain_cpu")
+def test_a_traced_block_is_not_searched_for_hooks_until_one_is_added(monkeypatch):
+    def program(use):
+        model, kept = use(nn.Sequential(*[Block(lambda block, x: block.linear(x) * x) for _ in range(2)])), []
+        warmed(model, randn(2, 8))
+        searches.clear()
+        warmed(model, randn(2, 8))
+        assert not searches
+        model[1].linear.register_forward_hook(lambda module, args, y: y.retain_grad() or kept.append(y))
+        for y in warmed(model, randn(2, 8)):
+            y.sum().backward()
+        return [y.grad for y in kept]
+
+    searches = []
+    monkeypatch.setattr(backend, "watches_a_part", lambda block: searches.append(block) or watches_a_part(block))
+    assert as_stock(program, grad=True).compiled and searches
 
 
 def test_without_the_grouped_copy_the_graph_runs_eagerly(monkeypatch):

@@ -118,6 +118,24 @@ def test_stock_code_that_has_won_runs_as_it_was_timed_with_no_part_fused(clock):
     assert dict(clock.ran) == {"stock": 1}
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(("cost", "stays"), [(10, True), (1000, False)])
+def test_a_weight_norms_hook_is_timed_and_goes_if_it_gains_nothing(cost, stays, clock, monkeypatch):
+    def fused(hook, module):
+        clock.spend("rewrite", module.weight_v)
+        return type(hook).compute_weight(hook, module)
+
+    clock.costs["rewrite"] = lambda rows: cost
+    monkeypatch.setattr(installed.weight_norm, "hooked_weight", fused)
+    model, x = nn.utils.weight_norm(nn.Linear(8, 8)), torch.randn(2, 8)
+    want, report = model(x), fusenorm.patch(model)
+    for _ in range(20):
+        clock.ran.clear()
+        assert_same(model(x), want)
+    assert dict(clock.ran) == ({"rewrite": 1} if stays else {})
+    assert [choice.way for choice in report.choices] == ["rewrite" if stays else "stock"]
+
+
 def test_a_settled_call_is_not_looked_at_again(clock, monkeypatch):
     clock.costs["rewrite"], kinds = lambda rows: 50, []
     fusenorm.patch(model := norms())

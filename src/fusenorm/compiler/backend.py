@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import nn
 from torch._dynamo.exc import SkipFrame
 from torch.fx import GraphModule
 
@@ -16,6 +18,7 @@ from ..runtime import waiting
 from ..runtime.trace import Call, record
 from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause, GraphBreak, History, Outcome, summary
+from ..sites.slots import moves_weights_inside, watches_a_part
 from ..sites.way import inner
 from . import import_failure
 
@@ -33,6 +36,7 @@ class Backend:
         self.limit: int | None = None
         self.retraces = 0  # frames whose graph it had compiled already
         self.is_behind = False  # its last call's tracing was put off. Asking Dynamo again costs a millisecond
+        self.has_met_an_obstacle = False  # so its blocks are searched for one on every call, and not only when traced
         self.entries: list[CodeType] = []
         self.while_tracing: list[Callable[[], AbstractContextManager[Any]]] = []
         self._graphs = weakref.WeakSet["CompiledGraph"]()
@@ -75,6 +79,14 @@ class Backend:
         self._count_call()
         self.is_behind = True
         record(Call("graph", "torch", NOT_READY))
+
+    def declines(self, code: CodeType, variables: dict[str, Any]) -> bool:
+        """Before a frame is traced. If so, its Python runs."""
+        if reason := code in self.entries and obstacle_inside(variables["block"]):
+            self._count_call()
+            self.has_met_an_obstacle = True
+            record(Call("graph", "torch", reason))
+        return bool(reason)
 
     def refused(self, reason: str) -> Handler:
         self.leave_eager(self.name, Cause.REFUSED, reason)
@@ -138,6 +150,15 @@ class Backend:
     def _hand_back(self, reason: str, *inputs: Any) -> None:
         self._count_call()
         gate.hand_back(reason)
+
+
+def obstacle_inside(block: nn.Module) -> str | None:
+    """Finding one takes a walk through the block. A new one fails Dynamo's guards, so it is met when tracing."""
+    if moves_weights_inside(block):
+        return "offloading or layerwise casting wraps its layers, which would end a graph at each"
+    if torch.is_grad_enabled() and watches_a_part(block):
+        return "a hook inside it may want the gradient of a tensor, which a compiled backward does not pass through"
+    return None
 
 
 def backend(

@@ -21,9 +21,9 @@ from ..runtime.private import running_transform, switched_off, under_dispatch_mo
 from ..runtime.trace import Call, Tally, counted_in, record
 from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause
-from ..sites.slots import is_plain, moves_weights_inside, watches_a_part
+from ..sites.slots import is_plain
 from ..sites.way import Declined
-from .backend import Backend
+from .backend import Backend, obstacle_inside
 from .parallel_build import devices_among, usual_checks
 from .tracing import scope
 
@@ -59,6 +59,9 @@ class CompiledBlocks:
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
+            return Declined(reason)
+        is_guarded = self._compiled and not (self.backend.has_met_an_obstacle or self.backend.history.breaks)
+        if not is_guarded and (reason := obstacle_inside(block)):
             return Declined(reason)
         if (_first_steps and not _is_warm(args)) or (self.backend.is_behind and not waiting.may_stall()):
             return Declined(NOT_READY)
@@ -119,10 +122,6 @@ def _obstacle(block: nn.Module, arguments: Sequence[Any]) -> str | None:
         return "it was given a cache, so its parts are compiled in its place, and serve every layer"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
-    if moves_weights_inside(block):
-        return "offloading or layerwise casting wraps its layers, which would end a graph at each"
-    if torch.is_grad_enabled() and watches_a_part(block):
-        return "a hook inside it may want the gradient of a tensor, which a compiled backward does not pass through"
     return None
 
 

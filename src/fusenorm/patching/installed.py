@@ -81,23 +81,46 @@ def _traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return rewrite.run(module, args, kwargs)
 
 
-class HookSite(slots.Patch):
-    """A patched hook of `torch.nn.utils.weight_norm`. Its `compute_weight` is installed on the hook."""
+class WeightNormHook(nn.Module):
+    """A hook's own code, as a module that a `Fastest` can time. The tensor tells it the kind of call."""
 
-    def __init__(self, hook: Any, version: int = FORMAT) -> None:
+    def forward(self, v: torch.Tensor, hook: Any, module: nn.Module) -> Any:
+        return type(hook).compute_weight(hook, module)
+
+
+_HOOKS_OWN = WeightNormHook()
+
+
+class HookSite(slots.Patch):
+    """A patched hook of `torch.nn.utils.weight_norm`. Its `compute_weight` stays on the hook while that gains."""
+
+    def __init__(self, hook: Any, version: int = FORMAT, group: Group | None = None) -> None:
         self.hook, self.version, self.tally = hook, version, Tally()
+        self._group = group or Group(type(_HOOKS_OWN).__name__, [])
+        self._fastest = Fastest(self._group, {"rewrite": _fused_weight})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HookSite, (self.hook, self.version)
 
     def compute_weight(self, module: nn.Module) -> Any:
+        hook = self.hook
         if is_dynamo_compiling() or self.version > FORMAT or inner.rule is STOCK:
-            return type(self.hook).compute_weight(self.hook, module)
-        token = listeners.set((self.tally, *listeners.get()[1:]))
-        try:
-            if reason := weight_norm.hook_obstacle(self.hook):
-                record_fallback(type(self.hook).__name__, reason)
-                return type(self.hook).compute_weight(self.hook, module)
-            return weight_norm.hooked_weight(self.hook, module)
-        finally:
-            listeners.reset(token)
+            return type(hook).compute_weight(hook, module)
+        v = getattr(module, f"{hook.name}_v")
+        if torch.is_grad_enabled():  # both passes of a checkpoint must take the same way
+            return _fused_weight(_HOOKS_OWN, (v, hook, module), {}, self.tally)
+        weight = self._fastest(_HOOKS_OWN, (v.detach(), hook, module), {}, self.tally)
+        if self._group.gains_nothing():
+            vars(hook).pop("compute_weight", None)
+        return weight
+
+
+def _fused_weight(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+    (hook, module), token = args[1:], listeners.set((tally, *listeners.get()[1:]))
+    try:
+        if reason := weight_norm.hook_obstacle(hook):
+            record_fallback(type(hook).__name__, reason)
+            return type(hook).compute_weight(hook, module)
+        return weight_norm.hooked_weight(hook, module)
+    finally:
+        listeners.reset(token)

@@ -107,6 +107,11 @@ class Group:
         self.name, self.choices, self.is_sharded = name, choices, False
         self.trials: dict[Any, Trial | None] = {}  # None for a kind of call that is not timed
 
+    def gains_nothing(self) -> bool:
+        """Whether the stock code has won for every kind of call so far."""
+        trials = self.trials.values()
+        return bool(trials) and all(trial and trial.best == trial.stock and not trial.asleep for trial in trials)
+
 
 class Fastest:
     """A `Way` that takes the fastest of some others, which have names for the report. It serves one module."""

@@ -6,6 +6,7 @@ bits on channels-last data is tried when the operator runs, by `ops/convolution`
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -17,6 +18,7 @@ from torch.fx import Graph, Node
 from ...dispatch.graph_operators import graph_operator
 from ...ops.convolution.functions import convolve_channels_last
 from ...ops.convolution.operands import FORMATS, Geometry
+from ...runtime.cache import MOST_ENTRIES
 from ...runtime.device import DTYPES
 from ...runtime.layout import Memory, channels_last
 from .allow_list import has_cuda_arithmetic
@@ -90,8 +92,12 @@ def was_channels_last(node: Node) -> bool | None:
 
 
 def eager_layout(x: Tensor, was_last: bool) -> Memory:
-    shape = tuple(x.shape)
-    return Memory(shape, channels_last(shape), x.dtype) if was_last else Memory.dense(shape, x.dtype)
+    return _layout(tuple(x.shape), x.dtype, was_last)
+
+
+@functools.lru_cache(maxsize=MOST_ENTRIES)
+def _layout(shape: tuple[int, ...], dtype: torch.dtype, is_last: bool) -> Memory:
+    return Memory(shape, channels_last(shape), dtype) if is_last else Memory.dense(shape, dtype)
 
 
 def new_map(like: Tensor, last: bool) -> Tensor:
@@ -123,4 +129,5 @@ _CONVOLVE = graph_operator(
     " int groups, int[]? output_padding, bool was_last) -> (Tensor, Tensor)",
     _convolve,
     _allocate_convolved,
+    direct=True,
 )

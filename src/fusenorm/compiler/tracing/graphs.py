@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -68,8 +69,7 @@ def name_of_input(node: Node) -> str:
 def copy_of(graph: GraphModule) -> GraphModule:
     """For the compiler. A fake view to a batch of one may look channels-last, where the real one does not.
 
-    That is told by the batch's stride, and `unsqueeze` gives the real view's. Likewise a fake `pixel_unshuffle` keeps
-    channels-last data so, which only the CPU's does.
+    That is told by the batch's stride, and `unsqueeze` gives the real view's.
     """
     nodes = copy.deepcopy(graph.graph)
     for node in list(nodes.nodes):
@@ -79,11 +79,19 @@ def copy_of(graph: GraphModule) -> GraphModule:
                 one = nodes.call_method("squeeze", (node, 0))
                 batch = nodes.call_method("unsqueeze", (one, 0))
             node.replace_all_uses_with(batch, lambda user, one=one: user is not one)
-    for node in nodes.find_nodes(op="call_function", target=torch.pixel_unshuffle):
-        if node.args and not example(node).is_cpu:
+    for node in list(nodes.nodes):
+        if (i := _laid_out_anew(node)) is not None:
             with nodes.inserting_before(node):
-                node.update_arg(0, nodes.call_method("contiguous", node.args[:1]))
+                node.update_arg(i, nodes.call_method("contiguous", node.args[i : i + 1]))
     return GraphModule(graph, nodes)
+
+
+def _laid_out_anew(node: Node) -> int | None:
+    """The position of an operand whose layout the fake result follows, where the real one is contiguous."""
+    tensors = [i for i, x in enumerate(node.args) if isinstance(x, Node) and isinstance(example(x), Tensor)]
+    if node.target is torch.pixel_unshuffle and tensors and not example(node).is_cpu:
+        return 0
+    return 1 if node.target in (operator.pow, torch.pow) and tensors == [1] else None
 
 
 def as_reference(graph: GraphModule) -> GraphModule:

@@ -82,6 +82,8 @@ class Owner(Protocol):
 
     def put_off(self) -> None: ...
 
+    def declines(self, code: CodeType, variables: dict[str, Any]) -> bool: ...
+
     def refused(self, reason: str) -> Handler: ...
 
 
@@ -114,6 +116,8 @@ def serve(owner_of: Callable[[Any, dict[str, Any]], Owner | None]) -> None:
         owner = owner_of(getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {}))
         if owner is None:
             return _dynamos_compile(*args, **kwargs)
+        if owner.declines(given["code"], given["locals"]):
+            return _skipped_once()
         if not waiting.may_stall():
             owner.put_off()
             return _skipped_once()
