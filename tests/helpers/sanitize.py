@@ -219,6 +219,10 @@ def cases(device):
     yield chained("held in pieces", chains.modulated, *chains.rows(new, 3, 1156))
     yield chained("RoPE, interleaved", chains.rotated, *chains.heads(new, 3, 5, 72))
     yield chained("RoPE, halves, two streams", chains.rotated_halves, *chains.heads(new, 3, 5, 64))
+    yield chained("softmax", chains.attention_weights, *chains.rows(new, 9, 72))
+    yield chained("softmax, a long row", chains.attention_weights, *chains.rows(new, 3, 2100))
+    yield chained("log-softmax", chains.log_probabilities, *chains.rows(new, 9, 72))
+    yield chained("narrow rows, after a permute", chains.permuted, *chains.maps(new, 96, 5))
     yield chained("int8", chains.to_int8, *chains.rows(new, 9, 1156))
     if device == "cpu" or has_fp8(torch.device(device)):
         yield chained("fp8", chains.to_fp8, *chains.rows(new, 9, 72))

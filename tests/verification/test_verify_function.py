@@ -283,7 +283,8 @@ def test_compile_on_a_model_that_is_compiled_already():
     first = fusenorm.compile(model := Model())
     before, entry = attributes(model), attached(model.blocks[0]).ways
     with back_end(emulated=False), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fusenorm.compiler.passes.allow_list.has_cuda_arithmetic", lambda device: GPU)
+        for module in ("allow_list", "reductions"):
+            patch.setattr(f"fusenorm.compiler.passes.{module}.has_cuda_arithmetic", lambda device: GPU)
         result = verify.using(fusenorm.compile, strict=True)(model, sample())
     assert result and [call.path for call in result.calls if call.op == "graph"] == ["kernel"] * 2
     assert [graph.state for graph in result.report.graphs] == ["equal"]
