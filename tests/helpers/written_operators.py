@@ -37,7 +37,7 @@ def short_sum(x, dim):
     return np.add.accumulate(totals)[-1]
 
 
-def average_pool(x, result, kernel, stride=(), padding=0):
+def average_pool(x, kernel, stride=(), padding=0):
     windows = F.unfold(x.float().flatten(0, -3)[:, None], kernel, 1, padding, stride or kernel)
     return (f32(0) + np.add.accumulate(array(windows), 1)[:, -1]) / f32(windows.shape[1])
 
@@ -65,7 +65,7 @@ def interpolated(x, size, corners, factors, is_cubic):
     return x
 
 
-def _values(func, result, x, *args, **kwargs):
+def _values(func, x, *args, **kwargs):
     name = func.overloadpacket.__name__
     if name in FUNCTIONS:
         return FUNCTIONS[name](array(x))
@@ -80,7 +80,7 @@ def _values(func, result, x, *args, **kwargs):
     if func is aten.sum.dim_IntList and len(args[0] or ()) == 1 and x.ndim and x.shape[args[0][0]] <= 16:
         return short_sum(array(x), args[0][0]) if x.stride(args[0][0]) > 1 and not kwargs else None
     if name == "avg_pool2d" and len(args) <= 3:
-        return average_pool(x, result, *args)
+        return average_pool(x, *args)
     if name.startswith("upsample_") and "nearest" not in name and func._overloadname == "default":
         is_copy = tuple(args[0]) == x.shape[2:]
         return None if is_copy else interpolated(array(x), args[0], args[1], args[2:], "cubic" in name)
@@ -91,7 +91,7 @@ def result_of(func, result, *args, **kwargs):
     """`result` with the values that a GPU gives. None for an operator that is not here."""
     own = result[0] if isinstance(result, tuple) else result
     with np.errstate(all="ignore"):
-        if (values := _values(func, own, *args, **kwargs)) is None:
+        if (values := _values(func, *args, **kwargs)) is None:
             return None
     own.copy_(tensor(np.ascontiguousarray(values), own))
     return result

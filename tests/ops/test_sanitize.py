@@ -27,8 +27,9 @@ def test_every_kernel_is_launched(launches):
 def test_the_chains_call_each_of_their_helpers(launches):
     helpers = (Path(ops.__file__).parent / "chain" / "kernel.py").read_text()
     written = "".join(launch.kernel.source for launch in launches if launch.kernel.name == "chain")
-    names = re.findall(r"^@triton.jit\ndef ([a-z]\w*)", helpers, re.MULTILINE)
-    assert names and {name for name in names if f"{name}(" not in written} <= {"filled"}  # which only broadcasts
+    names = re.findall(r"^@triton.jit\ndef (\w+)", helpers, re.MULTILINE)
+    uncalled = {name for name in names if f"{name}(" not in written}
+    assert names and uncalled <= {"filled", "_quotient"}  # the first only broadcasts, and `share` calls the second
 
 
 @pytest.mark.parametrize(

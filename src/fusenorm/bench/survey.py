@@ -13,10 +13,9 @@ from torch import Tensor
 from .. import compile, ops, reference
 from ..dispatch.norms import LAYER_NORM_FORM
 from ..dispatch.selfcheck import verdict_of
-from ..eager.elementwise import ENTRIES, FUNCTIONS
 from ..norm import Norm
 from ..ops.activation.functions import activation
-from ..ops.chain.trial import check_of
+from ..ops.chain.trial import entries_check
 from ..ops.group.spec import GroupOrder
 from ..ops.group.trial import Case, group_check
 from ..ops.rope.trial import form_check
@@ -85,7 +84,7 @@ def models(new: Maker, tokens: int) -> dict[str, Pair]:
 
 def forms(device: torch.device) -> dict[str, str]:
     """Which of the known forms PyTorch has here."""
-    entries = {name: dict(verdict_of(check_of(name), device))[name] for name in ENTRIES if name not in FUNCTIONS}
+    entries = dict(verdict_of(entries_check(), device))
     group = verdict_of(group_check(Case(torch.float16, True, True, _VECTORS)), device)
     return {
         "LayerNorm": verdict_of(LAYER_NORM_FORM, device) or "unknown",

@@ -46,9 +46,8 @@ class Entry(NamedTuple):
     formula: Callable[..., Any]  # takes an `Arithmetic` and the operands
     on_cpu: bool = False  # PyTorch's CPU kernel has the same arithmetic in fp32, if no operand is a number
     other_forms: tuple[Callable[..., Any], ...] = ()  # the formulas of other releases. The self-check chooses
-    # Its operands in the self-check: "x" has every 16-bit value, and "y" is random, and "z" is as x, in
-    # another order. An entry needs one if it
-    # calls libdevice, depends on what the CUDA compiler fused, or has several forms.
+    # Its operands in the self-check: "x" has every 16-bit value, "y" is random, and "z" is x in another order. An entry
+    # needs that check if it calls libdevice, depends on what the CUDA compiler fused, or has several forms.
     tried_on: tuple[str | float, ...] = ()
 
     @property

@@ -51,7 +51,7 @@ def _picked(x: Tensor, dim: int, places: Tensor) -> Tensor:
     return _unchecked_index(x, [*[None] * (dim % x.ndim), places])
 
 
-def is_usual(x: Tensor) -> bool:
+def _is_usual(x: Tensor) -> bool:
     """Whether it is contiguous or channels-last."""
     return x.is_contiguous() or (x.ndim in (4, 5) and x.movedim(1, -1).is_contiguous())
 
@@ -65,7 +65,7 @@ def batch_norm(
 ) -> Tensor:  # fmt: skip
     """In inference. cuDNN's kernel for channels-last data with fp32 weights has other arithmetic."""
     given = [t for t in (weight, bias, mean, variance) if t is not None]
-    _require(not training and x.ndim <= 5 and is_usual(x) and all(t.is_contiguous() for t in given))
+    _require(not training and x.ndim <= 5 and _is_usual(x) and all(t.is_contiguous() for t in given))
 
     def by_channel(t: Tensor) -> Tensor:
         return _along(t.float(), 1, x.ndim)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ..runtime.trace import Tally, listeners, record_fallback
+from ..runtime.trace import Tally, counted_in, listeners, record_fallback
 from ..sites import site as sites
 from ..sites import slots
 from ..sites.choosing import Fastest, Group, wants_gradient
@@ -116,11 +116,11 @@ class HookSite(slots.Patch):
 
 
 def _fused_weight(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
-    (hook, module), token = args[1:], listeners.set((tally, *listeners.get()[1:]))
-    try:
-        if reason := weight_norm.hook_obstacle(hook):
-            record_fallback(type(hook).__name__, reason)
-            return type(hook).compute_weight(hook, module)
-        return weight_norm.hooked_weight(hook, module)
-    finally:
-        listeners.reset(token)
+    return counted_in(tally, _hooks_weight, *args[1:])
+
+
+def _hooks_weight(hook: Any, module: nn.Module) -> Any:
+    if reason := weight_norm.hook_obstacle(hook):
+        record_fallback(type(hook).__name__, reason)
+        return type(hook).compute_weight(hook, module)
+    return weight_norm.hooked_weight(hook, module)

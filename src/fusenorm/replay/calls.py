@@ -115,7 +115,7 @@ def contents(container: Any) -> tuple[Any, ...]:
 
 def refill(container: Any, items: Iterable[Any]) -> None:
     container.clear()
-    container.extend(items) if type(container) is list else container.update(items)
+    container.update(items) if isinstance(container, (dict, set)) else container.extend(items)
 
 
 def template_of(value: Any, place_of: Callable[[Any], int | None], keeps_objects: bool = False) -> Template:

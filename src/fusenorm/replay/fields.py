@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import chain
 from types import CellType
 from typing import Any
+
+from .calls import refill
 
 _ABSENT = object()
 
@@ -61,11 +63,6 @@ def of_a_container(borrowed: Borrowed) -> Fields:
             refill(container, zip(items[1::2], items[2::2], strict=True) if isinstance(container, dict) else items[1:])
 
     return Fields(read, write)
-
-
-def refill(container: Any, items: Iterable[Any]) -> None:
-    container.clear()
-    container.update(items) if isinstance(container, (dict, set)) else container.extend(items)
 
 
 def of_cells(cells: Sequence[CellType]) -> Fields:

@@ -25,7 +25,8 @@ from ..sites.attachment import Attachment
 from ..sites.memory import has_storage
 from ..sites.slots import Patch
 from . import words
-from .fields import Fields, refill
+from .calls import refill
+from .fields import Fields
 
 VALUES = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size}
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, set, frozenset, deque}  # their subclasses take weak references

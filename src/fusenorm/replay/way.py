@@ -42,7 +42,7 @@ from ..sites.schedule import Schedule
 from ..sites.settings import call_settings
 from ..sites.site import ask
 from ..sites.timing import Lap
-from ..sites.way import CHOOSE, LEAST_GPU_TIME, STOCK, Declined, Rule, Way, inner, inner_sites
+from ..sites.way import CHOOSE, LEAST_GPU_TIME, PASS, STOCK, Rule, Way, inner, inner_sites
 from . import arena, pauses
 from .calls import Arguments
 from .checking import Check
@@ -56,7 +56,6 @@ T = TypeVar("T")
 REPLAYED = Call("replay", "kernel")
 REPLAYED_STOCK = Call("replay", "torch", "a CUDA graph of PyTorch's own kernels ran")
 CHECKING = Call("replay", "torch", "its stock code ran, to be observed or to check a CUDA graph against")
-_PASS = Declined("")
 logger = logging.getLogger("fusenorm")
 
 _HOST_SHARE = 0.5  # of a call's time, from which a replay is tried
@@ -128,19 +127,19 @@ class Replay:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if inner.rule is not CHOOSE or interception():
-            return _PASS
+            return PASS
         key = timing.kind_of(args, kwargs | {pauses.MASK: None} if pauses.MASK in kwargs else kwargs)  # a mask grows
         if (kind := self._kinds.get(key)) is None and (kind := self._new_kind(key, module, args, kwargs)) is None:
-            return _PASS
+            return PASS
         was_replayed, kind.was_replayed = kind.was_replayed, False  # if so, the key and the state answer the next line
         if not was_replayed and torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
-            return _PASS
+            return PASS
         kind.calls += 1
         call, device = (module, args, kwargs, tally), key[0]
         if kind.calls < kind.rests_until and kind.rests_while in (None, workers.finished()):
             return self._plainly(call, kind.claims)
         if capturing(device) or (memory := arena.arena_for(device)) is None:
-            return _PASS
+            return PASS
         if not kind.is_tried and not self._is_worth_trying(kind):
             return (
                 self._timed(kind, device, call) if kind.calls >= kind.rests_until else self._plainly(call, kind.claims)
@@ -149,9 +148,9 @@ class Replay:
             arguments = Arguments(args, kwargs, self._is_block)
         except Refused as why:
             self._refuse(kind, why)
-            return _PASS
+            return PASS
         if arguments.late and torch.is_grad_enabled():  # what the cache holds may need a gradient
-            return _PASS
+            return PASS
         exact = self._exact_for((memory, arguments.key, kind.masks, *call_settings(), overridden()), kind)
         with capture.lock:
             # Checking a large model's Python takes milliseconds. Where it can, the GPU works meanwhile.
@@ -175,7 +174,7 @@ class Replay:
             if is_early and exact.state is not None and not exact.state.holds():
                 self._lapse(kind, exact, exact.state.changed)
         if was_replayed and torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
-            return _PASS
+            return PASS
         return self._prepare(kind, exact, memory, arguments, call)
 
     def _new_kind(self, key: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Kind | None:

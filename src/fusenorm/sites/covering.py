@@ -12,9 +12,7 @@ from torch import nn
 from ..runtime.trace import Tally
 from .choosing import wants_gradient
 from .site import ask
-from .way import Declined, Way
-
-_PASS = Declined("")
+from .way import PASS, Way
 
 
 class _Thread(threading.local):
@@ -32,7 +30,7 @@ def covering(way: Way, is_whole: Callable[[], bool]) -> Way:
 
     def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if not is_whole() or (torch.is_grad_enabled() and wants_gradient(module, args, kwargs)):
-            return _PASS
+            return PASS
         before, _thread.is_covered = _thread.is_covered, True
         try:
             return ask([way], module, args, kwargs, tally)
@@ -44,4 +42,4 @@ def covering(way: Way, is_whole: Callable[[], bool]) -> Way:
 
 def stock_if_covered(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
     """A block's first way."""
-    return type(module).forward(module, *args, **kwargs) if _thread.is_covered else _PASS
+    return type(module).forward(module, *args, **kwargs) if _thread.is_covered else PASS

@@ -114,8 +114,7 @@ def moves_weights_inside(module: nn.Module) -> bool:
     """Whether diffusers or accelerate has wrapped any of its layers, to move or cast it. Casting skips some by name."""
     parts = children(module)
     for part in parts:
-        state = part.__dict__
-        if "forward" in state and ("_diffusers_hook" in state or "_hf_hook" in state) and "weight" in parameters(part):
+        if "forward" in part.__dict__ and not is_unwrapped(part) and "weight" in parameters(part):
             return True
         parts += children(part)
     return False

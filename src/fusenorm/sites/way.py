@@ -19,6 +19,8 @@ class Declined(NamedTuple):
     reason: str
 
 
+PASS = Declined("")
+
 # Takes the module, the call's arguments and the site's tally. Returns the call's result, or `Declined`.
 Way = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Tally], Any]
 # What Dynamo traces in a site's place. It takes the module and the call's arguments.

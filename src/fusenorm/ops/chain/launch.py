@@ -45,7 +45,7 @@ class _Written(Kernel):
 
 def orders_of(loop: Loop, rows: int, device: torch.device) -> list[Order]:
     """For each step that sums. Raises `NoKernelOrder`."""
-    return [order_on(device, ORDERS[step.op], math.prod(loop.inner), rows) for step in loop.steps if step.op in ORDERS]
+    return [order_on(device, ORDERS[step.op], math.prod(loop.inner), rows) for step in loop.sums().values()]
 
 
 def loop_launch(
@@ -82,7 +82,7 @@ def is_transposed(strides: Sequence[Any], leading: int) -> bool:
     return strides[-1] not in (0, 1) and 1 in strides[:leading]
 
 
-def _tiling(loop: Loop, orders: Sequence[Order], is_transposed: bool) -> RowTiling:
+def _tiling(loop: Loop, orders: Sequence[Order], reads_down: bool) -> RowTiling:
     """Where adding up a short row's lanes would cost more than loading it, a few threads hold all of it.
 
     Otherwise a piece holds whole steps of every order, and whole pairs of sides.
@@ -91,11 +91,11 @@ def _tiling(loop: Loop, orders: Sequence[Order], is_transposed: bool) -> RowTili
     if loop.side is None and any(_SMALLEST_PIECE < width <= _WIDEST_SHORT.get(order.kind, 0) for order in orders):
         is_softmax = any(order.kind == "softmax" for order in orders)  # which has fewer registers to spare
         size = min(max(ceil_power(width) // (4 if is_softmax else 8), _SMALLEST_PIECE), WARP_LOAD)
-        warps = 4 if is_transposed else 1 if is_softmax else 2
-        rows = warps * WARP_LOAD // size * (2 if is_transposed and width <= 128 else 1)
+        warps = 4 if reads_down else 1 if is_softmax else 2
+        rows = warps * WARP_LOAD // size * (2 if reads_down and width <= 128 else 1)
         pieces = tuple(Piece(start, size, start + size > width) for start in range(0, width, size))
         return RowTiling(width, rows, warps, pieces)
-    step, shape = max(4, 2 * run_of(loop), *(order.step for order in orders)), (32, 4) if is_transposed else None
+    step, shape = max(4, 2 * run_of(loop), *(order.step for order in orders)), (32, 4) if reads_down else None
     return row_tiling(width, Order("layer", width, 1, step, 1), lambda rows, warps: shape or (rows, warps))
 
 

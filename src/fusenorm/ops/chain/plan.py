@@ -63,14 +63,10 @@ def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
     return Plan(Call(options.op, "kernel", waived), step, launches=[launch for launch, _ in described])
 
 
-def _sums(loop: Loop) -> list[Step]:
-    return [step for step in loop.steps if step.op in ORDERS]
-
-
 def _require_orders(loop: Loop, rows: int, tensors: list[Tensor]) -> str:
     """Raises `NoKernelOrder` unless PyTorch would sum as the kernel does. Returns the note for `trace`."""
     waived = ""
-    for step, order in zip(_sums(loop), orders_of(loop, rows, tensors[0].device), strict=True):
+    for step, order in zip(loop.sums().values(), orders_of(loop, rows, tensors[0].device), strict=True):
         given = [loop.steps[arg] for arg in step.args]
         if step.op in SOFTMAXES:
             waived = require(softmax_check(step.op, order.width, given[0].dtype), tensors[0].device).note
@@ -97,7 +93,7 @@ def builds(text: str, fakes: Sequence[Tensor]) -> list[Callable[[], object]]:
         rows = math.prod(sizes[: loop.leading])
         with contextlib.suppress(NoKernelOrder):
             found.append(partial(compiled_for, _describe(chain, extents, n, operands, device)[0], device))
-            for step, order in zip(_sums(loop), orders_of(loop, rows, device), strict=True):
+            for step, order in zip(loop.sums().values(), orders_of(loop, rows, device), strict=True):
                 is_softmax, x = step.op in SOFTMAXES, loop.steps[step.args[0]]
                 check = softmax_check(step.op, order.width, x.dtype) if is_softmax else order_check(order, rows)
                 found.append(partial(require, check, device))

@@ -72,6 +72,10 @@ class Loop(NamedTuple):
         """The number of each load among the steps, its operand's, and its frame."""
         return [(i, step.detail[0], step.detail[1]) for i, step in enumerate(self.steps) if step.op == "load"]
 
+    def sums(self) -> dict[int, Step]:
+        """The steps that sum in one of PyTorch's orders, by their numbers."""
+        return {i: step for i, step in enumerate(self.steps) if step.op in ORDERS}
+
     def resolved(self, shapes: Sequence[Sequence[Any]]) -> list[Any]:
         """The sizes of all axes, given the operands' shapes. One that they do not tell stays None."""
         sizes: list[Any] = list(self.sizes)

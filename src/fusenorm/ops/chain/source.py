@@ -17,7 +17,7 @@ import torch
 from ...eager.elementwise import ENTRIES
 from ...eager.orders import fp32
 from ...kernels.spec import Order, Piece, RowTiling
-from .program import NORMS, ORDERS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
+from .program import NORMS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
 
 Extent = Literal["column", "half", "full"]
 FUNCTION = "chain_kernel"
@@ -86,7 +86,7 @@ class Layout(NamedTuple):
 class _Writer:
     def __init__(self, loop: Loop, layout: Layout) -> None:
         self.loop, self.m, (tiling, orders, self.columns, self.transposed) = loop, _Text(), layout
-        self.tiling, self.steps = tiling, {i: order.step for i, order in zip(_sums(loop), orders, strict=True)}
+        self.tiling, self.steps = tiling, {i: order.step for i, order in zip(loop.sums(), orders, strict=True)}
         self.pieces, self.run = range(len(tiling.held)), run_of(loop)
         self.written: dict[tuple[int, int], str] = {}
         self.reduced: dict[int, tuple[str, ...]] = {}
@@ -276,13 +276,9 @@ class _Writer:
 
 def source_of(loop: Loop, layout: Layout) -> str:
     """The kernel takes the views, then a grid, the factor of `mean`, the tiling, and the orders."""
-    parameters = [*layout.columns, "grid", "factor", "tiling", *(f"order{i}" for i in _sums(loop))]
+    parameters = [*layout.columns, "grid", "factor", "tiling", *(f"order{i}" for i in loop.sums())]
     head = f"@triton.jit\ndef {FUNCTION}({', '.join(parameters)}):\n"
     return head + "".join(f"    {line}\n" for line in _Writer(loop, layout).body())
-
-
-def _sums(loop: Loop) -> list[int]:
-    return [i for i, step in enumerate(loop.steps) if step.op in ORDERS]
 
 
 def run_of(loop: Loop) -> int:
