@@ -1,6 +1,7 @@
 """Sites choose their ways by the clock. Here that is a clock which only the ways move."""
 
 import copy
+import itertools
 import pickle
 import types
 from collections import Counter
@@ -217,8 +218,29 @@ def laps(host, whole):
     ],
 )
 def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins, monkeypatch):
-    monkeypatch.setattr(timing, "_kept_up", [gpu_keeps_up])
+    monkeypatch.setattr(timing, "_recent", [(1, gpu_keeps_up)])
     assert (way.cost() < stock.cost()) == wins
+
+
+def test_a_few_small_calls_on_an_idle_gpu_do_not_make_the_host_the_limit(monkeypatch):
+    way, stock = laps(2100, 2700), laps(2000, 3200)
+    calls = [laps(40, 45)] * 16 + [way, stock] * 4
+    monkeypatch.setattr(timing, "_recent", [(lap.host, lap.is_host_limited()) for lap in calls])
+    assert way.cost() * timing.margin(way) < stock.cost()
+
+
+@pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])
+def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, way, clock):
+    def rewrite(rows):
+        """As a video's decoder, whose first chunks each need kernels of their own."""
+        if next(calls) >= stalled_calls:
+            return 40_000
+        with waiting.stall():
+            return 1_000_000
+
+    calls, clock.costs = itertools.count(), {"stock": lambda rows: 100_000, "rewrite": rewrite}
+    report = fusenorm.patch(model := norms(1))
+    assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
 
 
 @pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])

@@ -35,6 +35,7 @@ class _Thread(threading.local):
     waits = True
     insists = False  # on waiting, whatever the model's own setting
     stalled = 0.0  # seconds, in the model's current call
+    stalls = 0  # ever
     stall_began: float | None = None
     notes = 0
 
@@ -71,6 +72,7 @@ def may_stall() -> bool:
 @contextlib.contextmanager
 def stall() -> Iterator[None]:
     """Around one-off work. It may be put off midway, and then notes why by itself."""
+    thread.stalls += 1
     if thread.stall_began is not None:
         yield
         return

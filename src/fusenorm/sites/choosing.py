@@ -33,6 +33,7 @@ _TIMED = "its stock code ran, to time the other ways against"
 _FIRST_REVIEW, _GROWTH = 4096, 8  # in calls
 _REPEATS = 31
 _MOST_DECLINED = 8  # calls, after which a way is left out of a trial
+_MOST_STALLED = 16  # calls that did one-off work and are not counted. If every call has a new size, that is its cost
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
 
@@ -48,11 +49,12 @@ class Trial:
         self.asleep: dict[int, int] = {}  # ways that wait for a worker, each with `workers.finished()` at the time
         self._laps: list[list[Lap]] = [[] for _ in self._names]
         self._declined = [0] * len(self._names)
+        self._stalled = 0
         self._has_room: bool | None = None  # for the stock code
 
     def reopen(self) -> None:
         if self.calls >= self.review:
-            self.review *= _GROWTH
+            self.review, self._stalled = self.review * _GROWTH, 0
             self._laps, self._declined = [[] for _ in self._names], [0] * len(self._names)
         self.best, self.asleep = None, {i: at for i, at in self.asleep.items() if at == workers.finished()}
 
@@ -73,7 +75,9 @@ class Trial:
         if notes & waiting.WORKER and not notes & waiting.AGAIN:
             self.best, self.asleep[way], self._laps[way] = None, finished, []
         elif lap is not None and not notes & waiting.AGAIN:
-            self._laps[way].append(lap)
+            self._stalled += lap.stalled
+            if not lap.stalled or self._stalled > _MOST_STALLED:
+                self._laps[way].append(lap)
 
     def declined(self, way: int) -> None:
         self._declined[way] += 1

@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime import waiting
 from ..runtime.device import facts
 
 _HIDDEN_S = 1e-3  # of the GPU's work after a call has returned, that a model which the host limits does not wait for
-_HOST_LIMITED = 0.25  # the share of recent calls with which the GPU kept up
+_HOST_LIMITED = 0.25  # the share of recent calls that the host limited, weighted by their time
+_MOST_WEIGHT_S = 5e-3  # of one call
+_TAIL_S = 2e-4  # about how long the last kernels of a call that the host limits may take
 _HOST_WEIGHT = 0.5  # of the host's time where the GPU seems the limit. Much more of it would make the host the limit
-_kept_up = deque[bool](maxlen=32)
+_recent = deque[tuple[float, bool]](maxlen=32)  # each call's weight, and whether the host limited it
 
 
 def now() -> float:
@@ -36,20 +39,26 @@ class Lap:
             self._events[0].record(self._stream)
         self.host = self.whole = 0.0  # seconds. The second is known once it `is_over`
         self.kept_up = True  # the GPU had reached the call by the time that it returned
-        self._began = now() - spent
+        self.stalled = False  # it did one-off work, such as compiling a kernel
+        self._stalls, self._began = waiting.thread.stalls, now() - spent
 
     def end(self) -> Lap:
         self.host = self.whole = now() - self._began
+        self.stalled = waiting.thread.stalls != self._stalls
         if self._events:
             self._events[1].record(self._stream)
             self.kept_up = self._events[0].query()
-            _kept_up.append(self.kept_up)
         return self
 
     def is_over(self) -> bool:
         if (events := self._events) and events[1].query():
             self.whole, self._events = events[0].elapsed_time(events[1]) / 1e3, []
+            _recent.append((min(self.host, _MOST_WEIGHT_S), self.is_host_limited()))
         return not self._events
+
+    def is_host_limited(self) -> bool:
+        """A GPU that has reached a long call may still be far behind at its end."""
+        return self.kept_up and self.whole <= 1.1 * self.host + _TAIL_S
 
     def cost(self) -> float:
         """What ways are compared by."""
@@ -63,7 +72,8 @@ class Lap:
 
 
 def _is_host_the_limit() -> bool:
-    return sum(_kept_up) >= _HOST_LIMITED * len(_kept_up)
+    recent = list(_recent)  # another thread may add to it
+    return sum(weight for weight, limited in recent if limited) >= _HOST_LIMITED * sum(weight for weight, _ in recent)
 
 
 def are_enough(laps: list[Lap]) -> bool:
