@@ -202,31 +202,30 @@ def test_a_way_that_waits_for_a_worker_is_timed_once_that_has_finished(clock, mo
     assert (report.choices[0].gain, report.choices[0].reason) == (pytest.approx(5), "")
 
 
-def laps(host, whole):
+def laps(host, whole, kept_up):
     lap = timing.Lap(torch.device("cpu"))
-    lap.host, lap.whole = host * 1e-6, whole * 1e-6
-    return lap
+    lap.host, lap.whole, lap.kept_up = host * 1e-6, whole * 1e-6, kept_up
+    return [lap]
 
 
 @pytest.mark.parametrize(
     ("gpu_keeps_up", "way", "stock", "wins"),
     [
-        (True, laps(300, 300), laps(200, 330), False),  # the stock code's kernels end behind the Python that follows
-        (False, laps(150, 150), laps(100, 330), True),
-        (False, laps(90, 4), laps(20, 6), False),
-        (True, laps(10_000, 30_000), laps(5_000, 90_000), True),
+        (True, (300, 300), (200, 330), False),  # the stock code's kernels end behind the Python that follows
+        (False, (150, 150), (100, 330), True),
+        (False, (90, 4), (20, 6), False),
+        (True, (10_000, 30_000), (5_000, 90_000), True),
+        # These are from an H100.
+        (False, (204, 92), (189, 1036), True),  # Llama's norm in a prefill
+        (True, (1391, 1358), (1437, 2056), True),  # Chroma's attention
+        (True, (1410, 1408), (1423, 1607), True),  # a block of MiniMax-H3's decoder
+        (True, (649, 627), (618, 629), False),  # Llama's attention in a decode
+        (True, (20_864, 21_179), (13_758, 18_662), False),  # a tile of Wan's decoder
     ],
 )
-def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins, monkeypatch):
-    monkeypatch.setattr(timing, "_recent", [(1, gpu_keeps_up)])
-    assert (way.cost() < stock.cost()) == wins
-
-
-def test_a_few_small_calls_on_an_idle_gpu_do_not_make_the_host_the_limit(monkeypatch):
-    way, stock = laps(2100, 2700), laps(2000, 3200)
-    calls = [laps(40, 45)] * 16 + [way, stock] * 4
-    monkeypatch.setattr(timing, "_recent", [(lap.host, lap.is_host_limited()) for lap in calls])
-    assert way.cost() * timing.margin(way) < stock.cost()
+def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins):
+    way, stock = timing.costs([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)])
+    assert (way < stock) == wins
 
 
 @pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])

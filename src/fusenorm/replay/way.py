@@ -285,8 +285,9 @@ class Replay:
         if lap is not None:
             kind.replayed.append(lap)
         elif kind.stock and all(lap.is_over() for lap in kind.replayed):
-            kind.choice.gain = min(map(Lap.seconds, kind.stock)) / min(map(Lap.seconds, kind.replayed))
-            gain = min(map(Lap.cost, kind.plain + kind.stock)) / min(map(Lap.cost, kind.replayed))
+            replayed = min(map(Lap.seconds, kind.replayed))
+            kind.choice.gain = min(map(Lap.seconds, kind.stock)) / replayed
+            gain = min(map(Lap.seconds, kind.plain + kind.stock)) / replayed
             kind.saves = 1 - 1 / gain
             if gain < _LEAST_GAIN:
                 self._rest(kind, claims=True, rests_while=workers.finished())

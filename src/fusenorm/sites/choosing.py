@@ -84,8 +84,7 @@ class Trial:
 
     def _decide(self, entered: list[int]) -> None:
         usual = {i: timing.typical(self._laps[i]) for i in entered if self._laps[i]}
-        costs = {i: lap.cost() * (1 if i == self.stock else timing.margin(lap)) for i, lap in usual.items()}
-        self.best = best = min(costs, key=costs.__getitem__, default=self.stock)
+        self.best = best = min(usual, key=timing.costs(self._laps).__getitem__, default=self.stock)
         # Where the host held the GPU up, the GPU's own time is not known, and a way is taken to save some.
         known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
         ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))

@@ -1,13 +1,14 @@
 """Timing real calls, without ever waiting for the GPU.
 
-What a call costs depends on what limits the model. If the GPU does, that is the GPU's time between two events. If the
-host does, it is the host's time, since the GPU's work is done behind the Python that follows.
+While the GPU is behind the host, a call costs the GPU's time between two events. While it keeps up, a call costs the
+host's time, and a part of what the GPU then still has to do. The rest of that is done behind the Python that follows.
 """
 
 from __future__ import annotations
 
+import math
 import time
-from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,12 +17,8 @@ from torch import Tensor
 from ..runtime import waiting
 from ..runtime.device import facts
 
-_HIDDEN_S = 1e-3  # of the GPU's work after a call has returned, that a model which the host limits does not wait for
-_HOST_LIMITED = 0.25  # the share of recent calls that the host limited, weighted by their time
-_MOST_WEIGHT_S = 5e-3  # of one call
-_TAIL_S = 2e-4  # about how long the last kernels of a call that the host limits may take
-_HOST_WEIGHT = 0.5  # of the host's time where the GPU seems the limit. Much more of it would make the host the limit
-_recent = deque[tuple[float, bool]](maxlen=32)  # each call's weight, and whether the host limited it
+_SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
+_GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
 
 
 def now() -> float:
@@ -53,27 +50,11 @@ class Lap:
     def is_over(self) -> bool:
         if (events := self._events) and events[1].query():
             self.whole, self._events = events[0].elapsed_time(events[1]) / 1e3, []
-            _recent.append((min(self.host, _MOST_WEIGHT_S), self.is_host_limited()))
         return not self._events
 
-    def is_host_limited(self) -> bool:
-        """A GPU that has reached a long call may still be far behind at its end."""
-        return self.kept_up and self.whole <= 1.1 * self.host + _TAIL_S
-
-    def cost(self) -> float:
-        """What ways are compared by."""
-        if _is_host_the_limit():
-            return max(self.host, self.whole - _HIDDEN_S)
-        return max(self.whole, _HOST_WEIGHT * self.host)
-
     def seconds(self) -> float:
-        """What a gain is reported by."""
-        return max(self.host, self.whole) if _is_host_the_limit() else self.whole
-
-
-def _is_host_the_limit() -> bool:
-    recent = list(_recent)  # another thread may add to it
-    return sum(weight for weight, limited in recent if limited) >= _HOST_LIMITED * sum(weight for weight, _ in recent)
+        """How long it took, if nothing overlaps it."""
+        return max(self.host, self.whole) if self.kept_up else self.whole
 
 
 def are_enough(laps: list[Lap]) -> bool:
@@ -81,14 +62,24 @@ def are_enough(laps: list[Lap]) -> bool:
     return len(laps) > 1 and len(laps) >= (7 if (host := min(lap.host for lap in laps)) < 3e-3 else 3 - (host > 3e-2))
 
 
-def typical(laps: list[Lap]) -> Lap:
-    """The first may have paid for a first use, and a disturbance only ever adds."""
-    return sorted(laps, key=Lap.cost)[len(laps) // 4]
+def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
+    """What ways are compared by, from the laps of each. The last is the stock code, which gets the benefit of a doubt.
+
+    A way's first lap may have paid for a first use, and a disturbance only ever adds. So a quick one stands for it.
+    """
+    keeps_up = 2 * sum(lap.kept_up for own in laps for lap in own) > sum(map(len, laps))
+
+    def cost(lap: Lap) -> float:
+        if keeps_up:
+            return lap.host + _SHARE * max(lap.whole - lap.host, 0)
+        return max(lap.whole, _SHARE * lap.host)
+
+    *ways, stock = [sorted(map(cost, own))[len(own) // 4] if own else math.inf for own in laps]
+    return [*(way * (_HOST_MARGIN if keeps_up else _GPU_MARGIN) for way in ways), stock]
 
 
-def margin(lap: Lap) -> float:
-    """How many times as fast as the stock code a way must be. The host's times vary far more than the GPU's."""
-    return 1.01 if lap.cost() > lap.host else 1.1
+def typical(laps: Sequence[Lap]) -> Lap:
+    return sorted(laps, key=Lap.seconds)[len(laps) // 4]
 
 
 def can_time(device: torch.device) -> bool:
