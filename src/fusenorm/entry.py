@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from .compiler import WORKERS_MODULE, import_failure
 from .patching import installed
 from .patching.families import autoencoders
-from .patching.installed import STORED, HookSite, chosen_for, rewritten_without_gradients
+from .patching.installed import STORED, HookSite, chosen_for
 from .patching.leaves import weight_norm
 from .patching.rewrite import OptionalRewrite, Rewrite
 from .patching.unrecognised import unrecognised_in
@@ -179,7 +179,7 @@ class _Ways:
         """A copy or a pickle of the module is only patched."""
         if not (is_rewritten or is_compiled or is_replayed) or not slots.is_reachable(module):
             return
-        named: dict[str, Way] = {"rewrite": rewritten_without_gradients} if is_rewritten else {}
+        named: dict[str, Way] = {"rewrite": installed.rewritten} if is_rewritten else {}
         if is_compiled:
             named["compiled"] = self._shared_compile(module)
         ways: list[Way] = []
@@ -191,6 +191,10 @@ class _Ways:
             ways = [covering(ways[0], lambda: not history.breaks and not any(each.cause for each in history.outcomes))]
         if is_replayed and self._cuda_graphs is not False:
             ways.insert(0, Replay(list(ways), self._report._choices, bool(self._cuda_graphs), is_compiled))
+        if not named and slots.has_loss_function(module) and not import_failure():
+            from .compiler.loss import FusedLoss
+
+            ways.append(FusedLoss())
         if module in self._covered:
             ways.insert(0, stock_if_covered)
         site = Site(module, ways, STORED if is_rewritten else AS_STOCK)

@@ -56,6 +56,8 @@ SPELLINGS = [
     ("tanh", lambda x, *_: x.tanh()),
     ("silu", lambda x, *_: F.silu(x)),
     ("silu_backward", lambda x, y, _: aten.silu_backward(y, x)),
+    ("gelu_backward", lambda x, y, _: aten.gelu_backward(y, x)),
+    ("gelu_backward_tanh", lambda x, y, _: aten.gelu_backward(y, x, approximate="tanh")),
     ("gelu", lambda x, *_: F.gelu(x)),
     ("gelu_tanh", lambda x, *_: F.gelu(x, approximate="tanh")),
     ("reciprocal", lambda x, *_: x**-1),

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import itertools
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusenorm
 from fusenorm.compiler import inductor
-from fusenorm.compiler.autograd import backward_node, second_derivative
+from fusenorm.compiler.autograd import backward_node, rerun
 from fusenorm.compiler.backend import backend
 
 
@@ -195,14 +194,14 @@ def added_in_place(layer, x):
 
 
 @pytest.mark.parametrize(
-    ("block", "call", "cure"), [(WithAFunction, called, "torch.compiler.disable"), (Block, added_in_place, "x = x")]
+    ("block", "call", "cause"), [(WithAFunction, called, "Function"), (Block, added_in_place, "written")]
 )
-def test_a_graph_that_cannot_run_again_has_a_first_derivative_and_names_the_cure(block, call, cure):
+def test_a_graph_that_cannot_run_again_has_a_first_derivative_and_names_the_cause(block, call, cause):
     stock, model = pair(block, call)
     (_, want, _), (_, got, paths) = first_derivative(stock), first_derivative(model)
     assert_same_bits(got.detach(), want.detach())
     assert paths == {"kernel"}
-    with pytest.raises(RuntimeError, match=f"fusenorm: {block.__name__} has no second derivative, since .*{cure}"):
+    with pytest.raises(RuntimeError, match=f"fusenorm: {block.__name__} has no second derivative, since .*{cause}"):
         torch.autograd.grad(got.square().sum(), model.layers[1].linear.bias)
 
 
@@ -236,9 +235,6 @@ def test_the_back_end_alone_gives_a_third_derivative():
 
 
 def test_a_private_name_that_is_gone_ends_in_eagers_result(monkeypatch):
-    monkeypatch.setattr(inductor, "torch", SimpleNamespace(_C=SimpleNamespace(_autograd=None)))
-    assert inductor.backward_retains_graph()
-    monkeypatch.undo()
     monkeypatch.delattr(backward_node, "base_of")
     x = rand(4, dtype=FP32).requires_grad_()
     with pytest.warns(UserWarning, match="runs eagerly, since .*base_of"), fusenorm.trace() as calls:
@@ -254,9 +250,10 @@ def test_an_ordinary_step_runs_nothing_again_and_keeps_no_input(monkeypatch):
         storages.append(StorageWeakRef((x := x + 1).untyped_storage()))
         return layer(x)
 
-    monkeypatch.delattr(second_derivative.TwiceDifferentiable, "run_again")
     (_, model), x = pair(Block), rand(2, 4, 8, dtype=FP32)
+    model(x).sum().backward()  # which shows that the last gradient is expanded
     model(x)
+    monkeypatch.delattr(rerun.Rerun, "run_again")
     for call, freed_by_the_forward in ((noting, False), (lambda *a: checkpoint(noting, *a, use_reentrant=False), True)):
         gc.disable()
         try:
@@ -279,7 +276,7 @@ def test_an_offloader_gets_back_all_that_it_took():
 
     model(x := rand(2, 4, 8, dtype=FP32))
     with torch.autograd.graph.saved_tensors_hooks(pack, taken.pop), fusenorm.trace() as calls:
-        loss = model(x).sum()
+        loss = model(x).square().sum()
     assert taken and {call.path for call in calls} == {"kernel"}
     loss.backward()
     assert not taken

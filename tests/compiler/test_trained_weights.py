@@ -1,11 +1,14 @@
 """Pretrained models from the Hugging Face Hub are equal when compiled, on the kernel path."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
 from compiling import back_end, in_blocks
-from programs import WARM_UP, assert_same, what_ran
+from programs import WARM_UP, as_stock, assert_same, what_ran
 from support import BF16, DEVICE, GPU, rand
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
 from fusenorm import entry
@@ -45,3 +48,28 @@ def test_minilm_with_its_softmax_written_out(monkeypatch):
     ids = torch.tensor(ids, device=DEVICE)
     operators = operators_of(model, lambda: model(ids, attention_mask=ids > 0).last_hidden_state)
     assert operators.count("fusenorm.chain.default") >= 3 and "aten._softmax.default" not in operators
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_trainer_run_of_smollm2_that_is_resumed_ends_with_eagers_weights(tmp_path, plain_cpu):
+    ids = torch.randint(49_152, (16, 8), generator=torch.Generator().manual_seed(0))
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 4, "save_steps": 2}
+    settings |= {"gradient_checkpointing": True, "report_to": [], "disable_tqdm": True, "optim": "sgd"}
+
+    runs = itertools.count()
+
+    def program(use):
+        folder, name = tmp_path / str(next(runs)), "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=2)
+        arguments, rows = (
+            transformers.TrainingArguments(folder, **settings),
+            [{"input_ids": t, "labels": t} for t in ids],
+        )
+        use(model)
+        with sdpa_kernel(SDPBackend.MATH):
+            for resumed in (None, folder / "checkpoint-2"):
+                transformers.Trainer(model, arguments, train_dataset=rows).train(resumed and str(resumed))
+        return list(model.parameters())
+
+    ran = as_stock(program, grad=True, wait=True)
+    assert ran.compiled and ran.states == {"equal"} and ran.graphs[0].name == "LlamaDecoderLayer", ran

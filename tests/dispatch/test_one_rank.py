@@ -13,10 +13,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
-from written_orders import RecordedCudaArithmetic
 
 import fusenorm
 from fusenorm import Norm, reference
+from fusenorm.patching.installed import NEEDS_GRADIENT
 
 D = 64
 
@@ -74,14 +74,13 @@ def test_a_patched_model_trains_under_fsdp2(mesh):
     fusenorm.patch(model, strict=True)
     for module in (*stock, stock, *model, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, FP32))
-    with contextlib.nullcontext() if GPU else RecordedCudaArithmetic():
-        want = stock(x)
-    want.backward(seed)
-    with on_the_kernels("norm_modulate"):
+    (want := stock(x)).backward(seed)
+    with fusenorm.trace() as calls:
         (got := model(x)).backward(seed)
+    assert {call.reason for call in calls} == {NEEDS_GRADIENT}
     assert_same_bits(got.detach(), want.detach())
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        assert_near(ours.grad.full_tensor(), theirs.grad.full_tensor())
+        assert_same_bits(ours.grad.full_tensor(), theirs.grad.full_tensor())
 
 
 def changes_its_input(h):

@@ -61,6 +61,14 @@ def log_probabilities(x, bias, table):
     return F.log_softmax(x * table[..., :1] + bias, -1)
 
 
+def norms_gradient(x, gradient, table):
+    mean, rstd = x[..., :1].float(), x[..., 1:2].float()
+    wide, weight, wanted = (gradient.float(), x.float()), table[0, 0, : x.shape[-1]].float(), [True, False, False]
+    return torch.ops.aten.native_layer_norm_backward(*wide, x.shape[-1:], mean, rstd, weight, None, wanted)[0].to(
+        x.dtype
+    )
+
+
 def maps(new, width, side):
     return new(2, width, side, side), new(width), new(width)
 

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import fusenorm
 from fusenorm.compiler import graph as graph_module
 from fusenorm.compiler import inductor
+from fusenorm.compiler.autograd.uses import Uses
 from fusenorm.compiler.backend import Backend
 from fusenorm.compiler.graph import CompiledGraph
 from fusenorm.compiler.passes import sequence
@@ -145,7 +146,7 @@ def back_end(real=GPU, emulated=True, stock_first=False):
     """Yields a list that receives each graph as the passes leave it: its operators' names, in order.
 
     Users' first calls run the stock code. Without `stock_first`, every graph is checked as one is that ends at a graph
-    break, so that even a first call gives the compiled code's own results.
+    break, and no backward is waited for. So even a first call gives the compiled code's own results.
     """
     seen, rewrite, call = [], sequence.rewrite, CompiledGraph.__call__
 
@@ -169,6 +170,7 @@ def back_end(real=GPU, emulated=True, stock_first=False):
         if not stock_first:
             settings = graph_module.Settings
             stack.enter_context(mock.patch.object(graph_module, "Settings", lambda _, *rest: settings(False, *rest)))
+            stack.enter_context(mock.patch.object(Uses, "why_stock", lambda uses, inputs: uses.of(inputs).reason))
         stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         stack.enter_context(mock.patch.object(sequence, "rewrite", noting))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import warnings
 from unittest import mock
 
@@ -9,6 +10,7 @@ import replaying
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+from compiling import back_end
 from diffusers import ContextParallelConfig, FluxTransformer2DModel, WanTransformer3DModel  # noqa: F401, before the fork
 from programs import Block
 from ranks import case
@@ -18,9 +20,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from written_orders import RecordedCudaArithmetic
 
 import fusenorm
+from fusenorm.patching.installed import NEEDS_GRADIENT
+from fusenorm.runtime.device import facts
 
 SMALL = {"num_attention_heads": 2, "num_layers": 1}  # Ulysses gives each rank a head
 EXAMPLES = {
@@ -66,24 +69,22 @@ def check_inference(example, stock, model, inputs):
     return got
 
 
-def check_training(stock, model, inputs, tolerance):
-    steps = []
+def check_training(stock, model, inputs, steps=1):
+    """Both end with the same losses and gradients. Returns the model's trace."""
+    found = []
     for each in (stock, model):
-        with RecordedCudaArithmetic(), fusenorm.trace() as calls:
-            y = each(**inputs)[0]
-        with fusenorm.trace() as backward_calls:
-            (loss := y.float().square().mean()).backward()
-        steps.append(([y.detach(), loss.detach()], [p.grad for p in each.parameters()]))
-    assert_fused(calls)
-    assert {call.path for call in backward_calls} == {"kernel"}, backward_calls
-    (want_results, want), (results, got) = steps
-    assert_same_results(results, want_results)
-    assert [type(t) for t in got] == [type(t) for t in want]
-    want, got = ([t.to_local() if isinstance(t, DTensor) else t for t in ts if t is not None] for ts in (want, got))
-    floor = 1e-3 * max(t.norm() for t in want)  # some gradients are zero but for rounding
-    assert floor > 0
-    for t, expected in zip(got, want, strict=True):
-        assert (t - expected).norm() <= tolerance * max(expected.norm(), floor)
+        optimiser, losses = torch.optim.SGD(each.parameters(), 0.01), []
+        with fusenorm.trace() as calls:
+            for _ in range(steps):
+                optimiser.zero_grad()
+                (loss := each(**inputs)[0].float().square().mean()).backward()
+                losses.append(loss.detach())
+                optimiser.step()
+        gradients = [p.grad for p in each.parameters() if p.grad is not None]
+        found.append([*losses, *(t.to_local() if isinstance(t, DTensor) else t for t in gradients)])
+    assert_same_results(found[1], found[0])
+    assert steps > 1 or {call.reason for call in calls} == {NEEDS_GRADIENT}, calls
+    return calls
 
 
 def sharded(model):
@@ -101,7 +102,7 @@ def fsdp2(variant):
     example = EXAMPLES[name]
     stock, model = pair(example, FP32, sharded, when)
     inputs = own_inputs(example, BF16)
-    check_training(stock, model, inputs, 0.05)
+    check_training(stock, model, inputs)
     check_inference(example, stock, model, inputs)
     fusenorm.unpatch(model)
     assert not run(example, model, inputs)[1]
@@ -111,10 +112,24 @@ def fsdp2(variant):
 def ddp(when):
     example = EXAMPLES["wan"]
     stock, model = pair(example, FP32, DistributedDataParallel, when)
-    check_training(stock, model, own_inputs(example, FP32), 1e-4)
+    check_training(stock, model, own_inputs(example, FP32))
     mine = model.module.blocks[0].scale_shift_table.grad
     dist.broadcast(first := mine.clone(), 0)
     assert torch.equal(mine, first)
+
+
+@case("fsdp2", "ddp")
+def a_compiled_model_trains(variant):
+    example = changed(EXAMPLES["wan"], num_layers=2)
+    model = copy.deepcopy(stock := example.build(FP32, "cpu").requires_grad_())
+    prepare, dtype = (sharded, BF16) if variant == "fsdp2" else (DistributedDataParallel, FP32)
+    with back_end(real=False, emulated=False, stock_first=True), mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        facts.cache_clear()
+        report = fusenorm.compile(model)
+        calls = check_training(prepare(stock), prepare(model), own_inputs(example, dtype), steps=4)
+    facts.cache_clear()
+    assert [call.path for call in calls if call.op == "graph"][-2:] == ["kernel"] * 2, calls
+    assert [graph.state for graph in report.graphs] == ["equal"], report
 
 
 def context_parallel(model, ring=1, ulysses=1):
@@ -138,7 +153,7 @@ def ulysses(variant):
     inputs = same_inputs(example)
     assert_close_to_one_process(example, check_inference(example, stock, model, inputs), inputs)
     if variant == "wan-after":
-        check_training(stock, model, inputs, 1e-4)
+        check_training(stock, model, inputs)
 
 
 @case()

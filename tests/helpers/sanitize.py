@@ -36,6 +36,7 @@ from fusenorm.ops.chain.plan import CHAIN
 from fusenorm.ops.channel.functions import channel_norm_into
 from fusenorm.ops.group import plan as group_plan
 from fusenorm.ops.group.spec import FORMS
+from fusenorm.ops.loss.functions import cross_entropy
 from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.rope.functions import general_rope
 from fusenorm.ops.rope.operands import RopeOperands, RopeOptions
@@ -59,6 +60,10 @@ def later_group_norm(**arguments):
 def written_group_norm(input, num_groups, weight, bias, activation):
     y = written_orders.group_norm_beside(input, num_groups, weight, bias, form=FORMS[-1])
     return torch.nn.functional.silu(y) if activation else y
+
+
+def wide_cross_entropy(logits, target, reduction):
+    return torch.nn.functional.cross_entropy(logits.float(), target, reduction=reduction)
 
 
 def cases(device):
@@ -222,6 +227,10 @@ def cases(device):
     yield chained("softmax", chains.attention_weights, *chains.rows(new, 9, 72))
     yield chained("softmax, a long row", chains.attention_weights, *chains.rows(new, 3, 2100))
     yield chained("log-softmax", chains.log_probabilities, *chains.rows(new, 9, 72))
+    yield chained("a norm's backward", chains.norms_gradient, *chains.rows(new, 9, 1156))
+    for width in (12_288, 12_801):
+        labelled = {"logits": leaf(5, width), "target": index(width, 5), "reduction": "none"}
+        yield Case(f"loss: {width} classes", cross_entropy, wide_cross_entropy, labelled)
     yield chained("narrow rows, after a permute", chains.permuted, *chains.maps(new, 96, 5))
     yield chained("int8", chains.to_int8, *chains.rows(new, 9, 1156))
     if device == "cpu" or has_fp8(torch.device(device)):

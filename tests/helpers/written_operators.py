@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from interpreter import fma
-from written_orders import array, f32, halve, padded, tensor
+from written_orders import array, f32, halve, padded, tensor, visits
 
 aten = torch.ops.aten
 FUNCTIONS = {
@@ -20,6 +20,35 @@ def softmax(x, is_log):
     totals = np.add.accumulate(padded(np.exp(shifted), lanes).reshape(len(shifted), -1, lanes), 1)[:, -1]
     total = halve(halve(totals.reshape(len(shifted), -1, min(lanes, 32)), 2), 1).reshape(-1, 1)
     return shifted - np.log(total) if is_log else np.exp(shifted) / total
+
+
+def wide_log_softmax(x):
+    """Of fp32 rows that lie one after the other, from an aligned address on."""
+    shifted, totals = x - x.max(-1, keepdims=True), np.zeros((len(x), 1024), f32)
+    for row, (parts, total) in enumerate(zip(np.exp(shifted), totals, strict=True)):
+        if shift := row * x.shape[1] % 4:
+            total[shift:], parts = parts[: 1024 - shift], parts[1024 - shift :]
+        whole = len(parts) // 4096 * 4096
+        steps = [*parts[:whole].reshape(-1, 1024, 4).swapaxes(1, 2).reshape(-1, 1024)]
+        for step in (*steps, *padded(parts[None, whole:], 1024).reshape(-1, 1024)):
+            total += step
+    return shifted - np.log(halve(halve(totals.reshape(-1, 32, 32), 2), 1).reshape(-1, 1))
+
+
+def norm_backward(gradient, x, mean, rstd, weight):
+    """With no mean, it is RMSNorm's."""
+    n, weight = f32(x.shape[-1]), f32(1) if weight is None else array(weight)
+    gradient, x, rstd = (array(t).reshape(-1, t.shape[-1]) for t in (gradient, x, rstd))
+    x = x if mean is None else x - array(mean).reshape(-1, 1)
+
+    def summed(terms, scale):
+        total = np.zeros((len(x), 128), f32)
+        for term, _ in visits(terms):
+            total = fma(scale, term, total)
+        return halve(halve(total.reshape(-1, 4, 32), 2), 1).reshape(-1, 1)
+
+    total = fma(gradient, n * weight, -(x * rstd * summed(gradient * weight * x, rstd)))
+    return (total if mean is None else total - summed(gradient * weight, 1)) * (1 / n * rstd)
 
 
 def batch_norm(x, weight, bias, mean, variance, eps):
@@ -71,6 +100,8 @@ def _values(func, x, *args, **kwargs):
         return FUNCTIONS[name](array(x))
     if name in ("_softmax", "_log_softmax") and args[0] in (-1, x.ndim - 1) and x.ndim:
         return softmax(array(x), name == "_log_softmax")
+    if name == "native_layer_norm_backward" and args[-1][0] and len(args[1]) == 1 and x.shape[-1] % 4 == 0:
+        return norm_backward(x, args[0], *args[2:5])
     if name == "_safe_softmax":
         return np.where(np.isneginf(array(x)).all(-1, keepdims=True), f32(0), softmax(array(x), False).reshape(x.shape))
     if name == "_native_batch_norm_legit_no_training" or (name in ("native_batch_norm", "batch_norm") and not args[4]):

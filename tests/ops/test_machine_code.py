@@ -22,6 +22,7 @@ from fusenorm.ops.activation.functions import activation
 from fusenorm.ops.chain.functions import chain
 from fusenorm.ops.group import trial
 from fusenorm.ops.group.spec import FORMS
+from fusenorm.ops.loss.functions import cross_entropy
 from fusenorm.runtime import launch
 
 new = Maker("cpu", fill=False)
@@ -53,6 +54,7 @@ CALLS = {
     "moments, coefficients, pointwise": lambda: in_the_newest_form(wide(1, 16, 8, 8)),
     "activation": lambda: activation("silu", new(8, 256), new(8, 256)),
     "row, backward, fold": differentiated,
+    "loss, loss_backward": lambda: cross_entropy(new(2, 12_801).requires_grad_(), torch.tensor([1, 2])).backward(),
 }
 
 
@@ -84,8 +86,8 @@ def test_a_chain_keeps_its_roundings(compiler, a_chain, arch):
 
 
 @pytest.mark.parametrize("arch", [75, 90, 120])
-@pytest.mark.parametrize("function", [chains.attention_weights, chains.log_probabilities])
-def test_a_softmax_keeps_its_roundings(compiler, function, arch):
+@pytest.mark.parametrize("function", [chains.attention_weights, chains.log_probabilities, chains.norms_gradient])
+def test_a_softmax_or_a_norms_backward_keeps_its_roundings(compiler, function, arch):
     (call,) = chains.calls_in(function, *chains.rows(wide, 8, 64))
     (only,) = offline.launches_of(chain, arch, **call)
     assert compiler(arch, only).erased_roundings == []

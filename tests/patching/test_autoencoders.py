@@ -16,6 +16,7 @@ import fusenorm
 from fusenorm.ops.convolution import launch
 from fusenorm.patching.deferred.scope import run_deferred
 from fusenorm.patching.families import wan_vae
+from fusenorm.patching.installed import NEEDS_GRADIENT
 
 GROUPED = ("kl", "flux2", "hunyuan_video", "minimax_h3")
 
@@ -358,7 +359,7 @@ def test_where_a_gradient_is_needed_stock_code_runs(name):
         prepare(model)
         with fusenorm.trace() as calls, torch.backends.cudnn.flags(enabled=True, deterministic=True):
             gradients += torch.autograd.grad(model.decode(z).sample.square().sum(), z)
-    assert calls[0].reason == "it needs a gradient" and {call.path for call in calls} == {"torch"}
+    assert calls[0].reason == NEEDS_GRADIENT and {call.path for call in calls} == {"torch"}
     torch.testing.assert_close(*gradients)
 
 

@@ -15,6 +15,7 @@ from support import BF16, DEVICE, FP32, GPU, assert_same_bits, is_operation, ran
 from tiny import DIFFUSION, OTHERS, TINY, assert_same_results, repeats, run
 
 import fusenorm
+from fusenorm.patching.installed import NEEDS_GRADIENT
 
 pytestmark = pytest.mark.usefixtures("plain_cpu")  # the interpreter would add only time
 PATH = "kernel" if GPU else "torch"
@@ -285,7 +286,8 @@ def test_training_with_gradient_checkpointing(family, patch_first):
 
     with fusenorm.trace() as calls:
         (loss, got), (stock_loss, want) = loss_and_gradients(model), loss_and_gradients(stock)
-    assert {call.path for call in calls if is_operation(call)} == {PATH}
+    assert NEEDS_GRADIENT in {call.reason for call in calls}
+    assert {call.op for call in calls if call.op.endswith("_backward")} <= {"weight_norm_backward"}
     assert_same_bits(loss, stock_loss)
     torch.testing.assert_close(got, want)
 

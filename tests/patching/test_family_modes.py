@@ -16,6 +16,7 @@ import fusenorm
 from fusenorm import Norm
 from fusenorm.bench.case import tensors_in
 from fusenorm.patching import masks, streams
+from fusenorm.patching.installed import NEEDS_GRADIENT
 
 PATH = "kernel" if GPU else "torch"
 
@@ -150,7 +151,8 @@ def test_training_with_gradient_checkpointing(family, plain_cpu):
 
     with fusenorm.trace() as calls:
         (loss, got), (stock_loss, want) = step(model), step(stock)
-    assert {call.path for call in calls if is_operation(call)} == {PATH}
+    assert NEEDS_GRADIENT in {call.reason for call in calls}
+    assert {call.op for call in calls if call.op.endswith("_backward")} <= {"weight_norm_backward"}
     assert_same_bits(loss, stock_loss)
     torch.testing.assert_close(got, want)
 

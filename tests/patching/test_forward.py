@@ -155,7 +155,7 @@ def kernelize(module):
 REMOVALS = {
     "kernelize": kernelize,
     "deleted": lambda module: delattr(module, "forward"),
-    "restored": lambda module: setattr(module, "forward", MethodType(LlamaRMSNorm.forward, module)),
+    "replaced": lambda module: setattr(module, "forward", MethodType(_doubled, module)),
 }
 
 
@@ -166,6 +166,7 @@ def test_a_patch_is_not_undone_in_silence(name, monkeypatch):
     with pytest.warns(UserWarning, match="LlamaRMSNorm was removed or replaced"):
         REMOVALS[name](module)
     assert "No longer patched" in str(report)
+    vars(module).pop("forward", None)
     assert "No longer patched" not in str(fusenorm.patch(module))
     assert traced(module, rand(3, D))[1] == [PATH]
 

@@ -21,8 +21,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import fusenorm
 from fusenorm.bench.case import tensors_in
-from fusenorm.patching.leaves import norm as leaf
-from fusenorm.patching.rewrite import UNTIMED
+from fusenorm.patching.installed import NEEDS_GRADIENT
 
 D = 192
 
@@ -84,11 +83,6 @@ NORMS = {
 }
 
 
-@pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_UNTIMED", 0)
-
-
 def trained(module, dtype=BF16):
     for parameter in module.parameters():
         parameter.data.normal_()
@@ -111,7 +105,7 @@ def compare(module, *args, **kwargs):
 
 @pytest.mark.parametrize(("weights", "dtype"), [*zip(DTYPES, DTYPES, strict=True), (FP32, BF16), (FP16, FP32)], ids=str)
 @pytest.mark.parametrize("name", NORMS)
-def test_each_rounding(name, weights, dtype, any_size):
+def test_each_rounding(name, weights, dtype):
     calls = compare(trained(NORMS[name](), weights), rand(TOKENS, 2, D, dtype=dtype).transpose(0, 1) / 100)
     assert [(call.op, call.path) for call in calls] == [("norm_modulate", "kernel")]
 
@@ -127,26 +121,24 @@ def test_a_result_of_another_dtype_on_the_other_paths(name, monkeypatch):
 
 
 @pytest.mark.parametrize("cls", [nn.LayerNorm, nn.RMSNorm])
-def test_with_a_gradient_pytorchs_own_norms_are_fused_only_when_large(cls, monkeypatch):
-    monkeypatch.setattr(leaf, "LEAST_UNTIMED", 4 * D)
+def test_with_a_gradient_pytorchs_own_norms_run_stock(cls):
     module = trained(cls(D))
     assert [call.path for call in compare(module, rand(3, D))] == ["kernel"]
-    assert [call.reason for call in compare(module, rand(3, D).requires_grad_())] == [UNTIMED]
-    assert [call.path for call in compare(module, rand(4, D).requires_grad_())] == ["kernel"]
+    assert [call.reason for call in compare(module, rand(3, D).requires_grad_())] == [NEEDS_GRADIENT]
     with pytest.raises(RuntimeError, match="normalized_shape"):
         module(rand(8, D // 2))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("weights", [BF16, FP32], ids=str)
-def test_layer_norm_returns_fp32_under_autocast(weights, any_size):
+def test_layer_norm_returns_fp32_under_autocast(weights):
     with torch.autocast("cuda", BF16):
         assert [call.path for call in compare(trained(nn.LayerNorm(D), weights), rand(TOKENS, D))] == ["kernel"]
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize(("weights", "dtype"), [(FP32, BF16), (BF16, BF16), (FP32, FP32), (BF16, FP32)], ids=str)
-def test_rms_norm_under_autocast(weights, dtype, any_size):
+def test_rms_norm_under_autocast(weights, dtype):
     module, x = trained(nn.RMSNorm(D), weights), rand(TOKENS, D, dtype=dtype)
     with torch.autocast(DEVICE, BF16):
         assert [call.path for call in compare(module, x)] == ["kernel"]
@@ -176,7 +168,7 @@ def test_a_gated_mlp_is_fused(activation):
 def test_a_gated_mlp_that_cannot_be_fused_says_why():
     assert not fusenorm.patch(mlp("gelu_new")).patched
     module, x = mlp(), rand(1, 4, 16)
-    assert not compare(module, x.clone().requires_grad_())
+    assert [call.reason for call in compare(module, x.clone().requires_grad_())] == [NEEDS_GRADIENT]
     assert not compare(module.float(), x.float())
     assert sorted("gradient" in why for why in fusenorm.patch(module).not_fused) == [False, True]
     module.act_fn.register_forward_hook(lambda module, args, y: y * 2)
@@ -247,7 +239,7 @@ def test_modules_of_one_class_are_told_apart(monkeypatch):
 
 
 @pytest.mark.parametrize("make", [lambda: nn.LayerNorm(D, bias=False), lambda: nn.RMSNorm(D)], ids=["layer", "rms"])
-def test_a_pruned_norms_further_parameter_is_not_its_bias(make, any_size):
+def test_a_pruned_norms_further_parameter_is_not_its_bias(make):
     module = prune.l1_unstructured(trained(make()), "weight", 0.25)
     assert compare(module, rand(3, D))[0].path == "kernel"
 
@@ -259,14 +251,19 @@ def test_an_odd_parameter_does_not_stop_patch():
 
 
 def test_recognition_is_unseen_by_selective_checkpointing():
-    module, x = trained(written(rms)()), rand(3, D).requires_grad_()
-    (want,) = torch.autograd.grad(module(x).square().sum(), x)
+    module, x, frozen = trained(written(rms)()), rand(3, D).requires_grad_(), rand(3, D)
+
+    def scaled(x):
+        return (x * module(frozen)).abs().rsqrt()
+
+    with cuda_arithmetic():
+        (want,) = torch.autograd.grad(scaled(x).square().sum(), x)
     fusenorm.patch(module)
     context = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.rsqrt.default])
     with fusenorm.trace() as calls:
-        y = checkpoint.checkpoint(module, x, use_reentrant=False, context_fn=context)
+        y = checkpoint.checkpoint(scaled, x, use_reentrant=False, context_fn=context)
     assert calls[0].path == "kernel"
-    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], want, rtol=0.02, atol=0.1)
+    assert_same_bits(torch.autograd.grad(y.square().sum(), x)[0], want)
 
 
 def test_further_arguments_go_to_the_stock_code():

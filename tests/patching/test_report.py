@@ -80,7 +80,7 @@ def test_the_parts_of_a_rewritten_module_are_not_named(example):
 def test_a_norm_with_no_upcast_is_patched_only_for_fp32():
     assert fusenorm.patch(NarrowNorm().to(BF16)).unrecognised == {"": "NarrowNorm"}
     assert fusenorm.patch(NarrowNorm(weighted=False)).leaves == {"": "for fp32 input"}
-    report = fusenorm.patch(module := NarrowNorm().to(DEVICE))
+    report = fusenorm.patch(module := NarrowNorm().to(DEVICE).requires_grad_(False))
     module(rand(2, D, dtype=FP32))
     assert (report.leaves, report.fused) == ({"": "for fp32 input"}, 1)
 

@@ -15,7 +15,6 @@ from support import BF16, DEVICE, DTYPES, FP32, GPU, assert_same_bits, cuda_arit
 from torch import nn
 
 import fusenorm
-from fusenorm.patching.rewrite import UNTIMED
 
 D, TEXT, L = 48, 20, 257 if GPU else 3
 BLOCK = ["norm_modulate", "add_norm_modulate", "add_norm_modulate", "activation"]
@@ -70,7 +69,7 @@ def compare(model, inputs, operations, path="kernel"):
     assert_same_bits(got, want)
     assert got.stride() == want.stride()
     assert [(call.op, call.path) for call in calls if is_operation(call)] == [(op, path) for op in operations]
-    return [call.reason for call in calls if not is_operation(call) and call.reason != UNTIMED]
+    return [call.reason for call in calls if not is_operation(call)]
 
 
 def unactivated(operations):
@@ -141,6 +140,7 @@ class TestWithoutTheInterpreter:
         assert [call.op for call in calls if not is_operation(call)] == ["Attention"]
 
     @pytest.mark.parametrize("name", MODELS)
+    @torch.no_grad()
     def test_every_hook_is_called_in_order_with_eagers_tensors(self, name):
         build, inputs, _ = MODELS[name]
         model, inputs, seen = build(), inputs(), []
@@ -166,12 +166,13 @@ class TestWithoutTheInterpreter:
         build, inputs, operations = MODELS[name]
         config = LoraConfig(r=2, target_modules=["to_q", "to_v", "to_out.0", "proj"], init_lora_weights=False)
         model, inputs = inject_adapter_in_model(config, build(FP32)), inputs(FP32)
-        assert not self.compare(model, inputs, unactivated(operations)[: -1 if name == "decoder" else None])
+        with torch.no_grad():
+            assert not self.compare(model, inputs, unactivated(operations))
         weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
         want = torch.autograd.grad(model(**inputs).square().mean(), weights)
         fusenorm.patch(model)
         got = torch.autograd.grad(model(**inputs).square().mean(), weights)
-        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-6 * GPU)  # attention's backward uses atomics there
 
     @pytest.mark.parametrize("name", MODELS)
     def test_offloading(self, name):

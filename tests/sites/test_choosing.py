@@ -145,15 +145,6 @@ def test_a_settled_call_is_not_looked_at_again(clock, monkeypatch):
     assert ways_of(clock, model, 4, passes=1) == {"rewrite": 4} and len(kinds) == 1  # the lookout's
 
 
-def test_sites_that_are_out_come_back_for_training_and_stay(clock):
-    clock.costs["rewrite"] = lambda rows: 150
-    fusenorm.patch(model := norms())
-    assert ways_of(clock, model, 4) == {"stock": 1}
-    with torch.enable_grad():
-        model(torch.randn(4, 8))
-    assert ways_of(clock, model, 4) == {"stock": 4}
-
-
 def test_patching_again_while_sites_are_out(clock):
     clock.costs["rewrite"] = lambda rows: 150
     fusenorm.patch(model := norms())
@@ -172,11 +163,11 @@ def test_a_choice_is_reviewed(clock, monkeypatch):
 
 def test_a_call_that_needs_a_gradient_is_not_timed(clock):
     clock.costs["rewrite"] = lambda rows: 150
-    fusenorm.patch(model := norms())
+    report = fusenorm.patch(model := norms(1))
     with torch.enable_grad():
-        for _ in range(8):
+        for _ in range(32):
             model(torch.randn(4, 8))
-    assert clock.ran == {"rewrite": 32}
+    assert clock.ran == {"rewrite": 32} and not report.choices
 
 
 def test_the_stock_code_is_not_timed_where_it_might_not_fit(clock, monkeypatch):
@@ -192,7 +183,6 @@ def test_a_way_that_waits_for_a_worker_is_timed_once_that_has_finished(clock, mo
         return 20 if workers.finished() > before else 500
 
     before, clock.costs["rewrite"], clock.costs["compiled"] = workers.finished(), lambda rows: 80, compiled
-    monkeypatch.setattr(fusenorm.entry, "rewritten_without_gradients", clock.way("rewrite"))
     monkeypatch.setattr(CompiledBlocks, "__call__", clock.way("compiled"))
     report = fusenorm.compile(norm := nn.LayerNorm(8), cuda_graphs=False)
     assert ways_of(clock, nn.Sequential(norm), 4, passes=16) == {"rewrite": 1}

@@ -23,8 +23,10 @@ from ..sites.way import inner
 from . import import_failure
 
 if TYPE_CHECKING:
-    from .graph import CompiledGraph
+    from .autograd.layouts import Layouts
+    from .graph import CompiledGraph, Settings
     from .tracing.gate import Handler
+    from .tracing.graphs import Effects
 
 
 class Backend:
@@ -51,9 +53,13 @@ class Backend:
             raise TypeError("fusenorm: give the back end to torch.compile itself, and not to a function that calls it")
         if frame.refusal:
             return graph
-        outcome, frame.has_graph = Outcome(self.name), True
+        frame.has_graph = True
+        return self._or_eager(functools.partial(self._compiled, graph, list(inputs), frame))
+
+    def _or_eager(self, compile: Callable[[Outcome], Callable[..., Any]]) -> Callable[..., Any]:
+        outcome = Outcome(self.name)
         try:
-            return self._compiled(graph, list(inputs), frame, outcome)
+            return compile(outcome)
         except scope.RETRACING:
             raise
         except Exception as error:
@@ -104,6 +110,7 @@ class Backend:
     def _compiled(self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome) -> Callable[..., Any]:
         from . import strengths  # these import Inductor, which takes seconds
         from .background import say_compiled_in_place
+        from .checking.aliasing import SHARED, Aliasing
         from .description import Indescribable, described
         from .graph import CompiledGraph, Settings, cannot_be_undone
         from .tracing import graphs
@@ -120,8 +127,13 @@ class Backend:
             frame.refusal = f"an `except` could not be given back the large tensor that it writes to, at {handler}"
             return graph
         settings = Settings(frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs, floats)
+        has_backward = graphs.has_backward(graph, effects.written)
+        if effects.written and Aliasing(inputs, effects.written, has_backward).found_in(inputs):
+            raise ValueError(SHARED)  # PyTorch would build their layout into the code
+        if has_backward:
+            return self._with_a_backward(graph, inputs, frame, outcome, effects, settings)
         description, key, waits = None, None, waiting.thread.waits
-        if self.entries and not graphs.has_backward(graph, effects.written):
+        if self.entries:
             try:
                 description = described(copy := graphs.copy_of(graph))
                 graphs.forget_real_inputs(copy)
@@ -139,6 +151,35 @@ class Backend:
         if description and (sent or not description.symbols):  # or else it relies on this frame's guards on sizes
             self._known[key] = run
         return run
+
+    def _with_a_backward(
+        self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome, effects: Effects, settings: Settings
+    ) -> Callable[..., Any]:
+        from .autograd.backward import Backward
+        from .autograd.uses import Uses
+        from .autograd.variants import Variants
+        from .autograd.wiring import wiring_of
+        from .graph import CompiledGraph
+        from .strengths import as_tensors
+
+        wiring = wiring_of(graph, inputs, effects.written, settings.is_complete or settings.changes_state)
+        if wiring.obstacle:
+            frame.refusal = wiring.obstacle
+            return graph
+        uses = Uses(inputs, wiring)
+
+        def compiled(layouts: Layouts, given: Sequence[Any], own: Outcome) -> CompiledGraph:
+            backward = Backward(graph, effects, wiring, uses, layouts)
+            run = CompiledGraph(graph, given, effects, settings, self.history, own, self._count_call, None, backward)
+            self._graphs.add(run)
+            self.outcomes.append(own)
+            return run
+
+        def variant(layouts: Layouts, given: Sequence[Any]) -> Callable[..., Any]:
+            given = as_tensors(given, dict(settings.strengths))
+            return self._or_eager(functools.partial(compiled, layouts, given))
+
+        return Variants(uses, compiled((), inputs, outcome), variant)
 
     def _count_call(self) -> None:
         self.calls += 1

@@ -21,8 +21,8 @@ from ..runtime.private import running_transform, switched_off, under_dispatch_mo
 from ..runtime.trace import Call, Tally, counted_in, record
 from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause
-from ..sites.slots import is_plain
-from ..sites.way import Declined
+from ..sites.slots import checkpoints_itself, inside_its_checkpoint, is_plain
+from ..sites.way import STOCK, Declined, inner_sites
 from .backend import Backend, obstacle_inside
 from .parallel_build import devices_among, usual_checks
 from .tracing import scope
@@ -58,6 +58,19 @@ class CompiledBlocks:
             self.backend.limit += _GRAPHS_PER_LAYER
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+        if checkpoints_itself(block):
+            return inside_its_checkpoint(block, args, kwargs, functools.partial(self._or_stock, block, tally))
+        return self._call(type(block).forward, block, args, kwargs, tally)
+
+    def _or_stock(self, block: nn.Module, tally: Tally, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint calls it again in the backward, where no site has said how the sites inside are to run."""
+        with inner_sites(STOCK):
+            if type(result := self._call(forward, block, args, kwargs, tally)) is not Declined:
+                return result
+            counted_in(tally, record, Call(self.backend.name, "torch", result.reason))
+            return forward(block, *args, **kwargs)
+
+    def _call(self, forward: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
             return Declined(reason)
         is_guarded = self._compiled and not (self.backend.has_met_an_obstacle or self.backend.history.breaks)
@@ -67,7 +80,7 @@ class CompiledBlocks:
             return Declined(NOT_READY)
         if self.backend.retraces >= _MOST_RETRACES:
             self._drop_frames()
-        forward, calls, self.backend.is_behind = type(block).forward, self.backend.calls, False
+        calls, self.backend.is_behind = self.backend.calls, False
         if (compiled := self._compiled.get(forward)) is None:
             self.backend.entries.append((entry := _entry(forward, self._name)).__code__)
             compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)

@@ -62,10 +62,20 @@ def compiled_here(graph: Any, inputs: Sequence[Any]) -> Code:
     return Code(run, not modules or any(map(inductor.has_own_kernel, modules)))
 
 
+def compiled_on_fakes(graph: Any, fakes: Sequence[Any], mode: Any, called: Sequence[Callable[..., Any]] = ()) -> Code:
+    """`called` are fusenorm's own functions in the graph, which PyTorch's cache must be told of."""
+    known = {f"{function.__module__}.{function.__name__}": inductor.source_hash().hex() for function in called}
+    with (
+        tracing(TracingContext(mode)),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        config.patch(unsafe_marked_cacheable_functions=config.unsafe_marked_cacheable_functions | known),
+    ):
+        return compiled_here(graph, fakes)
+
+
 def compiled_from(description: Description, sizes: Sequence[int]) -> Code:
     graph, inputs, mode, symbols = description.rebuilt(sizes)
-    with tracing(TracingContext(mode)), torch.set_grad_enabled(torch.is_grad_enabled()):
-        code = compiled_here(graph, inputs)
+    code = compiled_on_fakes(graph, inputs, mode)
     assert mode.shape_env
     return code._replace(guards=mode.shape_env.produce_guards_expression(symbols) if symbols else None)
 

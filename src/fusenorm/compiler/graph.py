@@ -26,9 +26,7 @@ from ..sites.choosing import NOT_READY
 from ..sites.memory import Saved, has_storage
 from ..sites.outcomes import Cause, History, Outcome, summary
 from ..sites.schedule import CHECKING, Schedule
-from .autograd.backward_node import Hooked
-from .autograd.second_derivative import TwiceDifferentiable
-from .autograd.unused import Unreached
+from .autograd.backward import Backward
 from .background import Background
 from .building import Code, compiled_here
 from .checking import blame, checkpoints, stock, untested
@@ -67,23 +65,26 @@ class CompiledGraph:
     def __init__(
         self, graph: GraphModule, inputs: Sequence[Any], effects: Effects, settings: Settings,
         history: History, outcome: Outcome, count_call: Callable[[], None], description: Description | None,
+        backward: Backward | None = None,
     ) -> None:  # fmt: skip
         """With a `description`, its code is compiled in the background."""
         self._graph, self._effects, self._settings = graph, effects, settings
         self._history, self._outcome, self._count_call = history, outcome, count_call
-        self._has_backward = graphs.has_backward(graph, effects.written)
-        self._aliasing = Aliasing(inputs, effects.written, self._has_backward) if effects.written else None
-        if self._aliasing and self._aliasing.found_in(inputs):  # PyTorch would build their layout into the code
-            raise ValueError(SHARED)
+        self._backward = backward
+        self._aliasing = Aliasing(inputs, effects.written, bool(backward)) if effects.written else None
         self.background, self._lacking_at = None, -1  # the workers' finished jobs when a check last lacked a kernel
         self._codes: list[Code] = []
-        if description is None:
+        if backward is not None:
+            with waiting.insisting():
+                self._take(backward.compiled(inputs))
+        elif description is None:
             with waiting.insisting():
                 self._take(compiled_here(own := graphs.copy_of(graph), inputs))
             graphs.forget_real_inputs(own)
         else:
             self.background = Background(outcome.name, description, [*map(graphs.example, graph.graph.nodes)])
-        self._reference = functools.partial(graphs.run_unwinding, reference := graphs.as_reference(graph))
+        reference = backward.reference() if backward else graphs.as_reference(graph)
+        self._reference = functools.partial(graphs.run_unwinding, reference)
         self._foreign = graphs.foreign_operators(graph)
         graphs.forget_real_inputs(reference)
         self._can_undo = settings.handles_errors or (
@@ -99,15 +100,15 @@ class CompiledGraph:
             inputs = as_tensors(inputs, dict(self._settings.strengths))
         if not torch.is_grad_enabled():
             run = self._choose(inputs)
-        elif (compiled := checkpoints.forwards_way()) is None:
+        elif (compiled := checkpoints.forwards_choice()) is None:
             try:
                 if self._settings.changes_state and checkpoints.is_open():
                     hand_back("it sets attributes, so its checkpoint's recomputation might take another graph")
                 run = self._choose(inputs)
             except RunPython:
-                checkpoints.note_way(compiled=False)
+                checkpoints.note_choice(False)
                 raise
-            checkpoints.note_way(compiled=True)
+            checkpoints.note_choice(True)
         elif compiled:
             run = self._ready(inputs)
         else:
@@ -162,6 +163,7 @@ class CompiledGraph:
         if (
             reason := switched_off()
             or running_transform()
+            or (self._backward and self._backward.uses.unfit(inputs))
             or (self._aliasing and self._aliasing.found_in(inputs) and SHARED)
         ):
             hand_back(reason)
@@ -175,6 +177,8 @@ class CompiledGraph:
             is_checked = self._check(run if self.background else self._compiled, inputs, sizes)
             if self._outcome.cause or not (is_checked or self._schedule.is_trusted(sizes)):
                 hand_back(self._outcome.reason if self._outcome.cause else _POSTPONED)
+        if self._backward and (reason := self._backward.uses.why_stock(inputs)):
+            hand_back(reason)
         return run if self.background else self._run
 
     def _check(self, run: Graph, inputs: Sequence[Any], sizes: tuple[Any, ...]) -> bool:
@@ -266,8 +270,10 @@ class CompiledGraph:
         is_first = self._outcome.state == "unchecked"
         if is_first:
             self._effects = self._effects._replace(written=trial.written(traced))
-        if self._has_backward:
-            self._run = run = self._with_eagers_autograd(trial) if is_first else self._run
+        if self._backward:
+            if is_first:
+                self._backward.prepare(self._outcome.name, trial, self._reference, self._effects)
+            run = self._backward.on_stand_ins
         verdict = trial.compare(run, self._reference, traced, wanted(traced))
         kept = {*self._effects.written, *graphs.resident_inputs(self._graph)}
         for made_up in untested.revealing_inputs(self._graph, trial.inputs, kept) if is_first else ():
@@ -289,13 +295,6 @@ class CompiledGraph:
         if self._settings.cuda_graphs and can_replay(self._graph, inputs, self._effects):
             staying = {*resident, *set(plain) - set(self._aligned)}
             self._run = Replayed(self._compiled, inputs, staying, self._effects)
-
-    def _with_eagers_autograd(self, trial: Trial) -> Hooked:
-        twice = TwiceDifferentiable(self._outcome.name, self._graph, trial.inputs, self._effects)
-        preparers: list[Any] = [twice.keep]
-        if len(set(trial.reach.values())) > 1:
-            preparers.append(functools.partial(Unreached, trial.reach))
-        return Hooked(self._compiled, trial.inputs, self._effects.written, preparers)
 
     def _undoer(self, inputs: Sequence[Any]) -> Callable[[], None]:
         """After an error the Python runs, and must find things as they were."""

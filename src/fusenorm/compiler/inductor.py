@@ -106,12 +106,8 @@ def has_own_kernel(module: str) -> bool:
 
 def autograd_settings() -> contextlib.AbstractContextManager[Any]:
     """A backward runs outside autocast, as PyTorch advises. By default it would be compiled for the forward's."""
-    return autograd_config.patch(backward_pass_autocast="off", donated_buffer=False)  # type: ignore[no-any-return]
-
-
-def backward_retains_graph() -> bool:
-    """Whether the backward that is running has `retain_graph=True`. Where that cannot be told, it may have."""
-    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+    settings = {"backward_pass_autocast": "off", "donated_buffer": False, "guess_tangent_strides_as_outputs": True}
+    return autograd_config.patch(settings)  # type: ignore[no-any-return]
 
 
 def base_of(t: Tensor) -> Tensor:

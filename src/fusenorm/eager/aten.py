@@ -95,3 +95,9 @@ def _backward_formula(w_grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: 
 def _kept(t: Tensor, v: Tensor, dim: int) -> Tensor:
     """One value per norm, in the shape that broadcasts with v. Autograd and the compiler assume it."""
     return t.reshape([n if d == dim % v.ndim else 1 for d, n in enumerate(v.shape)])
+
+
+def log_softmax_backward(gradient: Tensor, result: Tensor) -> Tensor:
+    """Over the last dimension."""
+    found: Tensor = torch.ops.aten._log_softmax_backward_data(gradient, result, -1, result.dtype)
+    return found

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 
+from .orders import fp32
+
 FP8 = torch.float8_e4m3fn
 _FP8_OVERFLOW = 464.0  # halfway from the largest value to the next, if there were one
 _FP8_SATURATES = not torch.tensor(1e3, device="cpu").to(FP8).float().isnan().item()  # releases of PyTorch differ
@@ -86,6 +88,20 @@ def _silu_backward(m: Arithmetic, gradient: Any, x: Any) -> Any:
     return m.mul(m.mul(gradient, s), m.fma(x, m.sub(one, s), one))
 
 
+def _gelu_backward(m: Arithmetic, gradient: Any, x: Any) -> Any:
+    below = m.add(m.call("erf", m.mul(x, m.number(math.sqrt(0.5)))), m.number(1.0))
+    density = m.mul(m.call("exp", m.mul(x, m.mul(x, m.number(-0.5)))), m.number(1 / math.sqrt(2 * math.pi)))
+    return m.mul(gradient, m.fma(below, m.number(0.5), m.mul(x, density)))
+
+
+def _gelu_tanh_backward(m: Arithmetic, gradient: Any, x: Any) -> Any:
+    square, one, half, beta = m.mul(x, x), m.number(1.0), m.number(0.5), m.number(math.sqrt(2 / math.pi))
+    t = _tanh(m, m.mul(m.fma(m.mul(x, square), m.number(0.044715), x), beta))
+    inner_slope = m.mul(m.fma(square, m.number(3 * fp32(0.044715)), one), beta)
+    through_tanh = m.mul(inner_slope, m.mul(m.mul(x, half), m.fma(_negated(m, t), t, one)))
+    return m.mul(m.fma(m.add(t, one), half, through_tanh), gradient)
+
+
 def _clamp(m: Arithmetic, x: Any, low: Any, high: Any) -> Any:
     """A NaN stays, and -0.0 counts as less than 0.0."""
     raised = m.if_less(low, x, x, m.if_less(x, m.number(math.inf), low, x))
@@ -145,6 +161,10 @@ FUNCTIONS: dict[str, Entry] = {
     "softplus": Entry(F.softplus, _softplus, tried_on=("x", 0.7, 20.0)),
     "mish": Entry(F.mish, lambda m, x: m.mul(x, m.call("tanh", m.call("log1p", m.call("exp", x)))), tried_on=_X),
     "elu": Entry(torch.ops.aten.elu, _elu, tried_on=("x", 1.7, 1.1, 0.9)),
+    "gelu_backward": Entry(torch.ops.aten.gelu_backward, _gelu_backward, tried_on=("y", "x")),
+    "gelu_backward_tanh": Entry(
+        lambda y, x: torch.ops.aten.gelu_backward(y, x, approximate="tanh"), _gelu_tanh_backward, tried_on=("y", "x")
+    ),
     "hardsigmoid": Entry(F.hardsigmoid, lambda m, x: m.mul(_ramp(m, x), m.number(1 / 6)), tried_on=_X),
     "hardswish": Entry(F.hardswish, lambda m, x: m.mul(m.mul(x, _ramp(m, x)), m.number(1 / 6)), tried_on=_X),
 }

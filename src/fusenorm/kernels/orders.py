@@ -162,3 +162,9 @@ def _merge(mean: tensor, total: tensor, order: "Order", level: tl.constexpr) -> 
     else:
         mean = tl.where(high_count != 0, tl.fma(delta, low_share, high), low)
     return mean, tl.fma(low_share, high_count * (delta * delta), total)
+
+
+@triton.jit
+def quads(values: tensor) -> "tuple[tensor, ...]":
+    """[rows, 4 * lanes] as each lane's four neighbours, in order."""
+    return _unstack(tl.reshape(values, (values.shape[0], values.shape[1] // 4, 4)))

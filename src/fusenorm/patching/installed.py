@@ -11,9 +11,12 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
 
+from ..dispatch.operands import needs_gradient
+from ..runtime.private import checkpointing
 from ..runtime.trace import Tally, counted_in, listeners, record_fallback
 from ..sites import site as sites
 from ..sites import slots
@@ -28,6 +31,8 @@ from .registry import rewrite_of
 from .rewrite import Rewrite
 
 FORMAT = 1
+NEEDS_GRADIENT = "it needs a gradient. fusenorm.compile fuses such a call, with eager's bits in its backward too"
+HOOKED = "gradients are on, and a hook inside it may bring in a tensor that needs one"
 
 
 def chosen_for(module: nn.Module) -> Rewrite | None:
@@ -40,7 +45,8 @@ def Site(module: nn.Module, version: int = FORMAT, group: Group | None = None, i
     if version > FORMAT:
         return sites.Site(module, [_of_a_newer_release], Stored(Site, version))
     group = group or Group(type(module).__name__, [])
-    return sites.Site(module, [Fastest(group, {"rewrite": rewritten}, idle)], STORED, _traced)
+    times_gradients = (rewrite := rewrite_of(module)) is not None and rewrite.has_exact_backward
+    return sites.Site(module, [Fastest(group, {"rewrite": rewritten}, idle, times_gradients)], STORED, _traced)
 
 
 STORED = Stored(Site, FORMAT)
@@ -56,6 +62,8 @@ def rewritten(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], 
         return Declined("this fusenorm has no rewrite for it, or for its processor")
     if reason := rewrite.obstacle(module):
         return Declined(reason)
+    if is_grad_enabled() and (reason := _gradient_obstacle(rewrite, module, args, kwargs)):
+        return Declined(reason)
     token = listeners.set((tally, *listeners.get()[1:]))
     try:
         return rewrite.run(module, args, kwargs)
@@ -63,10 +71,15 @@ def rewritten(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], 
         listeners.reset(token)
 
 
-def rewritten_without_gradients(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
-    if torch.is_grad_enabled() and wants_gradient(module, args, kwargs):
-        return Declined("it needs a gradient, and a rewrite's backward does not have eager's bits")
-    return rewritten(module, args, kwargs, tally)
+def _gradient_obstacle(
+    rewrite: Rewrite, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> str | None:
+    """Both passes of a checkpoint must take the same way, which timing would not see to."""
+    if rewrite.has_exact_backward and not checkpointing():
+        return None
+    if wants_gradient(module, args, kwargs):
+        return NEEDS_GRADIENT
+    return HOOKED if slots.watches_a_part(module) or any(map(slots.pre_hooks, slots.descendants(module))) else None
 
 
 def _of_a_newer_release(*call: Any) -> Declined:
@@ -76,7 +89,8 @@ def _of_a_newer_release(*call: Any) -> Declined:
 def _traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (rewrite := rewrite_of(module)) is None or rewrite.leaf:  # which the compiler fuses with its neighbours
         return traced_stock(module, args, kwargs)
-    if reason := rewrite.obstacle(module):
+    tensors = [t for t in tree_leaves((args, kwargs, [*module.parameters()])) if isinstance(t, torch.Tensor)]
+    if reason := NEEDS_GRADIENT if needs_gradient(*tensors) else rewrite.obstacle(module):
         return run_stock(module, reason, *args, **kwargs)
     return rewrite.run(module, args, kwargs)
 
@@ -104,11 +118,9 @@ class HookSite(slots.Patch):
 
     def compute_weight(self, module: nn.Module) -> Any:
         hook = self.hook
-        if is_dynamo_compiling() or self.version > FORMAT or inner.rule is STOCK:
+        if is_dynamo_compiling() or self.version > FORMAT or inner.rule is STOCK or checkpointing():
             return type(hook).compute_weight(hook, module)
         v = getattr(module, f"{hook.name}_v")
-        if torch.is_grad_enabled():  # both passes of a checkpoint must take the same way
-            return _fused_weight(_HOOKS_OWN, (v, hook, module), {}, self.tally)
         weight = self._fastest(_HOOKS_OWN, (v.detach(), hook, module), {}, self.tally)
         if self._group.gains_nothing():
             vars(hook).pop("compute_weight", None)

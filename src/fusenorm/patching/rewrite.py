@@ -19,8 +19,6 @@ from ..sites import slots
 from ..sites.stock import name_of, run_stock
 from .fingerprints import is_known
 
-UNTIMED = "it needs a gradient, so it is not timed, and PyTorch's own kernel may be quicker"
-
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -33,6 +31,7 @@ class Rewrite:
         leaf: It is a small module that any model may have. Under `torch.compile`, it is left to the compiler.
         when: For the report of a leaf, the condition under which it runs a kernel, if that is not nearly always.
         covers_parts: It fuses the work of its submodules too.
+        has_exact_backward: Its gradients have eager's bits. No other rewrite takes a call that needs one.
         processor: The full name of the attention processor class that it stands in for.
         ignored: Keyword arguments that upstream drops in silence.
         home: For a copy of the class, the Python module in which it finds the helpers that upstream has beside it.
@@ -50,6 +49,7 @@ class Rewrite:
     leaf: bool = field(default=False, kw_only=True)
     when: str = field(default="", kw_only=True)
     covers_parts: bool = field(default=False, kw_only=True)
+    has_exact_backward: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_parameters", frozenset(list(inspect.signature(self.forward).parameters)[1:]))

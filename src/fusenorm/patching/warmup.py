@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..dispatch.operands import needs_gradient
 from ..eager.orders import MANY_ROWS
 from ..runtime.device import capturing, facts
 from ..runtime.private import interference
@@ -29,7 +28,7 @@ def warm_up(key: Hashable, x: Tensor, rehearsal: Callable[[], Rehearsal]) -> Non
     if torch.compiler.is_compiling():
         return
     key, device = (key, x.device, x.dtype), x.device
-    if key in _warm or not x.is_cuda or type(x) is not Tensor or needs_gradient(x):
+    if key in _warm or not x.is_cuda or type(x) is not Tensor:
         return
     if interference() or facts(device).no_kernels or capturing(device):
         return

@@ -31,6 +31,7 @@ ROW_NORMS = {
 GROUP_NORMS = frozenset({"group_norm", "native_group_norm"})
 CHANNEL_NORMS = _WRITTEN_OUT | {"sqrt", "linalg_vector_norm", "clamp_min"}
 WEIGHT_NORMS = frozenset({"_weight_norm", "_weight_norm_interface", "_weight_norm_interface_backward"})
+LOSS = ROW_NORMS["softmax"] | {"cross_entropy_loss", "_log_softmax_backward_data", "nll_loss_backward"}
 ACTIVATIONS = frozenset({"silu", "gelu", "sigmoid"})
 # What the rewrites skip, reorder or spell in another way, around the operations.
 REARRANGED = ARITHMETIC | {
@@ -43,9 +44,9 @@ _COMPILED = {
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "erf", "floor", "ceil", "maximum", "minimum",
     "softplus", "mish", "elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "_prelu_kernel", "where",
     "masked_fill", "batch_norm", "native_batch_norm", "avg_pool2d", "upsample_linear1d", "upsample_bilinear2d",
-    "upsample_trilinear3d", "upsample_bicubic2d",
+    "upsample_trilinear3d", "upsample_bicubic2d", "gelu_backward",
 }  # fmt: skip
-_WATCHED = REARRANGED.union(*ROW_NORMS.values(), GROUP_NORMS, CHANNEL_NORMS, WEIGHT_NORMS, ACTIVATIONS, _COMPILED)
+_WATCHED = REARRANGED.union(*ROW_NORMS.values(), GROUP_NORMS, CHANNEL_NORMS, WEIGHT_NORMS, ACTIVATIONS, LOSS, _COMPILED)
 
 _FUNCTIONS = ("layer_norm", "rms_norm", "group_norm", "silu", "gelu")  # of `F`, which some libraries assign to
 _functional, _functions_in = vars(F), operator.itemgetter(*_FUNCTIONS)

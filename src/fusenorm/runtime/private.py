@@ -146,6 +146,21 @@ version_of: Callable[[torch.Tensor], int] = (
 )
 
 
+backward_number: Callable[[], int] = _find("torch:_C._current_graph_task_id") or (
+    lambda: 0
+)  # of the one that is running
+_BATCHED = [found for name in ("", "legacy_") if (found := _find(f"torch:_C._functorch.is_{name}batchedtensor"))]
+
+
+# Whether the backward that is running has `retain_graph=True`. Where that cannot be told, it may have.
+backward_retains_graph = _find("torch:_C._autograd._get_current_graph_task_keep_graph") or (lambda: True)
+
+
+def is_batched(t: torch.Tensor) -> bool:
+    """As `vmap` and `is_grads_batched=True` make it."""
+    return any(test(t) for test in _BATCHED)
+
+
 def saving_hooks() -> tuple[Callable[[Any], Any], Callable[[Any], Any]] | None:
     """The innermost `saved_tensors_hooks`, as (pack, unpack)."""
     hooks: tuple[Any, Any] | None = _top_hooks(False)
@@ -156,6 +171,11 @@ def checkpointing() -> bool:
     """Whether what autograd saves now goes to a non-reentrant checkpoint, in either of its passes."""
     hooks = _top_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def is_offloading() -> bool:
+    """Whether it goes to other hooks. An offloader expects the backward to take back all that is saved."""
+    return saving_hooks() is not None and not checkpointing()
 
 
 def checkpoint_pass() -> tuple[Any, Any]:

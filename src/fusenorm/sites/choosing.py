@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ..dispatch.sharded import has_dtensor
 from ..runtime import waiting, workers
 from ..runtime.device import capturing, has_room
-from ..runtime.private import interception, running_transform
+from ..runtime.private import checkpointing, interception, running_transform
 from ..runtime.trace import Call, Tally, listeners
 from . import slots, timing
 from .idle import Idle
@@ -30,6 +30,7 @@ from .way import CHOOSE, FIRST, LEAST_GPU_TIME, STOCK, Declined, Way, inner, inn
 NO_GAIN = "its stock code is as quick for this kind of call"
 NOT_READY = "its faster ways are still being compiled"
 _TIMED = "its stock code ran, to time the other ways against"
+_WITH_GRADIENTS = "any call while gradients are on"
 _FIRST_REVIEW, _GROWTH = 4096, 8  # in calls
 _REPEATS = 31
 _MOST_DECLINED = 8  # calls, after which a way is left out of a trial
@@ -119,7 +120,11 @@ class Group:
 class Fastest:
     """A `Way` that takes the fastest of some others, which have names for the report. It serves one module."""
 
-    def __init__(self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None) -> None:
+    def __init__(
+        self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None, times_gradients: bool = False
+    ) -> None:
+        """With `idle`, its ways decline a call that needs a gradient, unless it `times_gradients`."""
+        self._times_gradients = times_gradients
         self._group, self._names, self._ways, self._idle = group, list(ways), list(ways.values()), idle
         self._in_order = range(len(ways))
         self._latest: tuple[Any, Way] = None, _stock_way  # the shape of a call's first argument, and its way
@@ -146,14 +151,15 @@ class Fastest:
 
     def _choose(self, x: Any, call: tuple[Any, ...]) -> Any:
         began, group, idle, (module, args, kwargs, _) = timing.now(), self._group, self._idle, call
-        if is_grad_enabled():
+        is_timed = not (grad_enabled := is_grad_enabled()) or (self._times_gradients and not checkpointing())
+        if not is_timed and wants_gradient(module, args, kwargs):
             if idle is not None:
-                idle.end()
-            if wants_gradient(module, args, kwargs):
-                return self._in_step(call)
+                idle.saw(self, _WITH_GRADIENTS)
+                idle.was_idle(self, module)
+            return self._in_step(call)
         if (kind := kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
-        is_lookout = idle is not None and idle.saw(self, kind)
+        is_lookout = idle is not None and idle.saw(self, _WITH_GRADIENTS if grad_enabled else kind)
         if (trial := group.trials[kind]) is None:
             return self._in_step(call) if group.is_sharded else self._first_of(self._in_order, call)
         if inner.rule is LEAST_GPU_TIME:

@@ -28,7 +28,6 @@ class Idle:
         self._kind: Any = None  # of the lookout's latest call
         self._calls, self._return = 0, _FIRST_RETURN
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
-        self._has_ended = False
 
     def saw(self, site: object, kind: Any) -> bool:
         """Whether the site is the lookout, which must then report every call."""
@@ -44,12 +43,6 @@ class Idle:
             self._bring_back()
         return True
 
-    def end(self) -> None:
-        """Once gradients are on. No site may come or go between a checkpoint's forward and its recomputation."""
-        if not self._has_ended:
-            self._has_ended, self._idle_since = True, {}
-            self._bring_back()
-
     def was_busy(self, site: object) -> None:
         self._idle_since[self._kind, id(site)] = _BUSY
 
@@ -58,13 +51,12 @@ class Idle:
         has_passed = self._idle_since.setdefault((self._kind, id(site)), self._calls) < self._calls
         if has_passed and id(site) != self._lookout and (attachment := Attachment.of(module)) is not None:
             with self._lock:
-                if not self._has_ended:
-                    attachment.take_site_out()
-                    self._out[attachment] = id(site)
+                attachment.take_site_out()
+                self._out[attachment] = id(site)
 
     def _bring_back(self) -> None:
         with self._lock:
             for attachment, site in list(self._out.items()):
-                is_idle = not self._has_ended and self._idle_since.get((self._kind, site), _BUSY) < _BUSY
+                is_idle = self._idle_since.get((self._kind, site), _BUSY) < _BUSY
                 if not is_idle and attachment.put_site_back():
                     del self._out[attachment]

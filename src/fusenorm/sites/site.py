@@ -50,7 +50,7 @@ class Site(slots.Patch):
     def __init__(
         self, module: nn.Module, ways: Sequence[Way], stored: Stored | None = None, traced: Traced = traced_stock
     ) -> None:
-        self.module, self._stored = weakref.ref(module), stored
+        self.module, self._stored, self._traced = weakref.ref(module), stored, traced
         self.attachment = attached(module) if stored else Attachment(module)
         self.attachment.ways, self.attachment.tally.undone = ways, False
         self.attachment.pacing = self.attachment.idle_forward = None
@@ -70,7 +70,10 @@ class Site(slots.Patch):
         """Only the module's `forward` holds a site. So if the module is still there, that has been overwritten."""
         if (module := self.module()) is None or Attachment.of(module) is not self.attachment:
             return
-        if self._stored is not AS_STOCK and not slots.runs_a_patch(module):
+        if slots.is_original(module, vars(module).get("forward")):  # as `kernels` does where it has none, at `train()`
+            pacing, site = self.attachment.pacing, Site(module, self.attachment.ways, self._stored, self._traced)
+            site.attachment.pacing, vars(module)["forward"] = pacing, site.forward
+        elif self._stored is not AS_STOCK and not slots.runs_a_patch(module):
             self.attachment.tally.undone = True
             warnings.warn(
                 f"fusenorm: the patched forward of a {type(module).__name__} was removed or replaced, so it is no "

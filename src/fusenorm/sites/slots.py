@@ -1,18 +1,21 @@
 """Where a module's `forward` lives, and whether anything observes its calls.
 
 Offloading, caching and context parallelism wrap `forward` and keep the original in a slot of their own. A rewrite
-goes into that slot, so that it runs inside them. The private names of accelerate, diffusers, kernels and `nn.Module`
-that this takes are used here alone. Where one is missing, the module counts as observed: it is called, not fused.
+goes into that slot, so that it runs inside them. The private names of other libraries and of `nn.Module` that this
+takes are used here alone. Where one is missing, the module counts as observed: it is called, not fused.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as torch_module
@@ -22,6 +25,7 @@ from ..runtime.dynamo import constant
 REPLICATE = "_replicate_for_data_parallel"  # the method that `nn.DataParallel` copies a module with
 PATCH_FUNCTIONS: set[Any] = set()  # the functions behind the `forward` of each kind of patched module
 _GETATTR = nn.Module.__getattr__
+_CHECKPOINT, _LOSS = "_gradient_checkpointing_func", "_loss_function"
 
 
 class Patch:
@@ -133,6 +137,47 @@ def _has_own_call(cls: type[nn.Module]) -> bool:
 
 
 _traced_has_own_call = constant(_has_own_call)
+
+
+def checkpoints_itself(module: nn.Module) -> bool:
+    """Whether a layer of transformers would make this call through a checkpoint, inside its own `forward`."""
+    state = module.__dict__
+    if not (state.get("gradient_checkpointing") and module.training and torch.is_grad_enabled()):
+        return False
+    code = getattr(type(module).forward, "__code__", None)
+    return _CHECKPOINT in state and code is not None and code.co_name == "forward_with_checkpointing"
+
+
+def inside_its_checkpoint(module: nn.Module, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:
+    """Call such a layer. Its checkpoint gets `run(forward, *args, **kwargs)` in place of the `forward` inside."""
+    checkpoint = vars(module)[_CHECKPOINT]
+
+    def substituting(call: Any, *given: Any) -> Any:
+        vars(module)[_CHECKPOINT] = checkpoint
+        if isinstance(call, functools.partial) and len(call.args) == 1 and call.args[0] is module:
+            call = functools.partial(run, call.func, **call.keywords)
+        return checkpoint(call, *given)
+
+    vars(module)[_CHECKPOINT] = substituting
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        vars(module)[_CHECKPOINT] = checkpoint
+
+
+def has_loss_function(module: nn.Module) -> bool:
+    """As the models of transformers have, whose heads call it."""
+    return isinstance(getattr(type(module), "loss_function", None), property)
+
+
+@contextlib.contextmanager
+def with_loss_function(model: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    state = vars(model)
+    own, state[_LOSS] = state.get(_LOSS), function
+    try:
+        yield
+    finally:
+        state.pop(_LOSS, None) if own is None else state.update({_LOSS: own})
 
 
 def has_hub_kernels(module: nn.Module) -> bool:

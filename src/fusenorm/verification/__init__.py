@@ -4,6 +4,7 @@
     runs             one run of one side, always from the same start
     measuring        its time and memory
     blame            the first module that differs
+    training         a step of training as such a run
     result           the verdict
 
 The model is never copied. Its attributes are saved three times: as found, without a patch, and fused. Restoring one set
@@ -19,18 +20,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..eager.equality import differing
-from ..entry import patch, unpatch
+from ..entry import compile, patch, unpatch
 from ..runtime.trace import trace
 from ..runtime.waiting import insisting, settled
 from ..sites.objects import modules_of
 from ..sites.report import Report
 from .blame import first_difference
 from .result import Verification, any_fused
-from .runs import Side, is_under_torch_compile, left_as_found
+from .runs import Run, Side, is_under_torch_compile, left_as_found
 from .state import Attributes, Contents
+from .training import Step, usual_loss
 
 __all__ = ["verify"]
 
@@ -53,14 +55,24 @@ class Verifier:
     paths, and the first module that differs. `verify.using(fusenorm.compile)` verifies `compile` in place of `patch`.
     """
 
-    _fuse: Callable[[Any], Report] = patch
+    _fuse: Callable[[Any], Report] | None = None
+    _loss: Callable[[Any], Any] | None = None
 
     def using(self, fuse: Callable[..., Report], /, **options: Any) -> Verifier:
         """A `verify` that fuses by `fuse(model, **options)`, which is `fusenorm.patch` or `fusenorm.compile`."""
         if isinstance(fuse, nn.Module) or not callable(fuse):
             raise TypeError(f"verify.using takes fusenorm.patch or fusenorm.compile, not a {type(fuse).__name__}")
         inspect.signature(fuse).bind(None, **options)
-        return Verifier(partial(fuse, **options))
+        return Verifier(partial(fuse, **options), self._loss)
+
+    def training(self, loss: Callable[[Any], Any] = usual_loss, /) -> Verifier:
+        """A `verify` that compares the loss and every gradient of one step. It verifies `compile` unless told `using`.
+
+        `loss` takes what the model returns. By default that is the loss, or has it as `.loss`.
+        """
+        if isinstance(loss, nn.Module) or not callable(loss):
+            raise TypeError(f"verify.training takes a function from a result to its loss, not a {type(loss).__name__}")
+        return Verifier(self._fuse, loss)
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Verification:
         if not callable(model) or inspect.isfunction(model) or inspect.isclass(model):
@@ -70,7 +82,9 @@ class Verifier:
         # A method is looked up on each run, since patching replaces `forward`.
         name = "__call__" if owner is model else _name_of(model)
         call = (lambda: getattr(owner, name)(*args, **kwargs)) if name else partial(model, *args, **kwargs)
-        return compare(owner, call, self._fuse, args, kwargs)
+        if self._loss is None:
+            return compare(owner, call, self._fuse or patch, args, kwargs)
+        return compare(owner, Step(owner, call, self._loss, (args, kwargs)), self._fuse or compile, args, kwargs)
 
 
 verify = Verifier()
@@ -87,6 +101,19 @@ def _fusenorms_errors() -> Iterator[None]:
         yield
     except Exception as error:
         raise FusedRunFailed(f"verify: the model runs stock, but not fused: {type(error).__name__}: {error}") from error
+
+
+class _Differences:
+    """Between some runs and the first stock one."""
+
+    def __init__(self, want: Sequence[Tensor], call: Callable[[], Any]) -> None:
+        self._want, self._call, self.most = want, call, 0  # values, in one run
+        self.first: str | None = None  # in a training step
+
+    def note(self, run: Run) -> None:
+        self.most = max(self.most, count := differing(run.results, self._want))
+        if count and isinstance(self._call, Step):
+            self.first = self.first or self._call.first_difference(run.results, self._want)
 
 
 def compare(
@@ -117,31 +144,36 @@ def compare(
         if compiled and by_torch:
             raise ValueError(f"verify: {by_torch[0]} is under torch.compile, which would replace fusenorm.compile")
         fused = Side(call, arguments, Attributes(root), contents, compiles=bool(compiled))
-        counts: list[int] = []
+        ours, stocks = _Differences(want, call), _Differences(want, call)
         with _fusenorms_errors(), trace() as earlier:
-            calls = settled(lambda: counts.append(differing(fused.run().results, want)))[1]
+            calls = settled(lambda: ours.note(fused.run()))[1]
         if any_fused(earlier) and not any_fused(calls):
             calls = earlier  # kernels were compared, and the stock code then proved as quick
-        differ = max(counts)
 
-        repeatable, times, peaks = True, list[tuple[float, float]](), None
+        times, peaks = list[tuple[float, float]](), None
         most = _MOST_ROUNDS if any_fused(calls) else 1
         while len(times) < most and sum(map(sum, times)) < _ROUNDS_S:
             again = stock.run()
             with _fusenorms_errors():
                 got = fused.run()
-            repeatable &= not differing(again.results, want)
-            differ = max(differ, differing(got.results, want))
+            stocks.note(again)
+            ours.note(got)
             times.append((again.seconds, got.seconds))
             if again.peak_bytes is not None and got.peak_bytes is not None:
                 peaks = again.peak_bytes, got.peak_bytes
+        for _ in range(_REPEATS):
+            if ours.most and not stocks.most:
+                stocks.note(stock.run())
+        differ, repeatable, culprit = ours.most, not stocks.most, None
         if differ and repeatable:
-            repeatable = not any(differing(stock.run().results, want) for _ in range(_REPEATS))
-        culprit = None
-        if differ and repeatable:
-            culprit = first_difference(modules, report.patched, compiled, stock.run, fused.run)
+            culprit = ours.first or first_difference(modules, report.patched, compiled, stock.run, fused.run)
 
     notes = []
+    if stocks.first not in (None, "the loss"):
+        notes.append(
+            f"The stock loss repeats itself, but not {stocks.first}. torch.use_deterministic_algorithms(True) "
+            "usually cures that."
+        )
     if any(t.isnan().any() for t in want):
         notes.append("The stock results hold NaN, which can hide a difference. Try another dtype.")
     if by_torch:

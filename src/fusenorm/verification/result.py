@@ -19,6 +19,7 @@ class Verification:
         differing: How many of them differ, in the worst fused run.
         repeatable: Whether every stock run gave the same bits. If not, `equal` says nothing about fusenorm.
         first_difference: The name of the first module that differs. "" is the model itself. None if none was found.
+            For a training step it is "the loss", or "the gradient of" a weight.
         seconds: The best time of the stock runs, and that of the fused ones.
         peak_bytes: The GPU memory that a stock run takes beyond what was in use, and a fused one's. None with no GPU.
         calls: What `trace` recorded in the first fused run in which no compiled graph was being checked.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ..inductor import base_of, copied_from
@@ -19,50 +19,37 @@ class Source(NamedTuple):
 
 
 Sources = dict[int, Source]  # by the number of the node's result
-Hooking = Callable[[Any, Sources], None]  # puts hooks on the node
 
 
-class Hooked:
-    """Calls a compiled graph. Each preparer sees a call's inputs before it runs, and says how to hook its node."""
+def earlier_nodes(inputs: Sequence[Any], activations: Sequence[int]) -> list[Any]:
+    """Take them before the call."""
+    return [t.grad_fn for i in activations for t in (inputs[i], base_of(inputs[i]))]
 
-    def __init__(
-        self,
-        compiled: Callable[..., Sequence[Any]],
-        inputs: Sequence[Any],
-        written: Sequence[int],
-        preparers: Sequence[Callable[[Sequence[Any]], Hooking]],
-    ) -> None:
-        self._compiled, self._written, self._preparers = compiled, written, preparers
-        self._activations = [
-            i for i, t in enumerate(inputs) if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)
-        ]
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        hookings = [prepare(inputs) for prepare in self._preparers]
-        earlier = [t.grad_fn for i in self._activations for t in (inputs[i], base_of(inputs[i]))]
-        outputs = self._compiled(*inputs)
-        own, sources = None, Sources()
-        for node, result, source in self._candidates(outputs, inputs, earlier):
-            if isinstance(node, BackwardCFunction) and node not in earlier:
-                own = node
-                sources.setdefault(result, source)
-        for hook in hookings if sources else ():
-            hook(own, sources)
-        return outputs
+def node_of(
+    outputs: Sequence[Any], inputs: Sequence[Any], written: Sequence[int], earlier: list[Any]
+) -> tuple[Any, Sources]:
+    own, sources = None, Sources()
+    for node, result, source in _candidates(outputs, inputs, written, earlier):
+        if isinstance(node, BackwardCFunction) and node not in earlier:
+            own = node
+            sources.setdefault(result, source)
+    return own, sources
 
-    def _candidates(
-        self, outputs: Sequence[Any], inputs: Sequence[Any], earlier: list[Any]
-    ) -> Iterator[tuple[Any, int, Source]]:
-        """Each node that may be the compiled one, with the number of its result and what that stands for.
 
-        PyTorch makes views of the node's results, and copies results into the inputs that the graph writes to.
-        """
-        differentiable = {i: y for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad}
-        for i, y in differentiable.items():
-            yield y.grad_fn, y.output_nr, Source(i)
-        for i, y in differentiable.items():
-            if (base := base_of(y)) is not y:
-                yield base.grad_fn, base.output_nr, Source(i, is_base=True)
-        for i in self._written:
-            if (node := base_of(inputs[i]).grad_fn) not in earlier and (edge := copied_from(node)):
-                yield *edge, Source(len(outputs) + i)
+def _candidates(
+    outputs: Sequence[Any], inputs: Sequence[Any], written: Sequence[int], earlier: list[Any]
+) -> Iterator[tuple[Any, int, Source]]:
+    """Each node that may be the compiled one, with the number of its result and what that stands for.
+
+    PyTorch makes views of the node's results, and copies results into the inputs that the graph writes to.
+    """
+    differentiable = {i: y for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad}
+    for i, y in differentiable.items():
+        yield y.grad_fn, y.output_nr, Source(i)
+    for i, y in differentiable.items():
+        if (base := base_of(y)) is not y:
+            yield base.grad_fn, base.output_nr, Source(i, is_base=True)
+    for i in written:
+        if (node := base_of(inputs[i]).grad_fn) not in earlier and (edge := copied_from(node)):
+            yield *edge, Source(len(outputs) + i)

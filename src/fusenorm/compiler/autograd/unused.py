@@ -21,9 +21,14 @@ class Unreached:
 
     def __init__(self, reach: Reach, inputs: Sequence[Any]) -> None:
         reached = frozenset[int]().union(*reach.values())
-        self._reach, self._places = reach, {i: _place_of(inputs[i]) for i in reached}  # now, since a write moves them
+        self._reach, self._places = reach, {i: [_place_of(inputs[i])] for i in reached}  # now, as a write moves them
 
-    def __call__(self, node: Any, sources: Sources) -> None:
+    def copied(self, positions: Sequence[int], inputs: Sequence[Any]) -> None:
+        """The call gets copies of these."""
+        for i in self._places.keys() & positions:
+            self._places[i].append(_place_of(inputs[i]))
+
+    def watch(self, node: Any, sources: Sources) -> None:
         self._behind = {result: self._reach.get(source.number) for result, source in sources.items()}
         self._edges = node.next_functions
         node.register_hook(self._after_backward)
@@ -33,8 +38,8 @@ class Unreached:
         behind = [self._behind.get(result) for result, g in enumerate(incoming) if g is not None]
         if None in behind or len(behind) == len(self._behind):
             return None
-        used = [self._places[i] for own in behind for i in own or ()]
-        unused = set(self._places.values()).difference(used)
+        used = [place for own in behind for i in own or () for place in self._places[i]]
+        unused = {place for own in self._places.values() for place in own}.difference(used)
         return tuple(None if _place_at(*e) in unused else g for g, e in zip(gradients, self._edges, strict=True))
 
 

@@ -11,23 +11,23 @@ from ...runtime.private import checkpoint_pass
 
 @dataclass
 class _Region:
-    compiled: list[bool] = field(default_factory=list)  # for each call of a graph in its forward
+    choices: list[Any] = field(default_factory=list)  # those that its forward made, in order
     recomputation: Any = None
-    done: int = 0  # of those calls, by that recomputation
+    done: int = 0  # of those choices, by that recomputation
 
 
 _regions = WeakKeyDictionary[Any, _Region]()
 
 
-def forwards_way() -> bool | None:
-    """In a recomputation, whether this call ran compiled in the forward. Elsewhere None."""
+def forwards_choice() -> Any:
+    """In a recomputation, the next that the forward noted. Elsewhere None."""
     checkpoint, recomputation = checkpoint_pass()
     if recomputation is None or (region := _regions.get(checkpoint)) is None:
         return None
     if region.recomputation != recomputation:
         region.recomputation, region.done = recomputation, 0
     region.done += 1
-    return region.compiled[region.done - 1] if region.done <= len(region.compiled) else None
+    return region.choices[region.done - 1] if region.done <= len(region.choices) else None
 
 
 def is_open() -> bool:
@@ -38,7 +38,7 @@ def is_recomputing() -> bool:
     return checkpoint_pass()[1] is not None
 
 
-def note_way(compiled: bool) -> None:
+def note_choice(choice: Any) -> None:
     checkpoint, recomputation = checkpoint_pass()
     if checkpoint is not None and recomputation is None:
-        _regions.setdefault(checkpoint, _Region()).compiled.append(compiled)
+        _regions.setdefault(checkpoint, _Region()).choices.append(choice)

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.nn import Parameter
 
 from ...eager.equality import as_numbers, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.trace import untraced
 from ...sites.memory import Saved, has_storage, place_of
+from ..autograd.edges import edge_of, is_differentiable, nodes_behind
 from ..tracing.graphs import Effects
 from .aliasing import overlaps
 from .operators import Recording
@@ -39,7 +40,7 @@ class Place(NamedTuple):
     |---|---|
     | "output" | Its position |
     | "input" | The position of one that may have been written to |
-    | "gradient" | The position of its input |
+    | "gradient" | The position of its input. With `other` 0, it is added to one that a later reader has given |
     | "generator" | Its device's place among those that the graph draws on |
     | "operand" | Its place among all that other libraries' operators were given |
     | "alias" | The position of an output. It shares memory with `other`, which is numbered as in `Reach` |
@@ -51,6 +52,11 @@ class Place(NamedTuple):
 
 
 Found = dict[Place, Any]
+
+
+class Positions(NamedTuple):
+    inputs: set[int]
+    outputs: set[int]
 
 
 class Verdict(NamedTuple):
@@ -112,7 +118,37 @@ class Trial:
             self.reach = _reach_of(results, leaves)
             roots = [results[i] for i in self.reach if i < len(outputs) or not results[i].is_leaf]
             if roots and not self._recording:
-                found |= {Place("gradient", i): g for i, g in zip(leaves, _gradients(roots, leaves), strict=True)}
+                found |= self._gradients(roots, leaves, inputs)
+        return found
+
+    def saved_by(self, graph: Graph) -> Positions:
+        """The inputs and outputs whose memory it saves for its backward."""
+        saved: list[Tensor] = []
+        replaying: Any = self._recording.replaying() if self._recording else contextlib.nullcontext()
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: None)  # type: ignore[arg-type,return-value]
+        with self._unobserved(), replaying, hooks:
+            outputs = graph(*(inputs := self._stand_ins()[0]))
+        places = {place_of(t) for t in saved if has_storage(t)}
+        own = [
+            {i for i, t in enumerate(each) if has_storage(t) and place_of(t) in places} for each in (inputs, outputs)
+        ]
+        saved.clear()
+        return Positions(*own)
+
+    def _gradients(self, roots: Sequence[Tensor], leaves: Mapping[int, Tensor], inputs: Sequence[Any]) -> Found:
+        """For seeds from generators of their own. The caller's backward follows its autocast, so this one does too."""
+        with contextlib.ExitStack() as stack:
+            for kind in {t.device.type for t in (*roots, *leaves.values())} - {"meta"}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            seeds = [_seed(y, i) for i, y in enumerate(roots)]
+            alone = torch.autograd.grad(roots, list(leaves.values()), seeds, retain_graph=True, allow_unused=True)
+            found = {Place("gradient", i): _dense(g) for i, g in zip(leaves, alone, strict=True)}
+            # The order in which a gradient's terms are added shows only beside another, of about their size.
+            shared = [i for i in leaves if i not in self._effects.written and not isinstance(self.inputs[i], Parameter)]
+            if later := {i: -0.7 * g for i in shared if (g := found[Place("gradient", i)]) is not None}:
+                ends, wanted = [*roots, *(inputs[i] for i in later)], [leaves[i] for i in later]
+                added = torch.autograd.grad(ends, wanted, [*seeds, *later.values()])
+                found |= {Place("gradient", i, 0): _dense(g) for i, g in zip(later, added, strict=True)}
         return found
 
     def _generators(self) -> Found:
@@ -163,15 +199,6 @@ def _numbered(kind: str, values: Sequence[Any]) -> Found:
     return {Place(kind, i): _detached(value) for i, value in enumerate(values)}
 
 
-def _gradients(roots: Sequence[Tensor], leaves: Mapping[int, Tensor]) -> list[Tensor | None]:
-    """For seeds from generators of their own. The caller's backward comes after its autocast, so this one does too."""
-    with contextlib.ExitStack() as stack:
-        for kind in {t.device.type for t in (*roots, *leaves.values())} - {"meta"}:
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        seeds = [_seed(y, i) for i, y in enumerate(roots)]
-        return list(map(_dense, torch.autograd.grad(roots, list(leaves.values()), seeds, allow_unused=True)))
-
-
 def _seed(y: Tensor, number: int) -> Tensor:
     generator = None if y.is_meta else torch.Generator(y.device).manual_seed(number)
     return torch.empty_like(y).normal_(generator=generator)
@@ -179,20 +206,11 @@ def _seed(y: Tensor, number: int) -> Tensor:
 
 def _reach_of(results: Mapping[int, Any], leaves: Mapping[int, Tensor]) -> Reach:
     """From the autograd graph of an eager run. `leaves` are its inputs, by position."""
-    roots = {i: y for i, y in results.items() if isinstance(y, Tensor) and y.requires_grad}
+    roots = {i: y for i, y in results.items() if is_differentiable(y)}
     if not (roots and leaves and torch.is_grad_enabled()):
         return {}
-    positions = {get_gradient_edge(leaf).node: i for i, leaf in leaves.items()}
-
-    def behind(y: Tensor) -> frozenset[int]:
-        seen, waiting = set(), list[Any]([get_gradient_edge(y).node])
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions]
-        return frozenset(positions[node] for node in seen if node in positions)
-
-    return {i: behind(y) for i, y in roots.items()}
+    positions = {edge_of(leaf)[0]: i for i, leaf in leaves.items()}
+    return {i: frozenset(map(positions.__getitem__, nodes_behind([y]) & positions.keys())) for i, y in roots.items()}
 
 
 def _detached(y: Any) -> Any:

@@ -100,6 +100,9 @@ _ELEMENTWISE: dict[Any, Callable[[dict[str, Any]], Use | None]] = {
     aten.silu.default: _same("silu"),
     aten.silu_backward.default: _same("silu_backward", "grad_output", "self"),
     aten.gelu.default: lambda a: Use("gelu_tanh" if a["approximate"] == "tanh" else "gelu", (a["self"],)),
+    aten.gelu_backward.default: lambda a: Use(
+        "gelu_backward" + "_tanh" * (a["approximate"] == "tanh"), (a["grad_output"], a["self"])
+    ),
     aten.hardtanh.default: _clamp,
     aten.where.self: _where,
     aten.masked_fill.Scalar: _same("where", "mask", "value", "self"),

@@ -5,22 +5,30 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ...dispatch.tiling import MOST_HELD
 from ...eager.orders import MANY_ROWS, NoKernelOrder, order_of
-from ...ops.chain.program import ORDERS
+from ...ops.chain.program import NORM_BACKWARDS, ORDERS
+from ...ops.chain.trial import norm_backward_check
 from ...runtime.device import DTYPES
 from .allow_list import Use, entry_of, has_cuda_arithmetic, is_magnitude, is_overridden, is_plain
-from .nodes import RESHAPES, arguments, aten, memory_order, sizes, strides, value
+from .nodes import RESHAPES, arguments, aten, call, calls, keep_strides, memory_order, sizes, strides, value
+from .verdicts import verdict
 
+_NORM_BACKWARDS: dict[Any, str] = {
+    aten.native_layer_norm_backward.default: "layer_norm_backward",
+    aten._fused_rms_norm_backward.default: "rms_norm_backward",
+}
 _WIDEST_WIDENING = 1024  # of a softmax from fp16 to fp32. PyTorch has other kernels for wider ones
 
 
 def reduction(node: Node) -> Use | None:
-    """A norm, softmax, mean, sum or greatest magnitude over the last dimension."""
+    """A norm or its backward, a softmax, mean, sum or greatest magnitude over the last dimension."""
     if node.target in (aten.native_layer_norm.default, aten._fused_rms_norm.default):
         use = _norm("layer_norm" if node.target is aten.native_layer_norm.default else "rms_norm", arguments(node))
+    elif node.target in _NORM_BACKWARDS:
+        use = _norm_backward(_NORM_BACKWARDS[node.target], arguments(node))
     elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
         use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
     elif node.target in (aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default):
@@ -38,7 +46,31 @@ def reduction(node: Node) -> Use | None:
             order_of(ORDERS[use.op], width, MANY_ROWS)
     except NoKernelOrder:
         return None
+    if use.op in NORM_BACKWARDS:
+        check = norm_backward_check(use.op, width, value(x).dtype, arguments(node)["weight"] is not None)
+        return use if verdict(check, value(x).device) else None
     return use
+
+
+def split_norm_backwards(graph: Graph) -> None:
+    """ATen has one kernel for x's gradient and another for the weights'. Only the first can join a chain."""
+    for node in calls(graph, *_NORM_BACKWARDS):
+        operands, (of_x, *of_weights) = node.args[:-1], arguments(node)["output_mask"]
+        if of_x and any(of_weights) and has_cuda_arithmetic(value(operands[0]).device):
+            own = keep_strides(call(node, node.target, *operands, [True, *[False] * len(of_weights)]))
+            for user in [user for user in node.users if user.args[1] == 0]:
+                user.replace_input_with(node, own)
+            node.update_arg(len(operands), [False, *of_weights])
+            node.meta["val"] = None, *value(node)[1:]
+            keep_strides(node)
+
+
+def _norm_backward(op: str, a: dict[str, Any]) -> Use | None:
+    rows, weight = (a["grad_out"], a["input"]), [a["weight"]] * (a["weight"] is not None)
+    statistics = [a[name] for name in ("mean", "rstd") if name in a]
+    is_usual = len(a["normalized_shape"]) == 1 and len({value(t).dtype for t in (*rows, *weight)}) == 1
+    is_usual = is_usual and all(value(t).dtype == torch.float32 and value(t).ndim > 1 for t in statistics)
+    return Use(op, (*rows, *statistics, *weight)) if is_usual and not any(a["output_mask"][1:]) else None
 
 
 def _norm(op: str, a: dict[str, Any]) -> Use | None:

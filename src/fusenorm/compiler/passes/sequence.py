@@ -11,6 +11,7 @@ from .concatenations import rotate_before_concatenating, write_into_concatenatio
 from .convolutions import as_two_dimensional, run_channels_last
 from .feature_norms import fuse_feature_norms
 from .nodes import aten, calls, note_eager_arguments
+from .reductions import split_norm_backwards
 from .spelling_out import spell_out
 from .spellings import respell
 
@@ -26,6 +27,7 @@ def rewrite(graph: Graph) -> None:
     spell_out(graph)
     respell(graph)
     rotate_before_concatenating(graph)
+    split_norm_backwards(graph)
     fuse_chains(graph)
     write_into_concatenations(graph)
     fuse_feature_norms(graph)

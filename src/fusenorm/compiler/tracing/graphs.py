@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -135,19 +136,32 @@ def _call(body: GraphModule, *args: Any) -> Any:
     return as_reference(body)(*args)
 
 
+def fake_mode_of(graph: GraphModule) -> Any:
+    return next(mode for node in graph.graph.nodes if (mode := maybe_get_fake_mode(example(node))))
+
+
+@contextlib.contextmanager
+def on_fakes(graph: GraphModule) -> Iterator[None]:
+    mode = fake_mode_of(graph)
+    with (
+        mode,
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        enable_python_dispatcher(),
+        torch.set_grad_enabled(torch.is_grad_enabled()),  # the graph may leave it changed
+    ):
+        yield
+
+
+def is_plain(t: Tensor) -> bool:
+    return type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
+
+
 def effects_of(graph: GraphModule) -> Effects:
     """Found by running it again on fakes. Their versions start at 0, unlike those that Dynamo traced with."""
     fakes = list(map(example, inputs_of(graph)))
-    modes = [t.fake_mode for t in map(example, graph.graph.nodes) if hasattr(t, "fake_mode")]
     try:
         again = Interpreter(as_reference(graph), garbage_collect_values=False)
-        with (
-            modes[0],
-            modes[0].shape_env.ignore_fresh_unbacked_symbols(),
-            enable_python_dispatcher(),
-            torch.set_grad_enabled(torch.is_grad_enabled()),  # the graph may leave it changed
-            _Draws() as draws,  # type: ignore[no-untyped-call]
-        ):
+        with on_fakes(graph), _Draws() as draws:  # type: ignore[no-untyped-call]
             again.run(*[t.data if isinstance(t, Tensor) else t for t in fakes])
     except Exception:  # it takes a gradient, say
         return Effects(_written_among(fakes, map(example, graph.graph.nodes)), list(devices_of(graph)))
@@ -212,6 +226,10 @@ def has_backward(graph: GraphModule, written: Sequence[int]) -> bool:
 def has_autograd_function(graph: GraphModule) -> bool:
     """Whether Dynamo has traced a `torch.autograd.Function`. Even run eagerly, its second derivative is then wrong."""
     return any(node.target is torch.ops.higher_order.autograd_function_apply for node in all_nodes(graph))
+
+
+def has_checkpoint(graph: GraphModule) -> bool:
+    return any(node.target is torch.ops.higher_order.tag_activation_checkpoint for node in all_nodes(graph))
 
 
 def devices_of(graph: GraphModule) -> set[torch.device]:

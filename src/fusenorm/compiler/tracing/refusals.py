@@ -115,8 +115,9 @@ def _drawn(trace: Trace) -> Iterator[str]:
 
 
 def sets_attributes(trace: Trace) -> bool:
-    """Whether it changes an object or a container that outlives the call."""
-    return any(not isinstance(each, (Tensor, Proxy)) for each in trace.changed)
+    """Whether it changes an object or a container that outlives the call. `kernels` puts back what it changes."""
+    own = [each for each in trace.changed if not isinstance(each, (Tensor, Proxy))]
+    return any(type(each).__module__.partition(".")[0] != "kernels" for each in own)
 
 
 def handling_function(trace: Trace) -> Line | None:

@@ -130,3 +130,14 @@ def _quotient(x: tensor, minus_divisor: tensor, reciprocal: tensor) -> tensor:
 def largest(magnitudes: tensor) -> tensor:
     """The maximum of each row, as bits. Those of fp32 magnitudes are in the same order, with NaN the greatest."""
     return as_column(tl.max(magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))
+
+
+@triton.jit
+def absorb_scaled(state: "orders.State", terms: tensor, scale: tensor, order: "Order") -> "orders.State":
+    """`orders.absorb` for a sum of scale * term in the order of the fused norms. Columns past the end must be zero."""
+    total, steps = state[1], orders.split_steps(terms, order.step)
+    for j in tl.static_range(len(steps)):
+        quad = orders.quads(steps[j])
+        for k in tl.static_range(4):
+            total = tl.fma(tl.broadcast_to(scale, total.shape), quad[k], total)
+    return state[0], total

@@ -15,6 +15,7 @@ from ...dispatch.addressing import too_large
 from ...dispatch.exactness import require
 from ...dispatch.operands import present
 from ...dispatch.operation import Operation, Plan
+from ...dispatch.selfcheck import Check
 from ...dispatch.steps import torch_plan
 from ...eager.elementwise import ENTRIES
 from ...eager.orders import NoKernelOrder, is_misaligned
@@ -38,8 +39,8 @@ from .operands import (
     shrunk_chain,
     strides_by_axis,
 )
-from .program import NORMS, ORDERS, SOFTMAXES, Chain, Frame, Loop, Step, chain_of
-from .trial import EAGER_SOFTMAXES, softmax_check
+from .program import NORM_BACKWARDS, NORMS, ORDERS, SOFTMAXES, Chain, Frame, Loop, Step, chain_of
+from .trial import EAGER_SOFTMAXES, eager_norm_backward, norm_backward_check, softmax_check
 
 
 def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
@@ -68,13 +69,22 @@ def _require_orders(loop: Loop, rows: int, tensors: list[Tensor]) -> str:
     waived = ""
     for step, order in zip(loop.sums().values(), orders_of(loop, rows, tensors[0].device), strict=True):
         given = [loop.steps[arg] for arg in step.args]
-        if step.op in SOFTMAXES:
-            waived = require(softmax_check(step.op, order.width, given[0].dtype), tensors[0].device).note
-            continue
-        if any(source.op == "load" and is_misaligned(tensors[source.detail[0]]) for source in given):
+        loaded = [tensors[source.detail[0]] for source in given if source.op == "load"]
+        if step.op not in SOFTMAXES and any(map(is_misaligned, loaded)):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
-        waived = require_order_for(order, rows, step.dtype, (len(given) > 1, len(given) > 2), tensors[0].device)
+        if check := _own_check(loop, step, order.width):
+            waived = require(check, tensors[0].device).note
+        else:
+            waived = require_order_for(order, rows, step.dtype, (len(given) > 1, len(given) > 2), tensors[0].device)
     return waived
+
+
+def _own_check(loop: Loop, step: Step, width: int) -> Check | None:
+    """None for the sums that the row operations have too."""
+    dtype = loop.steps[step.args[0]].dtype
+    if step.op in NORM_BACKWARDS:
+        return norm_backward_check(step.op, width, dtype, len(step.args) > 3 + (step.op == "layer_norm_backward"))
+    return softmax_check(step.op, width, dtype) if step.op in SOFTMAXES else None
 
 
 def builds(text: str, fakes: Sequence[Tensor]) -> list[Callable[[], object]]:
@@ -94,9 +104,7 @@ def builds(text: str, fakes: Sequence[Tensor]) -> list[Callable[[], object]]:
         with contextlib.suppress(NoKernelOrder):
             found.append(partial(compiled_for, _describe(chain, extents, n, operands, device)[0], device))
             for step, order in zip(loop.sums().values(), orders_of(loop, rows, device), strict=True):
-                is_softmax, x = step.op in SOFTMAXES, loop.steps[step.args[0]]
-                check = softmax_check(step.op, order.width, x.dtype) if is_softmax else order_check(order, rows)
-                found.append(partial(require, check, device))
+                found.append(partial(require, _own_check(loop, step, order.width) or order_check(order, rows), device))
     return found
 
 
@@ -151,6 +159,11 @@ def _in_pytorch(step: Step, values: list[Any], loop: Loop, sizes: list[int], ope
     x, column = args[0].expand(sizes).flatten(loop.leading), (*sizes[: loop.leading], *[1] * len(inner))
     if step.op in SOFTMAXES:
         return EAGER_SOFTMAXES[step.op](x, -1, dtype=step.dtype).unflatten(-1, inner)
+    if step.op in NORM_BACKWARDS:
+        count, rows = 3 + (step.op == "layer_norm_backward"), x.shape[:-1]
+        statistics = [t.expand(column).reshape(*rows, 1).contiguous() for t in args[2:count]]
+        given = args[1].expand(sizes).flatten(loop.leading), *statistics, *(t.reshape(-1) for t in args[count:])
+        return eager_norm_backward(step.op, x, *given).unflatten(-1, inner)
     if step.op not in NORMS:
         return getattr(torch, step.op)(x.contiguous(), -1).view(column)
     weight, bias = [*(t.reshape(-1) for t in args[1:]), None, None][:2]
@@ -171,7 +184,7 @@ def _on_axes(t: Tensor, frame: Frame, sizes: list[int]) -> Tensor:
 
 def _replaces(options: ChainOptions, gradient: bool) -> frozenset[str]:
     steps = {step.op for loop in chain_of(options.text).loops for step in loop.steps}
-    norms = [ROW_NORMS[ORDERS[op]] for op in steps & ORDERS.keys()]
+    norms = [ROW_NORMS[NORMS.get(op.removesuffix("_backward")) or ORDERS[op]] for op in steps & ORDERS.keys()]
     return frozenset(op.removesuffix("_tanh") for op in steps).union(*norms)
 
 

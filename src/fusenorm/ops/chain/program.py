@@ -20,7 +20,8 @@ Frame = tuple[tuple[int, ...], ...]
 
 NORMS = {"layer_norm": "layer", "rms_norm": "rms"}  # with the name of each one's order
 SOFTMAXES = dict.fromkeys(("softmax", "log_softmax", "safe_softmax"), "softmax")
-ROWWISE = NORMS | SOFTMAXES  # each gives a whole row
+NORM_BACKWARDS = dict.fromkeys(("layer_norm_backward", "rms_norm_backward"), "rms")
+ROWWISE = NORMS | SOFTMAXES | NORM_BACKWARDS  # each gives a whole row
 ORDERS = ROWWISE | {"mean": "rms_unfused", "sum": "rms_unfused"}
 REDUCTIONS = (*ORDERS, "amax")
 
@@ -34,6 +35,8 @@ class Step(NamedTuple):
     | "load" | | the operand's number, and its `Frame` |
     | "number" | | the number, as `float.hex` writes it |
     | "layer_norm", "rms_norm" | x, then any weight, then any bias | eps |
+    | "layer_norm_backward", for x's gradient | the result's gradient, x, the two statistics, then any weight | |
+    | "rms_norm_backward" | likewise, with no mean | |
     | "statistic" | a norm | 0 for its mean, 1 for its reciprocal standard deviation |
     | "mean", "sum", "amax", "softmax", "log_softmax" | x | |
     | "safe_softmax", which gives zeros for a row of -inf | x | |

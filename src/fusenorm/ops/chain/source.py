@@ -17,7 +17,7 @@ import torch
 from ...eager.elementwise import ENTRIES
 from ...eager.orders import fp32
 from ...kernels.spec import Order, Piece, RowTiling
-from .program import NORMS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
+from .program import NORM_BACKWARDS, NORMS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
 
 Extent = Literal["column", "half", "full"]
 FUNCTION = "chain_kernel"
@@ -186,6 +186,9 @@ class _Writer:
             is_log = step.op == "log_softmax"
             wide = m.sub(shifted, total[0]) if is_log else m.let(f"share({m.call('exp', shifted)}, {', '.join(total)})")
             return wide if step.dtype == torch.float32 else m.cast(wide, step.dtype)
+        if step.op in NORM_BACKWARDS:
+            wide = self._norms_gradient(i, piece)
+            return wide if step.dtype == torch.float32 else m.cast(wide, step.dtype)
         if step.op in REDUCTIONS and step.op not in NORMS:
             return self.reduced[i][0]
         operands = [(self._as(extent, a, piece), self.loop.steps[a]) for a in step.args]
@@ -200,10 +203,37 @@ class _Writer:
         y = m.mul(rstd, m.sub(x, mean) if self.loop.steps[i].op == "layer_norm" else x)
         return y if weight is None else m.mul(weight, y) if bias is None else m.fma(weight, y, bias)
 
+    def _norms_operands(self, i: int, piece: int) -> tuple[str, str, str, str | None]:
+        """Of a norm's backward, in fp32: the gradient, x less any mean, the reciprocal deviation, and any weight."""
+        step = self.loop.steps[i]
+        values = [self._filled("full", a, piece) if n < 2 else self._value(a, piece) for n, a in enumerate(step.args)]
+        gradient, x, *rest = (self._wide(v, self.loop.steps[a].dtype) for v, a in zip(values, step.args, strict=True))
+        centred = self.m.sub(x, rest.pop(0)) if step.op == "layer_norm_backward" else x
+        return gradient, centred, rest[0], rest[1] if rest[1:] else None
+
+    def _norms_sums(self, i: int) -> tuple[str, ...]:
+        """That of the weighted gradient times the normalised x. For LayerNorm, then that of the first alone."""
+        m, products, weighted = self.m, [], []
+        for piece in self.pieces:
+            gradient, centred, rstd, weight = self._norms_operands(i, piece)
+            weighted.append(self._past_the_end(term := m.mul(gradient, weight) if weight else gradient, piece, 0.0))
+            products.append(self._past_the_end(m.mul(term, centred), piece, 0.0))
+        sums = [(products, rstd), *[(weighted, m.number(1.0))] * (self.loop.steps[i].op == "layer_norm_backward")]
+        return tuple(self._sum(i, terms, scale) for terms, scale in sums)
+
+    def _norms_gradient(self, i: int, piece: int) -> str:
+        m, (gradient, centred, rstd, weight), width = self.m, self._norms_operands(i, piece), self.tiling.width
+        along_x, *constant = self.reduced[i]
+        taken = m.mul(m.mul(m.mul(centred, rstd), along_x), m.number(-1.0))
+        total = m.fma(gradient, m.mul(m.number(width), weight) if weight else m.number(width), taken)
+        return m.mul(m.sub(total, constant[0]) if constant else total, m.mul(m.number(1 / width), rstd))
+
     def _reduce(self, i: int) -> tuple[str, ...]:
         m, step = self.m, self.loop.steps[i]
         if step.op in SOFTMAXES:
             return self._softmax_statistics(i)
+        if step.op in NORM_BACKWARDS:
+            return self._norms_sums(i)
         values = [self._filled("full", step.args[0], piece) for piece in self.pieces]
         if step.op in NORMS:
             state = m.let(f"orders.begin(tiling.rows, order{i})")
@@ -234,15 +264,18 @@ class _Writer:
     def _term(self, i: int, piece: int, filler: float) -> str:
         """A piece of what step i reduces, in fp32, with the filler past the row's end."""
         (x,) = self.loop.steps[i].args
-        term = self._wide(self._filled("full", x, piece), self.loop.steps[x].dtype)
+        return self._past_the_end(self._wide(self._filled("full", x, piece), self.loop.steps[x].dtype), piece, filler)
+
+    def _past_the_end(self, term: str, piece: int, filler: float) -> str:
         if not self.tiling.held[piece].ragged:
             return term
         return self.m.let(f"tl.where({self._block('full', piece)}[2], {term}, {self.m.number(filler)})")
 
-    def _sum(self, i: int, terms: Sequence[str]) -> str:
+    def _sum(self, i: int, terms: Sequence[str], scale: str | None = None) -> str:
         state = self.m.let(f"orders.begin(tiling.rows, order{i})")
         for term, _ in self._in_whole_steps(i, terms):
-            state = self.m.let(f"absorb_terms({state}, {term}, order{i})")
+            absorbing = f"absorb_scaled({state}, {term}, {scale}" if scale else f"absorb_terms({state}, {term}"
+            state = self.m.let(f"{absorbing}, order{i})")
         return self.m.let(f"total_of({state}, order{i})")
 
     def _shifted(self, i: int, piece: int, top: str) -> str:

@@ -1,4 +1,4 @@
-"""The self-checks that run on the chain kernel: of each entry, and of softmax's order.
+"""The self-checks that run on the chain kernel: of each entry, of softmax, and of the norms' backward.
 
 Triton brings its own libdevice, whose functions may be of another release than those that PyTorch was built with.
 """
@@ -21,12 +21,14 @@ from ...runtime.layout import Memory
 from .launch import loop_launch
 from .program import Loop, Step, Store
 
+aten = torch.ops.aten
 EAGER_SOFTMAXES: dict[str, Any] = {
     "softmax": torch.softmax, "log_softmax": torch.log_softmax, "safe_softmax": torch.ops.aten._safe_softmax,
 }  # fmt: skip
 _WIDTH = 256
+_ONLY_X = [True, False, False]
 _FRAME = (0,), (1,)
-_SOFTMAX_ELEMENTS = 2**21  # among so many 16-bit results, another order of summing changes dozens
+_ELEMENTS = 2**21  # among so many 16-bit results, another order of summing changes dozens
 
 
 @functools.cache
@@ -44,6 +46,23 @@ def check_of(name: str) -> Check:
 def softmax_check(op: str, width: int, dtype: torch.dtype) -> Check:
     name = f"{op} of {dtype} at width {width}"
     return Check(name, name, functools.partial(_try_softmax, op, width, dtype))
+
+
+def norm_backward_check(op: str, width: int, dtype: torch.dtype, is_weighted: bool) -> Check:
+    name = f"{op} of {dtype} at width {width}"
+    return Check((name, is_weighted), name, functools.partial(_try_norm_backward, op, width, dtype, is_weighted))
+
+
+def eager_norm_backward(op: str, gradient: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
+    """The operands are those of the step."""
+    if op == "layer_norm_backward":
+        mean, rstd, weight, *_ = *rest, None
+        found = aten.native_layer_norm_backward(gradient, x, x.shape[-1:], mean, rstd, weight, None, _ONLY_X)
+    else:
+        rstd, weight, *_ = *rest, None
+        found = aten._fused_rms_norm_backward(gradient, x, x.shape[-1:], rstd, weight, _ONLY_X[:2])
+    of_x: Tensor = found[0]
+    return of_x
 
 
 def _try_entries(names: Sequence[str], random: Random) -> tuple[tuple[str, int | None], ...]:
@@ -69,16 +88,27 @@ def _try_entries(names: Sequence[str], random: Random) -> tuple[tuple[str, int |
 
 def _try_softmax(op: str, width: int, dtype: torch.dtype, random: Random) -> bool:
     """The kernel in fp32, and then PyTorch's for this dtype against that. A few rows reach down into the subnormals."""
-    x = random(_SOFTMAX_ELEMENTS // width, width)
+    x = random(_ELEMENTS // width, width)
     x[::64] *= 30
     (wide,) = _run([(x := x.to(dtype)).float()], [], [Step(op, (0,), "float32")])
     eager = EAGER_SOFTMAXES[op]
     return same_bits(wide, eager(x.float(), -1)) and same_bits(wide.to(dtype), eager(x, -1))
 
 
+def _try_norm_backward(op: str, width: int, dtype: torch.dtype, is_weighted: bool, random: Random) -> bool:
+    """As for softmax. Any statistics will do."""
+    rows = _ELEMENTS // width
+    gradient, x, weight = (random(*shape).to(dtype) for shape in ((rows, width), (rows, width), (width,)))
+    given = [gradient, x, *(random(rows, 1) for _ in range(1 + (op == "layer_norm_backward"))), *[weight] * is_weighted]
+    wide = [t.float() for t in given]
+    (got,) = _run(wide, [], [Step(op, tuple(range(len(wide))), "float32")])
+    return same_bits((got, got.to(dtype)), (eager_norm_backward(op, *wide), eager_norm_backward(op, *given)))
+
+
 def _run(tensors: list[Tensor], numbers: list[Step], tried: list[Step]) -> list[Tensor]:
     """The results of the `tried` steps. Their arguments count through the tensors, and then the numbers."""
-    given = [*(Step("load", (), "float32", (slot, _FRAME)) for slot in range(len(tensors))), *numbers]
+    frames = [((1,),) if t.ndim == 1 else ((0,), ()) if t.shape[1] == 1 else _FRAME for t in tensors]
+    given = [*(Step("load", (), "float32", (slot, frame)) for slot, frame in enumerate(frames)), *numbers]
     results, (shape, device) = [torch.empty_like(tensors[0]) for _ in tried], (tensors[0].shape, tensors[0].device)
     stores = tuple(Store(len(given) + i, i, _FRAME) for i in range(len(tried)))
     loop = Loop((None, shape[1]), 1, None, (*given, *tried), stores)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...dispatch.operands import needs_gradient
 from ...runtime.device import DTYPES, facts
 from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
@@ -34,7 +33,7 @@ class _Deferring(OptionalRewrite):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x: Any = next(iter((*args, *kwargs.values())), None)
-        if reason := call_obstacle(module, x, *args, *kwargs.values()):
+        if reason := call_obstacle(module, x):
             return run_stock(module, reason, *args, **kwargs)
         if name := _foreign_part(module):
             return run_stock(module, f"its {name} has hooks, or code from another package", *args, **kwargs)
@@ -47,7 +46,7 @@ class _Deferring(OptionalRewrite):
         return quicker.forward(module, *args, **kwargs)
 
 
-def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:
+def call_obstacle(module: nn.Module, x: Any) -> str | None:
     """Why this call of a convolutional module must run its stock code as it is."""
     if torch.compiler.is_compiling():
         return "it is being compiled"
@@ -55,10 +54,6 @@ def call_obstacle(module: nn.Module, x: Any, *others: Any) -> str | None:
         return "its input is not a plain feature map of bf16, fp16 or fp32"
     if reason := interference() or facts(x.device).no_kernels:
         return reason
-    if torch.is_grad_enabled() and needs_gradient(
-        x, *[t for t in others if isinstance(t, Tensor)], *module.parameters()
-    ):
-        return "it needs a gradient"
     return "autocast is on" if autocasts(x.device.type) else None
 
 

@@ -54,7 +54,7 @@ _plans: dict[tuple[Any, ...], _Plan] = {}
 
 
 def block(self: Any, input_tensor: Tensor, temb: Any) -> Any:
-    if not (reason := call_obstacle(self, input_tensor, temb) or _unfit(self)):
+    if not (reason := call_obstacle(self, input_tensor) or _unfit(self)):
         *parts, projection = members(self, _NAMES)
         reason = _unusual_part(parts) or _unusual_call(self, input_tensor, temb, projection, parts[-1])
     if not reason:

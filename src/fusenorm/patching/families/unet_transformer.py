@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from ...recognition.modules import is_pytorchs
 from ...sites.slots import is_plain, members
 from ...sites.stock import run_stock
 from ..heads import ADAPTER_KEYWORDS, SHARED_ATTENTION
-from ..rewrite import UNTIMED, OptionalRewrite
+from ..rewrite import OptionalRewrite
 from ..streams import add_and_normalise, normed
 
 
@@ -51,8 +50,6 @@ def _other_call(self: Any, h: Tensor, options: dict[str, Any]) -> str | None:
         return "its cross_attention_kwargs have gligen or scale"
     if self._chunk_size is not None:
         return "its feed-forward runs in chunks"
-    if h.requires_grad and not torch.compiler.is_compiling():
-        return UNTIMED
     return None if h.ndim == 3 else _NOT_TOKENS
 
 

@@ -40,7 +40,7 @@ def _geglu(self: Any, hidden_states: Tensor) -> Any:
     return _gated(self, hidden_states, self.gelu, "gelu none")
 
 
-WHEN = "for 16-bit input that needs no gradient"
+WHEN = "for 16-bit input"
 REWRITES = (
     Rewrite(f"{UPSTREAM}.SwiGLU", _swiglu, leaf=True, when=WHEN),
     OptionalRewrite(f"{UPSTREAM}.GEGLU", _geglu, (f"{UPSTREAM}.GEGLU.gelu",), leaf=True, when=WHEN),

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...dispatch.operands import needs_gradient
 from ...ops import group_norm
 from ...recognition.modules import is_pytorchs
 from ...sites.stock import run_stock
@@ -29,14 +28,10 @@ def _forward(self: Any, input: Tensor) -> Any:
         return run_stock(self, "it is being compiled", x)
     if type(x) is not Tensor or x.is_nested or x.ndim < 3:
         return run_stock(self, "its input is not a plain feature map", x)
-    if needs_gradient(x, weight, bias):
-        return run_stock(self, "it needs a gradient", x)
     try:
         return group_norm(x, self.num_groups, weight, bias, self.eps)
     except (TypeError, ValueError):  # callers know PyTorch's errors
         return run_stock(self, "its input does not fit it", x)
 
 
-REWRITE = _GroupNorm(
-    "torch.nn.modules.normalization.GroupNorm", _forward, leaf=True, when="for input that needs no gradient"
-)
+REWRITE = _GroupNorm("torch.nn.modules.normalization.GroupNorm", _forward, leaf=True)

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...dispatch.operands import needs_gradient
-from ...norm import Norm, result_dtype, saves_a_copy, width_of
+from ...norm import Norm, result_dtype, width_of
 from ...ops.row.functions import norm_modulate_as
 from ...recognition.attributes import tensor_names, tensors_of
 from ...runtime.private import running_transform
 from ...sites.stock import run_stock
 from ..norms import norm_for, recognised
-from ..rewrite import UNTIMED, Rewrite
+from ..rewrite import Rewrite
 
-LEAST_UNTIMED = 2**23  # elements of a call with a gradient, below which PyTorch's single kernel is left to run
 _TELLING_NAMES = {"rsqrt", "pow", "mean", "layer_norm", "rms_norm"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -74,11 +72,6 @@ def _normalise(module: nn.Module, x: Tensor) -> Any:
         return run_stock(module, norm, x)
     if not torch.compiler.is_compiling() and (reason := running_transform()) and _is_one_kernel(norm, x.dtype):
         return run_stock(module, reason, x)
-    if needs_gradient(x, norm.weight, norm.bias):
-        if not torch.compiler.is_compiling() and x.numel() < LEAST_UNTIMED and _is_one_kernel(norm, x.dtype):
-            return run_stock(module, UNTIMED, x)
-        if saves_a_copy(norm, x):
-            x = x.clone()  # so a model is free to change x in place afterwards
     return norm_modulate_as(result_dtype(norm, x.dtype), x, norm)
 
 

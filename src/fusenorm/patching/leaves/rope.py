@@ -89,7 +89,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotated_and_moved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`_rotated` without `out=`, for autograd and compilers. The usual x, a view of [B, L, H, Dh], needs no copy."""
+    """`_rotated` without `out=`, for any tensor. The usual x, a view of [B, L, H, Dh], needs no copy."""
     y = general_rope(x.transpose(1, 2), cos, sin, interleaved=False, per_channel=True).transpose(1, 2)
     if x.is_contiguous():
         return y.flatten().view(x.shape)  # which also sets the strides of dimensions of size 1

@@ -31,4 +31,6 @@ def hooked_weight(hook: WeightNorm, module: nn.Module) -> Tensor:
     return weight_norm(getattr(module, f"{hook.name}_v"), getattr(module, f"{hook.name}_g"), hook.dim)
 
 
-PARAMETRIZATION = Rewrite("torch.nn.utils.parametrizations._WeightNorm", _parametrized_weight, leaf=True)
+PARAMETRIZATION = Rewrite(
+    "torch.nn.utils.parametrizations._WeightNorm", _parametrized_weight, leaf=True, has_exact_backward=True
+)

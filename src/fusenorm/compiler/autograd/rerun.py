@@ -1,20 +1,21 @@
-"""Second derivatives, which a compiled backward does not have.
+"""A backward that the compiled code cannot serve: under `create_graph=True`, batched, or in a layout that is new to it.
 
-A compiled call is one node of autograd's graph. Each call keeps its inputs, and puts hooks on that node. In an ordinary
-backward the hooks only let go of them. Under `create_graph=True` they run the graph again, eagerly, and replace the
-node's gradients with those of that run, which can be differentiated.
+Each call keeps its inputs, and hooks its node. In an ordinary backward the hooks only let go of the inputs. In these
+they run the graph again, eagerly, and replace the node's gradients with those of that run. `uses` then sees to it that
+later calls need none of this.
 """
 
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.backends import cuda
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,12 +23,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...dispatch.autograd import recomputed_gradients
 from ...runtime.device import capturing
 from ...runtime.generators import random_states, rewinding, set_random_states
-from ...runtime.private import checkpointing, saving_hooks, version_of
+from ...runtime.private import backward_retains_graph, is_offloading, version_of
+from ...sites.memory import has_storage
 from ...sites.settings import kernel_settings
-from ..inductor import backward_retains_graph, base_of
+from ..inductor import base_of
 from ..tracing import graphs
 from ..tracing.graphs import Effects
-from .backward_node import Hooking, Sources
+from .backward_node import Sources
+from .edges import edge_of
+from .layouts import Layouts, layout_of, usual_layout
+from .uses import Watcher, is_plain_gradient
 
 _MOST_COPIED = 2**20  # bytes, of a buffer that the graph writes to
 _ATTENTIONS: dict[SDPBackend, Callable[[], bool]] = {
@@ -36,30 +41,29 @@ _ATTENTIONS: dict[SDPBackend, Callable[[], bool]] = {
     SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
     SDPBackend.MATH: cuda.math_sdp_enabled,
 }
-_TRACED_FUNCTION = (
-    "Dynamo traces the backward of a torch.autograd.Function for first derivatives only. "
-    "Put @torch.compiler.disable on the code that calls its `apply`"
-)
-_USE_PATCH = "Use fusenorm.patch for this model, and not the compiler"
+_TRACED_FUNCTION = "Dynamo traces the backward of a torch.autograd.Function for first derivatives only"
+_NEXT_CALL = "Its later calls run the stock code, which has one"
+_ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
 
 Gradients = Sequence[Tensor | None]
 
 
 class _Refusal(Exception):
-    """The graph cannot run again as it ran. The message says why, and what the user can do."""
+    """The graph cannot run again as it ran. The message says why."""
 
 
-class TwiceDifferentiable:
+class Rerun:
     """A graph that can run again. It notes autocast and the attention's settings once, since Dynamo guards on them."""
 
     def __init__(self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> None:
-        self.name, self._graph, self.drawn_on = name, graphs.as_reference(graph), effects.drawn_on
+        self.name, self._graph, self.drawn_on = name, graph, effects.drawn_on
+        self.has_a_function = graphs.has_autograd_function(graph)
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
         self.weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
         self.saved = [i for i in tensors if i not in self.weights]
-        self.obstacle = _obstacle(graph, [tensors[i] for i in self.copied])
+        self.obstacle = _obstacle([tensors[i] for i in self.copied])
         self._grad_enabled, self._settings = torch.is_grad_enabled(), kernel_settings()
         self._attentions = [backend for backend, enabled in _ATTENTIONS.items() if enabled()]
         self._autocasts = [
@@ -67,9 +71,6 @@ class TwiceDifferentiable:
             for kind in {device.type for device in graphs.devices_of(graph)}
             if torch.amp.is_autocast_available(kind)
         ]
-
-    def keep(self, inputs: Sequence[Any]) -> Hooking:
-        return _KeptCall(self, inputs).watch
 
     def run_again(self, inputs: Sequence[Any], states: dict[torch.device, Tensor]) -> list[Any]:
         """The outputs of an eager run, and then its inputs. The real inputs and generators stay as they are."""
@@ -81,47 +82,71 @@ class TwiceDifferentiable:
             for autocast in self._autocasts:
                 stack.enter_context(torch.autocast(*autocast))
             if states and kernel_settings() != self._settings:  # another kernel would draw other numbers
-                raise _Refusal("the attention's or cuDNN's settings have changed. Keep them until the backward has run")
+                raise _Refusal("the attention's or cuDNN's settings have changed")
             set_random_states(states)
             return [*self._graph(*inputs), *inputs]
 
 
-class _KeptCall:
+class KeptCall:
     """What it takes to repeat one call, which is about to be made."""
 
-    def __init__(self, graph: TwiceDifferentiable, inputs: Sequence[Any]) -> None:
-        self._graph, self._obstacle = graph, graph.obstacle
-        self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other, under `create_graph`
+    def __init__(self, graph: Rerun, inputs: Sequence[Any], watcher: Watcher | None, layouts: Layouts) -> None:
+        self._graph, self._obstacle, self._watcher, self._layouts = graph, graph.obstacle, watcher, layouts
+        self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
         self._weights = {i: (weakref.ref(inputs[i]), version_of(inputs[i])) for i in graph.weights}
         self._states: dict[torch.device, Tensor] = {}
         if any(map(capturing, graph.drawn_on)):
-            self._obstacle = f"it drew random numbers inside a CUDA graph capture. {_USE_PATCH}"
+            self._obstacle = "it drew random numbers inside a CUDA graph capture"
         else:
             self._states = random_states(graph.drawn_on)
-        if saving_hooks() and not checkpointing():  # an offloader expects the backward to take back all that is saved
-            self._obstacle = f"it ran under saved_tensors_hooks. {_USE_PATCH}"
+        if is_offloading():
+            self._obstacle = "it ran under saved_tensors_hooks"
         copies = None if self._obstacle else [i in graph.copied for i in graph.saved]
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
             self._saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
 
-    def watch(self, node: Any, sources: Sources) -> None:
+    def watch(self, node: Any, sources: Sources, tensors: Sequence[Any]) -> None:
+        """`tensors` are what the sources number."""
         self._node, self._sources = weakref.ref(node), sources  # the node owns this object
+        self._strides = {
+            result: (base_of(tensors[i]) if is_base else tensors[i]).stride()
+            for result, (i, is_base) in sources.items()
+        }
         node.register_prehook(self._before_backward)
         node.register_hook(self._after_backward)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_backward(self, incoming: Gradients) -> Gradients | None:
-        """The compiled backward gets its gradients detached. It fails on one that has a graph and other strides."""
+        """A compiled backward fails on a gradient that is batched, or that has a graph and other strides."""
         saved, self._under_way = self._saved, None
         if not backward_retains_graph():
             self._saved = None
-        if saved is None or not torch.is_grad_enabled():
+        if saved is None or (watcher := self._watcher) is None:
+            return None
+        if watcher.saw(incoming) and self._lie_as_expected(incoming, watcher):
             return None
         self._under_way = saved, incoming
-        return tuple(None if g is None else g.detach() for g in incoming)
+        return tuple(None if g is None or not is_plain_gradient(g) else g.detach() for g in incoming)
+
+    def _lie_as_expected(self, incoming: Gradients, watcher: Watcher) -> bool:
+        expected, seen = dict(self._layouts), dict(self._layouts)
+        for result, source in self._sources.items():
+            if (g := incoming[result]) is None or not has_storage(g):
+                continue
+            is_usual = g.stride() == self._strides[result] and g.is_contiguous()
+            layout = None if is_usual else layout_of(g.shape, g.stride())
+            if g.data_ptr() & 15 or not (is_usual or layout):
+                watcher.use.reason = _ODD_LAYOUT
+                return False
+            if layout is None or layout == usual_layout(g.shape, self._strides[result]):
+                seen.pop(source, None)
+            else:
+                seen[source] = layout
+        watcher.use.layouts = tuple(sorted(seen.items()))
+        return seen == expected
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_backward(self, gradients: Gradients, _: Gradients) -> Gradients | None:
@@ -131,19 +156,29 @@ class _KeptCall:
         try:
             return self._eager_gradients(saved.grad_fn, gradients, incoming)
         except _Refusal as refusal:
-            message = f"fusenorm: {self._graph.name} has no second derivative, since {refusal}"
+            name = self._graph.name
+            if not all(g is None or is_plain_gradient(g) for g in incoming):
+                raise RuntimeError(f"fusenorm: {name} has no batched gradient, since {refusal}. {_NEXT_CALL}") from None
+            if not torch.is_grad_enabled():
+                warnings.warn(f"fusenorm: one gradient of {name} may differ in its last bits: {refusal}", stacklevel=1)
+                return None
+            message = f"fusenorm: {name} has no second derivative, since {refusal}. {_NEXT_CALL}"
             weights = [weight() for weight, _ in self._weights.values()]
             return _refuse(message, gradients, saved, *weights, *incoming)
 
     def _eager_gradients(self, save: Any, gradients: Gradients, incoming: Gradients) -> Gradients:
         """`save` is the node of `_Save`. It and the compiled node have the same edges to the inputs."""
-        inputs = self._inputs(save)
-        positions = dict(zip(save.next_functions[1:], self._graph.saved, strict=True))
-        positions |= {get_gradient_edge(inputs[i])[:2]: i for i in self._weights if inputs[i].requires_grad}
+        inputs, positions = self._inputs(save), defaultdict[Any, list[int]](list)
+        edges = dict(zip(self._graph.saved, save.next_functions[1:], strict=True))
+        edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad}
+        for i, edge in sorted(edges.items()):  # an input has one for each term of its gradient
+            positions[edge].append(i)
         node: Any = self._node()
-        wanted = [None if g is None else positions.get(e) for g, e in zip(gradients, node.next_functions, strict=True)]
+        # From the last on, since PyTorch may drop the edge of an input that gets its terms by the further ones.
+        own = [positions[edge].pop() if positions[edge] else None for edge in node.next_functions[::-1]][::-1]
+        wanted = [None if g is None else i for g, i in zip(gradients, own, strict=True)]
         given = {result: g for result, g in enumerate(incoming) if g is not None}
-        unknown = _Refusal(f"its inputs or results share memory in a way that fusenorm cannot follow. {_USE_PATCH}")
+        unknown = _Refusal("its inputs or results share memory in a way that fusenorm cannot follow")
         if given.keys() - self._sources.keys() or wanted.count(None) != sum(g is None for g in gradients):
             raise unknown
 
@@ -159,12 +194,9 @@ class _KeptCall:
         return tuple(None if i is None else found[i] for i in wanted)
 
     def _inputs(self, save: Any) -> list[Any]:
-        if self._obstacle:
-            raise _Refusal(self._obstacle)
-        changed = _Refusal(
-            "one of its inputs or weights was written to or freed after it ran. Write `x = x + y` for `x += y`, "
-            "and change weights after the backward"
-        )
+        if obstacle := self._obstacle or (self._graph.has_a_function and torch.is_grad_enabled() and _TRACED_FUNCTION):
+            raise _Refusal(obstacle)
+        changed = _Refusal("one of its inputs or weights was written to or freed after it ran")
         inputs = list(self._numbers)
         for i, (reference, version) in self._weights.items():
             inputs[i] = weight = reference()
@@ -216,9 +248,7 @@ _save: Callable[..., Gradients] = _Save.apply
 _refuse: Callable[..., Gradients] = _Refuse.apply
 
 
-def _obstacle(graph: GraphModule, copied: list[Tensor]) -> str | None:
-    if graphs.has_autograd_function(graph):
-        return _TRACED_FUNCTION
+def _obstacle(copied: list[Tensor]) -> str | None:
     if any(t.is_leaf and t.numel() * t.element_size() > _MOST_COPIED for t in copied):
-        return f"a buffer that it writes to, or an input from inference mode, is too large to copy. {_USE_PATCH}"
+        return "a buffer that it writes to, or an input from inference mode, is too large to copy"
     return None

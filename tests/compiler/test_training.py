@@ -1,0 +1,320 @@
+"""Training under `fusenorm.compile`: whole runs end with eager's weights, and autograd behaves as it does stock."""
+
+import contextlib
+import gc
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from programs import Block, as_stock, randn
+from support import BF16, DEVICE, FP32, GPU
+from tiny import TINY, changed
+from tiny_conv import UNETS
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from fusenorm.bench.lora import repeatable_attention
+from fusenorm.compiler.autograd import layouts, terms, uses
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+STEPS = 4
+WAITING = {uses.UNWATCHED, "its checkpoint's forward ran the stock code"}
+
+
+def training(program, **options):
+    return as_stock(program, grad=True, wait=True, **options)
+
+
+def assert_compiled_once_watched(ran):
+    assert ran.compiled and ran.states == {"equal"} and ran.reasons.keys() <= WAITING, ran
+
+
+def gradients(model, loss_of, steps=STEPS):
+    """Those of each step, for the weights and for the input."""
+    found = []
+    for step in range(steps):
+        loss_of(x := randn(4, 8).requires_grad_(), step).backward()
+        found += [x.grad, *(weight.grad for weight in model.parameters())]
+        model.zero_grad()
+    return found
+
+
+def blocks(steps, count=3, **parts):
+    parts["spare"] = lambda: nn.Linear(8, 8)  # a module of one layer is no block
+    return nn.Sequential(*[Block(steps, **{name: make() for name, make in parts.items()}) for _ in range(count)])
+
+
+# Whole models
+
+
+def vit():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.ViTModel(transformers.ViTConfig(**sizes, image_size=8, patch_size=4)).to(DEVICE)
+    return model, {"pixel_values": randn(2, 3, 8, 8)}
+
+
+def built(example, **more):
+    return lambda: (example.build(FP32, DEVICE), example.inputs(FP32, DEVICE) | more)
+
+
+MODELS = {
+    "wan": built(TINY["wan"]),
+    "flux": built(TINY["flux"]),
+    "unet": built(next(iter(UNETS.values()))),
+    "qwen3": built(changed(TINY["qwen3"], use_cache=False)),
+    "vit": vit,
+}
+
+
+def with_lora(model):
+    targets = [name for name, layer in model.named_modules() if type(layer) is nn.Linear]
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, lora_dropout=0.1)
+    return peft.inject_adapter_in_model(config, model)
+
+
+def checkpointed(model):
+    if isinstance(model, transformers.PreTrainedModel):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    else:
+        model.enable_gradient_checkpointing()
+    return model
+
+
+def trained(model, inputs, autocast):
+    """Each step adds up the gradients of two batches."""
+    weights, losses = [weight for weight in model.parameters() if weight.requires_grad], []
+    optimiser = torch.optim.AdamW(weights, 1e-3)
+    with repeatable_attention() if GPU and autocast else sdpa_kernel(SDPBackend.MATH):
+        for step in range(2 * STEPS):
+            with torch.autocast(DEVICE, BF16, autocast):
+                losses.append(model(**inputs)[0].float().square().mean())
+            losses[-1].backward()
+            if step % 2:
+                optimiser.step()
+                optimiser.zero_grad()
+    return losses, weights
+
+
+def run_of(name, kind, *marks):
+    return pytest.param(name, kind, marks=marks)
+
+
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        run_of(name, kind, *[pytest.mark.whole_matrix] * (i % 2 == j))
+        for i, name in enumerate(MODELS)
+        for j, kind in enumerate(("lora", "full"))
+    ],
+)
+def test_a_run_ends_with_eagers_weights(name, kind):
+    def program(use):
+        model, inputs = MODELS[name]()
+        model = checkpointed(with_lora(model)) if kind == "lora" else model.requires_grad_()
+        return trained(use(model.train()), inputs, autocast=kind == "lora" or GPU)
+
+    assert_compiled_once_watched(training(program))
+
+
+# The order of a gradient's terms
+
+
+def modulated(block, x, t):
+    return x * t.sin() + block.linear(x + t) * t
+
+
+def shared_run(use, call=lambda block, *args: block(*args)):
+    model = use(blocks(modulated))
+
+    def loss_of(x, _):
+        t = x.cos()
+        for block in model:
+            x = call(block, x, t)
+        return (x * t).square().sum()
+
+    return gradients(model, loss_of)
+
+
+@pytest.mark.parametrize("real", [GPU, pytest.param(True, marks=pytest.mark.whole_matrix, id="inductor")])
+def test_a_tensor_that_every_block_reads_gets_its_terms_in_eagers_order(real):
+    assert_compiled_once_watched(training(shared_run, real=real))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_that_holds_in_a_checkpoint(reentrant):
+    ran = training(lambda use: shared_run(use, lambda *call: checkpoint(*call, use_reentrant=reentrant)))
+    assert_compiled_once_watched(ran)
+
+
+def test_the_check_notices_terms_that_are_added_in_another_order(monkeypatch):
+    monkeypatch.setattr(terms, "nodes_behind", lambda results: ())
+    with pytest.warns(UserWarning, match="differs from eager, first in the gradient of"):
+        assert training(shared_run).states == {"eager"}
+
+
+def test_two_passes_in_one_autocast_region_run_stock():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x).sin()))
+
+        def loss_of(x, _):
+            with torch.autocast(DEVICE, BF16):
+                return (model(x) * model(2 * x)).float().square().sum()
+
+        return gradients(model, loss_of)
+
+    assert any("autocast" in reason for reason in training(program).reasons)
+
+
+def test_a_leaf_that_autocast_casts_once_does_not_take_the_code_for_another_tensor():
+    def program(use):
+        model = use(Block(lambda block, x: block.linear(x) * block.other(x), other=nn.Linear(8, 8)))
+
+        def loss_of(x, step):
+            with torch.autocast(DEVICE, BF16):
+                return model(x if step > 4 else x * 2).float().square().sum()
+
+        return gradients(model, loss_of, 8)
+
+    ran = training(program)
+    assert ran.compiled and any("other leaves" in reason for reason in ran.reasons)
+
+
+# Layouts
+
+AFTERWARDS = {
+    "transposed": lambda y: (y.T.contiguous() * torch.arange(4, device=DEVICE)).square().sum(),
+    "sliced": lambda y: torch.cat([y, y.detach()], 1).sin().square().sum(),
+    "expanded": lambda y: y.sum(0).square().sum(),
+}
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("name", AFTERWARDS)
+def test_a_gradient_in_another_layout_gets_code_of_its_own(name, first):
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x) * x, count=2))
+        return gradients(model, lambda x, step: (AFTERWARDS[name] if step >= first else torch.norm)(model(x)), 8)
+
+    assert_compiled_once_watched(ran := training(program))
+    assert len(ran.graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "laid_out",
+    [
+        lambda t: t.permute(2, 0, 1).contiguous().permute(1, 2, 0),
+        lambda t: F.pad(t, (0, 3, 0, 5))[:, :3, :4],
+        lambda t: torch.stack([t, t], -1)[..., 0],
+        lambda t: t[:, :1].clone().expand_as(t),
+    ],
+)
+def test_a_layout_is_made_again_from_its_description(laid_out):
+    want = laid_out(randn(2, 3, 4))
+    got = layouts._laid_out(layout := layouts.layout_of(want.shape, want.stride()), want.contiguous())
+    assert torch.equal(got, want) and layouts.layout_of(got.shape, got.stride()) == layout
+
+
+def test_a_block_that_could_not_run_again_stays_stock_in_another_layout():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x) * x))
+
+        def loss_of(x, _):
+            with torch.autograd.graph.save_on_cpu():
+                return AFTERWARDS["transposed"](model(x))
+
+        return gradients(model, loss_of)
+
+    assert any("offloaded" in reason for reason in training(program).reasons)
+
+
+# Autograd as stock
+
+
+@pytest.mark.parametrize("real", [GPU, pytest.param(True, marks=pytest.mark.whole_matrix, id="inductor")])
+def test_an_input_that_eager_does_not_save_may_be_written_to(real):
+    def program(use):
+        weight = lambda: nn.Parameter(randn(8))  # noqa: E731
+        steps = lambda block, x: block.linear((x + block.position) * block.gain)  # noqa: E731
+        model = use(blocks(steps, position=weight, gain=weight))
+
+        def loss_of(x, _):
+            x = x * 1
+            for block in model:
+                x += block(x)
+                block.position.detach().mul_(0.5)
+            return x.square().sum()
+
+        return gradients(model, loss_of)
+
+    assert_compiled_once_watched(training(program, real=real))
+
+
+def test_a_tensor_that_the_block_keeps_gets_its_whole_gradient():
+    def attend(block, x):
+        block.attention = (x @ x.T).softmax(-1)
+        return block.linear(block.attention @ x)
+
+    def program(use):
+        model = use(Block(attend))
+        gradients(model, lambda x, _: model(x).square().sum())
+        y = model(randn(4, 8).requires_grad_())
+        return torch.autograd.grad(y.square().sum(), model.attention)
+
+    with pytest.warns(UserWarning, match="it also uses one of its results itself"):
+        assert training(program).states == {"eager"}
+
+
+def test_independent_results_are_differentiated_apart():
+    def program(use):
+        model = use(Block(lambda block, x: (block.linear(x), block.critic(x)), critic=nn.Linear(8, 1)))
+        gradients(model, lambda x, _: sum(y.square().sum() for y in model(x)))
+        for y in model(randn(4, 8)):
+            y.sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    with pytest.warns(UserWarning, match="two of its results are independent"):
+        assert training(program).states == {"eager"}
+
+
+def test_a_gradient_penalty_runs_stock_and_has_eagers_bits():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x).tanh() * x))
+
+        def loss_of(x, _):
+            (slope,) = torch.autograd.grad(y := model(x).square().sum(), x, create_graph=True)
+            return y + slope.square().sum()
+
+        return gradients(model, loss_of)
+
+    ran = training(program)
+    assert not ran.compiled and any("differentiated again" in reason for reason in ran.reasons)
+
+
+def test_batched_gradients_after_ordinary_steps():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x).tanh() * x + x))
+        gradients(model, lambda x, _: model(x).square().sum())
+        return [torch.autograd.functional.jacobian(model, randn(4, 8), vectorize=True) for _ in range(2)]
+
+    ran = training(program)
+    assert ran.compiled and any("batched" in reason for reason in ran.reasons)
+
+
+def test_calls_whose_gradients_are_never_taken_are_compiled_and_hold_nothing():
+    def program(use):
+        model, results, storages = use(blocks(lambda block, x: block.linear(x) * x)), [], []
+        with contextlib.ExitStack() as stack:
+            gc.disable()
+            stack.callback(gc.enable)
+            for _ in range(STEPS):
+                storages.append(StorageWeakRef((x := randn(4, 8)).untyped_storage()))
+                results.append(model(x).detach())
+            assert storages[2].expired()
+        return results
+
+    assert_compiled_once_watched(training(program))
