@@ -16,7 +16,22 @@ from tiny import TINY
 from tiny_conv import AUTOENCODERS, UNETS, encoding
 
 from fusenorm import cli
-from fusenorm.bench import backward, cases, first_call, ops, peers, plots, run, suites, sweep, tables, timing, workers
+from fusenorm.bench import (
+    backward,
+    cases,
+    contenders,
+    first_call,
+    ops,
+    peers,
+    plots,
+    run,
+    runs,
+    suites,
+    sweep,
+    tables,
+    timing,
+    workers,
+)
 from fusenorm.bench.case import Case, Maker, least_bytes
 from fusenorm.bench.results import load
 
@@ -38,7 +53,8 @@ TINY_CASES = {
     "training": [
         *(backward.Differentiated(case.name, case.op, case.make, case.results) for case in (ADD, ROPE)),
         BOTH,
-        TINY["wan"],
+        runs.Run("Full", TINY["qwen3"].cls, TINY["qwen3"].config, TINY["qwen3"].sizes, exact="exact"),
+        runs.Run("LoRA", TINY["wan"].cls, TINY["wan"].config, TINY["wan"].sizes, exact="exact", has_lora=True),
     ],
 }
 
@@ -54,6 +70,8 @@ def bench(plain_cpu, monkeypatch, tmp_path):
     monkeypatch.setattr(run, "_import", len)
     monkeypatch.setattr(ops, "host_us", partial(timing.host_us, count=1, rounds=1))
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(runs, "STEPS", 2)
+    monkeypatch.setattr(contenders, "compile", lambda model, wait: None)
     monkeypatch.setattr("gc.collect", lambda: None)
     for module in (run, first_call):
         monkeypatch.setattr(module, "Worker", fake_gpu.InlineWorker)
@@ -95,9 +113,11 @@ def test_every_suite_in_one_run(bench, tmp_path, capsys):
     assert long["output_mb"] == 2 * 3 * 7 * 8 * 12 / 1e6
     assert "Video: 7 frames take 1.00 times as long as 3" in shown
 
-    *operations, step = found["training"]["cases"]
+    *operations, full, lora = found["training"]["cases"]
     assert all(0 < error < 0.02 for case in operations for error in case["error"].values())
-    assert step["loss"]["fusenorm"] == step["loss"]["eager"] > 0
+    assert all(
+        each["loss"]["exact"] == each["loss"]["eager"] > 0 == each["differing"]["exact"] for each in (full, lora)
+    )
     assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"ops", "rows", "models", "training", "vae"}
 
     assert bench("all", "--from", tmp_path / "out") == 0

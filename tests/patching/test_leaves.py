@@ -172,7 +172,8 @@ def test_a_gated_mlp_that_cannot_be_fused_says_why():
     assert not compare(module.float(), x.float())
     assert sorted("gradient" in why for why in fusenorm.patch(module).not_fused) == [False, True]
     module.act_fn.register_forward_hook(lambda module, args, y: y * 2)
-    assert "hooks" in compare(module.to(BF16), x)[0].reason
+    with torch.no_grad():
+        assert "hooks" in compare(module.to(BF16), x)[0].reason
 
 
 def remembers(self, x, r):

@@ -101,7 +101,7 @@ _SDXL, _SD15 = UNETS
 _FLUX = FLUX.cls, {"num_layers": 2, "num_single_layers": 4}, FLUX.sizes
 _T5 = {"d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 4, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
 _MOE = {"num_hidden_layers": 2, "vocab_size": 2000, "head_dim": 128, "use_cache": False}
-_QWEN3 = {
+QWEN3 = {
     "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 8, "num_attention_heads": 16,
     "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True,
 }  # fmt: skip
@@ -114,7 +114,7 @@ FIELD = [
     _case(
         "Qwen3 0.6B, 8 blocks, 32 tokens",
         "transformers.Qwen3ForCausalLM",
-        _QWEN3,
+        QWEN3,
         Sizes(text=16),
         new_tokens=32,
         best=_static_cache,

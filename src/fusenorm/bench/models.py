@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -26,6 +26,7 @@ from .field import FIELD, InTheField
 from .timing import FEWEST_ROUNDS, Work, differing_share, passes_ms, peak_bytes
 from .zoo import DIFFUSION, LANGUAGE
 
+E = TypeVar("E", bound=Example)
 _ALSO_COMPILED = ("Z-Image,", "HunyuanVideo 1.5,")
 CASES = [
     *HOST_BOUND,
@@ -105,7 +106,7 @@ def prepare(example: Example, name: str, device: str) -> Work:
     return partial(example.run, model, example.inputs(example.dtype, device))
 
 
-def shortened(example: Example) -> Example:
+def shortened(example: E) -> E:
     """Two blocks of a kind need the same kernels as any greater number."""
     depths = {key: min(example.config[key], 2) for key in _DEPTHS if key in example.config}
     return replace(example, config=example.config | depths, new_tokens=min(example.new_tokens, 3))

@@ -201,7 +201,7 @@ def _training(cases: list[Entry]) -> list[str]:
         later = share(case["differing"][name]) if "differing" in case and name != "eager" else ""
         return [f"{case['peak_mb'][name]:.0f}", verdict, *[later] * len(runs)]
 
-    runs = ["Differ after 20 steps"] * any("differing" in case for case in cases)
+    runs = ["Differ at the end"] * any("differing" in case for case in cases)
 
     parts = []
     if operations := [case for case in cases if "us" in case]:
