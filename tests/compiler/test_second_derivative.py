@@ -22,6 +22,8 @@ from fusenorm.compiler import inductor
 from fusenorm.compiler.autograd import backward_node, rerun
 from fusenorm.compiler.backend import backend
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*in this one step")  # no first backward is waited for here
+
 
 @pytest.fixture(autouse=True)
 def as_for_users(request):

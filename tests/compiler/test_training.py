@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from compiling import back_end
 from programs import Block, as_stock, randn
 from support import BF16, DEVICE, FP32, GPU
 from tiny import TINY, changed
@@ -17,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import fusenorm
 from fusenorm.bench.runs import repeatable_attention
 from fusenorm.compiler.autograd import layouts, terms, uses
 
@@ -184,6 +186,29 @@ def test_a_leaf_that_autocast_casts_once_does_not_take_the_code_for_another_tens
     assert ran.compiled and any("other leaves" in reason for reason in ran.reasons)
 
 
+def test_a_weight_that_autocast_also_casts_for_other_code_runs_stock():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x).sin()))
+
+        def loss_of(x, _):
+            with torch.autocast(DEVICE, BF16):
+                return F.linear(model(x), model[0].linear.weight).float().square().sum()
+
+        return gradients(model, loss_of)
+
+    ran = training(program)
+    assert ran.compiled and uses.CAST_ONCE in ran.reasons
+
+
+def test_a_language_model_under_autocast_is_compiled_whole():
+    def program(use):
+        model, inputs = MODELS["qwen3"]()
+        return trained(use(model.requires_grad_().train()), inputs, autocast=True)
+
+    assert_compiled_once_watched(ran := training(program))
+    assert [graph.name for graph in ran.graphs] == ["Qwen3DecoderLayer"]
+
+
 # Layouts
 
 AFTERWARDS = {
@@ -242,11 +267,12 @@ def test_an_input_that_eager_does_not_save_may_be_written_to(real):
         steps = lambda block, x: block.linear((x + block.position) * block.gain)  # noqa: E731
         model = use(blocks(steps, position=weight, gain=weight))
 
-        def loss_of(x, _):
+        def loss_of(x, step):
             x = x * 1
             for block in model:
                 x += block(x)
-                block.position.detach().mul_(0.5)
+                if step == STEPS - 1:
+                    block.position.detach().mul_(0.5)
             return x.square().sum()
 
         return gradients(model, loss_of)
@@ -279,6 +305,63 @@ def test_independent_results_are_differentiated_apart():
 
     with pytest.warns(UserWarning, match="two of its results are independent"):
         assert training(program).states == {"eager"}
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_result_that_the_loss_does_not_use_gives_no_nan(first):
+    def steps(block, x):
+        shared = block.linear(x).relu()
+        return shared * x, shared.sqrt()
+
+    def program(use):
+        model = use(Block(steps))
+        return gradients(model, lambda x, step: sum(y.square().sum() for y in model(x)[: 1 + (step < first)]), 5)
+
+    assert any("gets no gradient" in reason for reason in training(program).reasons)
+
+
+def test_a_tensor_that_crosses_a_graph_break_gets_its_whole_gradient():
+    def program(use):
+        def steps(block, x):
+            y = block.linear(h := x.softmax(-1))
+            torch.compiler.disable(lambda: (h.retain_grad(), kept.append(h)))()
+            return y * h
+
+        model, kept = use(Block(steps)), []
+        gradients(model, lambda x, _: model(x).square().sum())
+        return [h.grad for h in kept]
+
+    with pytest.warns(UserWarning, match="it also uses one of its results itself"):
+        assert "eager" in training(program).states
+
+
+def test_a_block_that_writes_to_its_input_and_gets_another_layout_runs_stock():
+    def program(use):
+        model = nn.Sequential(nn.Linear(8, 8, device=DEVICE), use(Block(lambda block, x: x.add_(block.linear(x * 2)))))
+        return gradients(model, lambda x, _: AFTERWARDS["transposed"](model(x)))
+
+    assert not training(program).compiled
+
+
+def test_a_partial_backward_after_a_weight_has_been_updated():
+    def program(use):
+        model, found = use(Block(lambda block, x: block.other(block.linear(x).tanh()), other=nn.Linear(8, 8))), []
+        for _ in range(STEPS):
+            loss = model(randn(4, 8).requires_grad_()).square().sum()
+            model.linear.weight.detach().mul_(0.9)
+            found += torch.autograd.grad(loss, model.other.weight)
+        return found
+
+    assert any("written to ahead of a backward" in reason for reason in training(program).reasons)
+
+
+def test_a_second_derivative_that_begins_late_says_so():
+    model = blocks(lambda block, x: block.linear(x).tanh() * x)
+    with back_end(GPU, emulated=False, stock_first=True):
+        fusenorm.compile(model, wait=True)
+        gradients(model, lambda x, _: model(x).square().sum())
+        with pytest.warns(UserWarning, match="in this one step"):
+            torch.autograd.grad(model(x := randn(4, 8).requires_grad_()).square().sum(), x, create_graph=True)
 
 
 def test_a_gradient_penalty_runs_stock_and_has_eagers_bits():

@@ -48,6 +48,12 @@ def test_a_stock_backward_that_does_not_repeat_itself_is_told_apart(model):
     )
 
 
+def test_an_input_with_a_history_and_a_loss_with_weights(model):
+    encoder, head = nn.Linear(8, 8, device=DEVICE), nn.Linear(8, 1, device=DEVICE)
+    assert fusenorm.verify.training(lambda y: squares(head(y)))(model, encoder(randn(4, 8)))
+    assert encoder.weight.grad is head.weight.grad is None
+
+
 def test_a_call_with_no_loss_says_what_to_give(model):
     with pytest.raises(ValueError, match="the loss must be one value"):
         fusenorm.verify.training()(model, randn(4, 8))

@@ -162,7 +162,7 @@ class Backend:
         from .graph import CompiledGraph
         from .strengths import as_tensors
 
-        wiring = wiring_of(graph, inputs, effects.written, settings.is_complete or settings.changes_state)
+        wiring = wiring_of(graph, inputs, effects.written, settings.is_complete)
         if wiring.obstacle:
             frame.refusal = wiring.obstacle
             return graph

@@ -19,7 +19,7 @@ from ..recognition.blocks import is_cache, numbers_its_cache
 from ..runtime import waiting
 from ..runtime.private import running_transform, switched_off, under_dispatch_mode
 from ..runtime.trace import Call, Tally, counted_in, record
-from ..sites.choosing import NOT_READY
+from ..sites.choosing import NOT_READY, wants_gradient
 from ..sites.outcomes import Cause
 from ..sites.slots import checkpoints_itself, inside_its_checkpoint, is_plain
 from ..sites.way import STOCK, Declined, inner_sites
@@ -63,12 +63,10 @@ class CompiledBlocks:
         return self._call(type(block).forward, block, args, kwargs, tally)
 
     def _or_stock(self, block: nn.Module, tally: Tally, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A checkpoint calls it again in the backward, where no site has said how the sites inside are to run."""
-        with inner_sites(STOCK):
-            if type(result := self._call(forward, block, args, kwargs, tally)) is not Declined:
-                return result
-            counted_in(tally, record, Call(self.backend.name, "torch", result.reason))
-            return forward(block, *args, **kwargs)
+        if type(result := self._call(forward, block, args, kwargs, tally)) is not Declined:
+            return result
+        counted_in(tally, record, Call(self.backend.name, "torch", result.reason))
+        return forward(block, *args, **kwargs)
 
     def _call(self, forward: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
@@ -84,7 +82,11 @@ class CompiledBlocks:
         if (compiled := self._compiled.get(forward)) is None:
             self.backend.entries.append((entry := _entry(forward, self._name)).__code__)
             compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
-        result = counted_in(tally, compiled, block, *args, **kwargs)
+        if torch.is_grad_enabled() and wants_gradient(block, args, kwargs):
+            with inner_sites(STOCK):  # where its stock code is watched, its parts must not be compiled in their turn
+                result = counted_in(tally, compiled, block, *args, **kwargs)
+        else:
+            result = counted_in(tally, compiled, block, *args, **kwargs)
         if self.backend.calls == calls:
             counted_in(tally, self._ran_no_graph)
         return result
@@ -132,7 +134,7 @@ def _obstacle(block: nn.Module, arguments: Sequence[Any]) -> str | None:
     if not is_plain(_UNWATCHED):
         return "a hook watches every module"
     if any(is_cache(argument.__class__) for argument in arguments):
-        return "it was given a cache, so its parts are compiled in its place, and serve every layer"
+        return "it was given a cache, so only its parts are compiled. To train, pass use_cache=False"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
     return None

@@ -19,7 +19,8 @@ from ..runtime.private import checkpointing, interception
 from ..runtime.trace import Tally, counted_in, record_fallback
 from ..sites.slots import with_loss_function
 from ..sites.way import PASS
-from .autograd.uses import Use, Watcher, watched
+from .autograd.uses import Use, Watcher
+from .autograd.watching import watched
 
 _DEFAULTS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..compiler.autograd.edges import nodes_behind
 from ..eager.equality import differing
 from ..sites.objects import modules_of, tensors_of
 
 
 def usual_loss(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
     return result if isinstance(result, Tensor) else getattr(result, "loss", None)
 
 
@@ -28,7 +31,7 @@ class Step:
         self._leaves = {t: name for t, name in reversed(named.items()) if t.requires_grad and t.is_leaf}
 
     def __call__(self) -> list[Tensor]:
-        before = [t.grad for t in self._leaves]
+        before = {t: t.grad for t in self._leaves}
         try:
             for t in self._leaves:
                 t.grad = None
@@ -40,13 +43,16 @@ class Step:
                     "verify: the loss must be one value that needs a gradient. Give `verify.training` a function from "
                     "the model's result to that, and see that a weight requires a gradient"
                 )
+            for node in nodes_behind([loss]):  # the loss's own weights, and those behind an input
+                if (leaf := getattr(node, "variable", None)) is not None and leaf not in before:
+                    before[leaf], leaf.grad = leaf.grad, None
             with contextlib.ExitStack() as stack:
                 for kind in {t.device.type for t in self._leaves}:
                     stack.enter_context(torch.autocast(kind, enabled=False))
-                torch.autograd.backward(loss)
+                torch.autograd.backward(loss, retain_graph=True)  # an input's graph serves every run
             return [loss.detach(), *(t.new_empty(0) if t.grad is None else t.grad for t in self._leaves)]
         finally:
-            for t, gradient in zip(self._leaves, before, strict=True):
+            for t, gradient in before.items():
                 t.grad = gradient
 
     def first_difference(self, got: Sequence[Tensor], want: Sequence[Tensor]) -> str | None:

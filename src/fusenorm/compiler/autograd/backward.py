@@ -14,14 +14,13 @@ from torch.fx import GraphModule
 from ...runtime.private import checkpointing
 from ...sites.memory import has_storage
 from ..building import Code, compiled_on_fakes
-from ..checking.trial import Graph, Reach, Trial
+from ..checking.trial import Graph, Trial
 from ..tracing import graphs
 from ..tracing.graphs import Effects
 from .backward_node import earlier_nodes, node_of
 from .layouts import Layouts, expect
 from .rerun import KeptCall, Rerun
 from .terms import divert, split
-from .unused import Unreached
 from .uses import Uses, Watcher
 from .wiring import Wiring, fakes_for
 
@@ -36,7 +35,6 @@ class Backward:
             list[int](),
             list[int](),
         )  # the code saves them, and eager does not
-        self._reach: Reach | None = None  # if its results do not all lead to the same inputs
 
     def compiled(self, inputs: Sequence[Any]) -> Code:
         fakes = fakes_for(self._graph, inputs, self._effects.written)
@@ -54,9 +52,8 @@ class Backward:
         return self._extended(graphs.as_reference(self._graph), {}, self._layouts)
 
     def prepare(self, name: str, trial: Trial, reference: Graph, effects: Effects) -> None:
-        """Before its first call. The trial has just run the reference, and found all its `effects`."""
+        """Before its first call. The trial has found all its `effects`."""
         self._effects = effects
-        self._reach = trial.reach if len(set(trial.reach.values())) > 1 else None
         if not graphs.has_checkpoint(self._graph):  # or eager too would read its inputs again in the backward
             ours, eagers = trial.saved_by(lambda *given: self._compiled(*self._all(given))), trial.saved_by(reference)
             self._exposed_inputs = sorted(ours.inputs - eagers.inputs - {*effects.written})
@@ -69,24 +66,19 @@ class Backward:
         return self._call(inputs, None)
 
     def _run(self, *inputs: Any) -> Sequence[Any]:
-        return self._call(inputs, self.uses.watcher(inputs))
+        return self._call(inputs, self.uses.watcher(inputs, is_compiled=True))
 
     def _call(self, given: Sequence[Any], watcher: Watcher | None) -> Sequence[Any]:
         """The user may write to a tensor that eager does not save. So if the code saves it, it gets a copy."""
         inputs, saves = self._all(given), not checkpointing()
-        unreached = self._reach and Unreached(self._reach, given)
         for i in self._exposed_inputs if saves else ():
             inputs[i] = _copy(inputs[i])
-        if unreached:
-            unreached.copied(self._exposed_inputs, inputs)
         kept = KeptCall(self._rerun, inputs, watcher, self._layouts)
         earlier = earlier_nodes(inputs, self._rerun.saved)
         outputs = list(self._compiled(*inputs))
         node, sources = node_of(outputs, inputs, self._effects.written, earlier)
         if sources:
             kept.watch(node, sources, [*outputs, *inputs])
-            if unreached:
-                unreached.watch(node, sources)
         for i in self._exposed_outputs if saves else ():
             outputs[i] = _copy(outputs[i])
         return outputs

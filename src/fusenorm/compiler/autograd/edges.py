@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -19,11 +19,11 @@ def is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def nodes_behind(results: Iterable[Any]) -> set[Any]:
-    """Those that a backward from these results may run."""
+def nodes_behind(results: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
+    """Those that a backward from these results may run, short of the `ends`."""
     seen, waiting = set(), [edge_of(y)[0] for y in results if is_differentiable(y)]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        if (node := waiting.pop()) is not None and node not in seen and node not in ends:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen

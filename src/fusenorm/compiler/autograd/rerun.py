@@ -1,4 +1,4 @@
-"""A backward that the compiled code cannot serve: under `create_graph=True`, batched, or in a layout that is new to it.
+"""A backward that the compiled code cannot serve: under `create_graph=True`, batched, partial or in a new layout.
 
 Each call keeps its inputs, and hooks its node. In an ordinary backward the hooks only let go of the inputs. In these
 they run the graph again, eagerly, and replace the node's gradients with those of that run. `uses` then sees to it that
@@ -43,6 +43,8 @@ _ATTENTIONS: dict[SDPBackend, Callable[[], bool]] = {
 }
 _TRACED_FUNCTION = "Dynamo traces the backward of a torch.autograd.Function for first derivatives only"
 _NEXT_CALL = "Its later calls run the stock code, which has one"
+_UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
+_WRITTEN = "it writes to an input, and gets a gradient in another layout"
 _ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
 
 Gradients = Sequence[Tensor | None]
@@ -63,6 +65,7 @@ class Rerun:
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
         self.weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
         self.saved = [i for i in tensors if i not in self.weights]
+        self.writes_with_a_gradient = any(tensors[i].requires_grad for i in effects.written)
         self.obstacle = _obstacle([tensors[i] for i in self.copied])
         self._grad_enabled, self._settings = torch.is_grad_enabled(), kernel_settings()
         self._attentions = [backend for backend, enabled in _ATTENTIONS.items() if enabled()]
@@ -111,6 +114,7 @@ class KeptCall:
     def watch(self, node: Any, sources: Sources, tensors: Sequence[Any]) -> None:
         """`tensors` are what the sources number."""
         self._node, self._sources = weakref.ref(node), sources  # the node owns this object
+        self._outputs = len(tensors) - len(self._numbers)
         self._strides = {
             result: (base_of(tensors[i]) if is_base else tensors[i]).stride()
             for result, (i, is_base) in sources.items()
@@ -134,7 +138,10 @@ class KeptCall:
     def _lie_as_expected(self, incoming: Gradients, watcher: Watcher) -> bool:
         expected, seen = dict(self._layouts), dict(self._layouts)
         for result, source in self._sources.items():
-            if (g := incoming[result]) is None or not has_storage(g):
+            if (g := incoming[result]) is None and source.number < self._outputs:
+                watcher.use.reason = _UNUSED
+                return False
+            if g is None or not has_storage(g):
                 continue
             is_usual = g.stride() == self._strides[result] and g.is_contiguous()
             layout = None if is_usual else layout_of(g.shape, g.stride())
@@ -146,6 +153,8 @@ class KeptCall:
             else:
                 seen[source] = layout
         watcher.use.layouts = tuple(sorted(seen.items()))
+        if seen and self._graph.writes_with_a_gradient:
+            watcher.use.reason = _WRITTEN
         return seen == expected
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -9,7 +9,8 @@ from typing import Any
 from ..checking import checkpoints
 from ..tracing.gate import RunPython
 from .layouts import Layouts
-from .uses import Uses, watched
+from .uses import Uses
+from .watching import watched
 
 _MOST_VARIANTS = 8
 _TOO_MANY = f"its gradients have come in more than {_MOST_VARIANTS} layouts"

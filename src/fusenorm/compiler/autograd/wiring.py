@@ -25,8 +25,8 @@ class Wiring(NamedTuple):
     obstacle: str | None  # why one node cannot stand for these
 
 
-def wiring_of(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int], are_results_seen: bool) -> Wiring:
-    """`are_results_seen` is False for a graph whose results only go on to the rest of its frame."""
+def wiring_of(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int], is_complete: bool) -> Wiring:
+    """`is_complete` is False for a graph that ends at a graph break."""
     fakes = fakes_for(graph, inputs, written)
     try:
         with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
@@ -34,7 +34,7 @@ def wiring_of(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int],
             outputs = [y for y in graphs.as_reference(graph)(*fakes) if is_differentiable(y)]
             results = [y for y in outputs if edge_of(y) not in edges.values()]
             nodes = nodes_behind([*results, *(fakes[i] for i in written)])
-            obstacle = _obstacle_among(results) if are_results_seen else None
+            obstacle = _obstacle_among(results, is_complete)
     except Exception:  # it takes a gradient, say. The check still compares the order of the terms
         return Wiring({}, [], {}, None)
     counts = Counter(edge for node in nodes for edge in node.next_functions)
@@ -69,13 +69,13 @@ def _may_be_cast_once(t: Tensor) -> bool:
     return is_on and torch.is_autocast_cache_enabled() and t.dtype == torch.float32
 
 
-def _obstacle_among(results: Sequence[Tensor]) -> str | None:
+def _obstacle_among(results: Sequence[Tensor], is_complete: bool) -> str | None:
     behind = {edge_of(y): nodes_behind([y]) for y in results}
     read = {edge for nodes in behind.values() for node in nodes for edge in node.next_functions}
     if read & behind.keys():
         return "it also uses one of its results itself, whose gradient would lack that part"
     saving = [{node for node in nodes if _saves(node)} for nodes in behind.values()]
-    if any(saving) and any(a.isdisjoint(b) for a, b in itertools.combinations(saving, 2)):
+    if is_complete and any(saving) and any(a.isdisjoint(b) for a, b in itertools.combinations(saving, 2)):
         return "two of its results are independent, so each may have a backward of its own"
     return None
 

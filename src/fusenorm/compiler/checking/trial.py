@@ -19,15 +19,13 @@ from ...eager.equality import as_numbers, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.trace import untraced
 from ...sites.memory import Saved, has_storage, place_of
-from ..autograd.edges import edge_of, is_differentiable, nodes_behind
+from ..autograd.edges import is_differentiable
+from ..autograd.layouts import usual_layout
 from ..tracing.graphs import Effects
 from .aliasing import overlaps
 from .operators import Recording
 
 Graph = Callable[..., Sequence[Any]]
-# For each result that needs a gradient, the positions of the inputs behind it. Results are numbered as the graph's
-# outputs, followed by its inputs, of which only those that it writes to count.
-Reach = dict[int, frozenset[int]]
 _SMALL = 2**20  # bytes. Some operators, such as batch norm, write to small buffers without saying so
 _REPEATS = 3  # further eager runs, to tell whether eager repeats itself
 _NOISE = 10  # times the distance between two eager runs, that a result may then be from eager's
@@ -40,10 +38,10 @@ class Place(NamedTuple):
     |---|---|
     | "output" | Its position |
     | "input" | The position of one that may have been written to |
-    | "gradient" | The position of its input. With `other` 0, it is added to one that a later reader has given |
+    | "gradient" | The position of its input. With `other` 0 it is added to a later reader's, and 1 is its layout |
     | "generator" | Its device's place among those that the graph draws on |
     | "operand" | Its place among all that other libraries' operators were given |
-    | "alias" | The position of an output. It shares memory with `other`, which is numbered as in `Reach` |
+    | "alias" | The position of an output. It shares memory with `other`, which counts the outputs and then the inputs |
     """
 
     kind: str
@@ -69,7 +67,6 @@ class Trial:
 
     def __init__(self, inputs: Sequence[Any], effects: Effects, recording: Recording | None = None) -> None:
         self.inputs, self._effects, self._recording = inputs, effects, recording
-        self.reach: Reach = {}  # of the graph that ran last
         self._tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         self._before = {i: (t.detach(), t.requires_grad, t.is_leaf) for i, t in self._tensors.items()}
         self._states, self._memory = random_states(effects.drawn_on), Saved()
@@ -115,9 +112,8 @@ class Trial:
             found |= {Place("input", i): inputs[i].detach() for i in self._copied}
             found |= aliases(dict(enumerate([*outputs, *inputs])), len(outputs))
             results = dict(enumerate(outputs)) | {len(outputs) + i: inputs[i] for i in self._effects.written}
-            self.reach = _reach_of(results, leaves)
-            roots = [results[i] for i in self.reach if i < len(outputs) or not results[i].is_leaf]
-            if roots and not self._recording:
+            roots = [y for i, y in results.items() if is_differentiable(y) and (i < len(outputs) or not y.is_leaf)]
+            if roots and leaves and torch.is_grad_enabled() and not self._recording:
                 found |= self._gradients(roots, leaves, inputs)
         return found
 
@@ -142,9 +138,11 @@ class Trial:
                 stack.enter_context(torch.autocast(kind, enabled=False))
             seeds = [_seed(y, i) for i, y in enumerate(roots)]
             alone = torch.autograd.grad(roots, list(leaves.values()), seeds, retain_graph=True, allow_unused=True)
-            found = {Place("gradient", i): _dense(g) for i, g in zip(leaves, alone, strict=True)}
+            found: Found = {Place("gradient", i): _dense(g) for i, g in zip(leaves, alone, strict=True)}
             # The order in which a gradient's terms are added shows only beside another, of about their size.
             shared = [i for i in leaves if i not in self._effects.written and not isinstance(self.inputs[i], Parameter)]
+            laid_out = {i: g for i, g in zip(leaves, alone, strict=True) if i in shared and has_storage(g)}
+            found |= {Place("gradient", i, 1): usual_layout(g.shape, g.stride()) for i, g in laid_out.items()}
             if later := {i: -0.7 * g for i in shared if (g := found[Place("gradient", i)]) is not None}:
                 ends, wanted = [*roots, *(inputs[i] for i in later)], [leaves[i] for i in later]
                 added = torch.autograd.grad(ends, wanted, [*seeds, *later.values()])
@@ -186,7 +184,7 @@ class Trial:
 
 
 def aliases(values: Mapping[int, Any], outputs: int) -> Found:
-    """Among these values, which are numbered as in `Reach`, each pair of an output and a later one that overlap."""
+    """Among these values, which are numbered as for a `Place`, each pair of an output and a later one that overlap."""
     by_storage: dict[Any, list[int]] = {}
     for i, t in sorted(values.items()):
         if has_storage(t) and t.numel():
@@ -204,21 +202,12 @@ def _seed(y: Tensor, number: int) -> Tensor:
     return torch.empty_like(y).normal_(generator=generator)
 
 
-def _reach_of(results: Mapping[int, Any], leaves: Mapping[int, Tensor]) -> Reach:
-    """From the autograd graph of an eager run. `leaves` are its inputs, by position."""
-    roots = {i: y for i, y in results.items() if is_differentiable(y)}
-    if not (roots and leaves and torch.is_grad_enabled()):
-        return {}
-    positions = {edge_of(leaf)[0]: i for i, leaf in leaves.items()}
-    return {i: frozenset(map(positions.__getitem__, nodes_behind([y]) & positions.keys())) for i, y in roots.items()}
-
-
 def _detached(y: Any) -> Any:
     return y.detach() if isinstance(y, Tensor) else y
 
 
 def _dense(gradient: Tensor | None) -> Tensor | None:
-    """Only a gradient's values are compared: autograd does not promise its layout."""
+    """Its layout is compared apart. That of a weight's gradient is not, since autograd gives it the weight's own."""
     return None if gradient is None else gradient.to_dense().contiguous()
 
 
