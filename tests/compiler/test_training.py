@@ -183,7 +183,7 @@ def test_a_leaf_that_autocast_casts_once_does_not_take_the_code_for_another_tens
         return gradients(model, loss_of, 8)
 
     ran = training(program)
-    assert ran.compiled and any("other leaves" in reason for reason in ran.reasons)
+    assert ran.compiled and any("a leaf twice" in reason for reason in ran.reasons)
 
 
 def test_a_weight_that_autocast_also_casts_for_other_code_runs_stock():
@@ -198,6 +198,15 @@ def test_a_weight_that_autocast_also_casts_for_other_code_runs_stock():
 
     ran = training(program)
     assert ran.compiled and uses.CAST_ONCE in ran.reasons
+
+
+def test_a_weight_that_is_read_twice_under_autocast_is_refused():
+    def program(use):
+        model = use(Block(lambda block, x: block.linear(block.linear(x))))
+        return gradients(model, torch.autocast(DEVICE, BF16)(lambda x, _: model(x).float().square().sum()))
+
+    with pytest.warns(UserWarning, match="it reads a weight twice under autocast"):
+        assert training(program).states == {"eager"}
 
 
 def test_a_language_model_under_autocast_is_compiled_whole():

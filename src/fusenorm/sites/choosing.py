@@ -123,7 +123,7 @@ class Fastest:
     def __init__(
         self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None, times_gradients: bool = False
     ) -> None:
-        """With `idle`, its ways decline a call that needs a gradient, unless it `times_gradients`."""
+        """A call that needs a gradient is timed only with `times_gradients`. For `idle`, others gain nothing."""
         self._times_gradients = times_gradients
         self._group, self._names, self._ways, self._idle = group, list(ways), list(ways.values()), idle
         self._in_order = range(len(ways))

@@ -154,7 +154,7 @@ class KeptCall:
                 seen[source] = layout
         watcher.use.layouts = tuple(sorted(seen.items()))
         if seen and self._graph.writes_with_a_gradient:
-            watcher.use.reason = _WRITTEN
+            watcher.too_late(_WRITTEN)
         return seen == expected
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -22,7 +22,7 @@ from .wiring import Wiring
 UNWATCHED = "its stock code runs until a backward through it has been seen"
 _AGAIN = "its gradient is differentiated again, which adds to the gradients of the tensors inside it"
 _BATCHED = "it is given batched or sparse gradients"
-_OTHER_LEAVES = "autocast casts a leaf only once, and it was compiled with other leaves among its inputs"
+_LEAF_TWICE = "it reads a leaf twice under autocast, which adds the two gradients in 16 bits"
 CAST_ONCE = "a weight of its is also read outside the call, and autocast may have cast it once for both"
 _LATE = "a block's gradients may differ in their last bits in this one step. It runs its stock code from now on"
 
@@ -60,17 +60,17 @@ class Watcher:
             if _Latest.backward != (number := backward_number()):
                 _Latest.backward, _Latest.calls = number, {}
             for other in {_Latest.calls.setdefault(weight, self) for weight in self.cached} - {self}:
-                self._too_late(CAST_ONCE)
-                other._too_late(CAST_ONCE)
+                self.too_late(CAST_ONCE)
+                other.too_late(CAST_ONCE)
         if torch.is_grad_enabled():
-            self._too_late(_AGAIN)
+            self.too_late(_AGAIN)
         elif not all(g is None or is_plain_gradient(g) for g in incoming):
             use.reason = _BATCHED
         else:
             return True
         return False
 
-    def _too_late(self, reason: str) -> None:
+    def too_late(self, reason: str) -> None:
         """No `rerun` can give eager's order of adding in these cases."""
         is_new, self.use.reason = self.use.reason != reason, reason
         if is_new and self._is_compiled:
@@ -94,7 +94,7 @@ class Uses:
 
     def unfit(self, inputs: Sequence[Any]) -> str:
         """Why the code is not for these inputs, if it is not. Dynamo does not tell a leaf from another tensor."""
-        return _OTHER_LEAVES if any(inputs[i].is_leaf != was for i, was in self._wiring.leaves.items()) else ""
+        return _LEAF_TWICE if any(inputs[i].is_leaf for i in self._wiring.cast_often) else ""
 
     def why_stock(self, inputs: Sequence[Any]) -> str:
         return self.of(inputs).why_stock()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from ..inductor import base_of
@@ -21,7 +21,7 @@ _MOST_TERMS = 32  # of one gradient. All are in memory at once
 class Wiring(NamedTuple):
     terms: dict[int, int]  # by the position of each input whose gradient has several, how many
     cached: list[int]  # the positions of the inputs that autocast casts once for all of its region, if they are leaves
-    leaves: dict[int, bool]  # for those of them that are cast for several readers, whether they were leaves
+    cast_often: list[int]  # those of them that several steps read so. Compiled code casts for each
     obstacle: str | None  # why one node cannot stand for these
 
 
@@ -36,29 +36,30 @@ def wiring_of(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int],
             nodes = nodes_behind([*results, *(fakes[i] for i in written)])
             obstacle = _obstacle_among(results, is_complete)
     except Exception:  # it takes a gradient, say. The check still compares the order of the terms
-        return Wiring({}, [], {}, None)
+        return Wiring({}, [], [], None)
     counts = Counter(edge for node in nodes for edge in node.next_functions)
     casts = [node for node in nodes if node.name() == "ToCopyBackward0"]
     readers = Counter(cast.next_functions[0] for cast in casts for _ in range(counts[cast, 0]))
     cached = [i for i in edges if readers[edges[i]] and _may_be_cast_once(inputs[i])]
-    leaves = {i: inputs[i].is_leaf for i in cached if readers[edges[i]] > 1}
-    # Behind `terms.split`, autocast would cast a leaf for each reader, and a view of it could not be written to.
-    viewed = {id(base_of(y)) for y in outputs}
-    whole = {i for i in leaves if leaves[i]} | {i for i in edges if id(base_of(fakes[i])) in viewed}
+    cast_often = [i for i in cached if readers[edges[i]] > 1]
+    if any(isinstance(inputs[i], nn.Parameter) for i in cast_often):
+        obstacle = "it reads a weight twice under autocast, which adds the two gradients in 16 bits"
+    viewed = {id(base_of(y)) for y in outputs}  # behind `terms.split`, such a result could not be written to
+    whole = {i for i in edges if id(base_of(fakes[i])) in viewed}
     terms = {i: counts[e] for i, e in edges.items() if counts[e] > 1 and i not in whole and graphs.is_plain(inputs[i])}
     if max(terms.values(), default=0) > _MOST_TERMS:
         obstacle = f"it reads an input more than {_MOST_TERMS} times, and each term of its gradient would be kept"
-    return Wiring(terms, cached, leaves, obstacle)
+    return Wiring(terms, cached, cast_often, obstacle)
 
 
 def fakes_for(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]) -> list[Any]:
-    """New ones for its inputs, each with no history but that it is a leaf or not. Tracing wrote to Dynamo's own."""
+    """New ones for its inputs, since tracing wrote to Dynamo's own. Only a weight is a leaf."""
     fakes = list(map(graphs.example, graphs.inputs_of(graph)))
     with graphs.on_fakes(graph), torch.enable_grad():
         for i, real in enumerate(inputs):
             if isinstance(real, Tensor):
                 fakes[i] = leaf = fakes[i].detach().requires_grad_(real.requires_grad)
-                if not real.is_leaf:
+                if real.requires_grad and not isinstance(real, nn.Parameter):
                     fakes[i] = leaf.clone() if i in written else torch.ops.aten.alias(leaf)
     return fakes
 

@@ -7,6 +7,7 @@ that compiles a frame. It hands the compiles of other back ends straight on.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -109,8 +110,10 @@ def serve(owner_of: Callable[[Any, dict[str, Any]], Owner | None]) -> None:
     signature = inspect.signature(_dynamos_compile)
 
     def compile_frame(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        backend = given["compiler_fn"]
+        given = (bound := signature.bind(*args, **kwargs)).arguments
+        # Under DDP, Dynamo would cut each graph at the buckets, and so change the order in which gradients are added.
+        splitter = getattr(given["compiler_fn"], "__self__", None)
+        backend = given["compiler_fn"] = getattr(splitter, "backend_compile_fn", given["compiler_fn"])
         while hasattr(backend, "_torchdynamo_orig_backend"):
             backend = backend._torchdynamo_orig_backend
         owner = owner_of(getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {}))
@@ -123,7 +126,8 @@ def serve(owner_of: Callable[[Any, dict[str, Any]], Owner | None]) -> None:
             return _skipped_once()
         waiting.note(waiting.AGAIN)
         with waiting.stall():
-            return _compile_ours(owner, given["code"], given["one_graph"], lambda: _dynamos_compile(*args, **kwargs))
+            compile = functools.partial(_dynamos_compile, *bound.args, **bound.kwargs)
+            return _compile_ours(owner, given["code"], given["one_graph"], compile)
 
     convert_frame._compile = compile_frame
 
