@@ -503,7 +503,7 @@ def test_a_checkpointed_block_that_fills_a_cache():
     def program(use):
         blocks = use(nn.ModuleList(Block(filling_a_cache, table=None, norm=nn.LayerNorm(8)) for _ in range(4)))
         x = randn(2, 8)
-        for _ in range(2):
+        for _ in range(4):
             sum(checkpoint(block, x, use_reentrant=False).square().sum() for block in blocks).backward()
         return [p.grad for p in blocks.parameters()]
 

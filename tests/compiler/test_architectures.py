@@ -14,7 +14,7 @@ import fusenorm
 from fusenorm import entry
 from fusenorm.bench.any_zoo import PLAIN_DIT
 from fusenorm.bench.example import Example
-from fusenorm.bench.lora import repeatable_attention
+from fusenorm.bench.runs import repeatable_attention
 
 LANGUAGE_MODELS = (
     "Mistral", "Qwen2", "Gemma", "Gemma2", "Phi", "Phi3", "Olmo2", "Granite", "Starcoder2", "Cohere", "StableLm",

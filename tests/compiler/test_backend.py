@@ -218,7 +218,7 @@ def run_on_pair(function, pair, data, training):
     data, scale = data.clone().requires_grad_(training), data[0].clone().requires_grad_(training)
     x, other = PAIRS[pair](whole := data * 1)
     y = function(x, other, scale)
-    return y, x, whole, *(torch.autograd.grad(y.sum() + x.sum(), [data, scale]) if training else ())
+    return y, x, whole, *(torch.autograd.grad((y * 2).sum() + (x * 2).sum(), [data, scale]) if training else ())
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -142,6 +142,7 @@ class TestARunOfConvolutionalBlocks:
 
         def program(use):
             model = use(Network(4).to(DEVICE).eval())
+            model(randn(2, 3, 8, 8))[0].sum().backward()
             steps = [model(randn(2, 3, 8, 8)) for _ in range(4)]
             return [y.sum().backward() or feature.grad for y, feature in steps]
 

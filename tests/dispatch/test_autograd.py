@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fusenorm
 from fusenorm import Norm, reference
+from fusenorm.patching.installed import NEEDS_GRADIENT
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -73,8 +74,8 @@ def test_a_patched_norm_allows_what_its_stock_code_allows(x, dtype):
     want = step()
     fusenorm.patch(module)
     with fusenorm.trace() as calls:
-        torch.testing.assert_close(step(), want, rtol=0.03, atol=0.03)
-    assert calls[0].path == "kernel"
+        assert_same_bits(step(), want)
+    assert [call.reason for call in calls] == [NEEDS_GRADIENT]
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms_unfused"])

@@ -43,6 +43,8 @@ def test_swiglu_calls_what_it_cannot_fuse(change):
         module.activation.register_forward_hook(lambda module, args, y: y + 1)
     want = module(x)
     assert fusenorm.patch(module).patched == [""]
-    with fusenorm.trace() as calls:
+    with fusenorm.trace() as calls, torch.set_grad_enabled(change == "gradient"):
         assert_same_bits(module(x), want)
-    assert [call.path for call in calls] == ["kernel"] * (change in ("none", "gelu"))
+    assert [call.path for call in calls] == {"none": ["kernel"], "gelu": ["kernel"], "gradient": ["torch"]}.get(
+        change, []
+    )
