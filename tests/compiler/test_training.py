@@ -253,6 +253,14 @@ def test_a_layout_is_made_again_from_its_description(laid_out):
     assert torch.equal(got, want) and layouts.layout_of(got.shape, got.stride()) == layout
 
 
+def test_a_block_whose_layout_keeps_changing_goes_back_to_its_stock_code():
+    def program(use):
+        model = use(Block(lambda block, x: block.linear(x) * x))
+        return gradients(model, lambda x, step: (AFTERWARDS["transposed"] if step % 2 else torch.norm)(model(x)), 16)
+
+    assert any("keeps changing" in reason for reason in training(program).reasons)
+
+
 def test_a_block_that_could_not_run_again_stays_stock_in_another_layout():
     def program(use):
         model = use(blocks(lambda block, x: block.linear(x) * x))

@@ -307,14 +307,3 @@ class CudaArithmetic(TorchFunctionMode):
         if func.__name__ == "sqrt":
             return tensor(np.sqrt(array(x)), result)
         return None
-
-
-class RecordedCudaArithmetic(CudaArithmetic):
-    """It also gives CUDA's bits to the norms that autograd records. Their gradients stay PyTorch's own."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = super().__torch_function__(func, types, args, kwargs)
-        if func.__name__ in ("layer_norm", "rms_norm", "mean", "rsqrt") and result.requires_grad:
-            with torch.no_grad():
-                result.data.copy_(super().__torch_function__(func, types, args, kwargs))
-        return result

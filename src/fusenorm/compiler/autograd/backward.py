@@ -31,10 +31,8 @@ class Backward:
     def __init__(self, graph: GraphModule, effects: Effects, wiring: Wiring, uses: Uses, layouts: Layouts) -> None:
         self._graph, self._effects, self._terms, self._layouts = graph, effects, wiring.terms, layouts
         self.uses, self._repeated = uses, [i for i, count in wiring.terms.items() for _ in range(count)]
-        self._exposed_inputs, self._exposed_outputs = (
-            list[int](),
-            list[int](),
-        )  # the code saves them, and eager does not
+        # The positions of those that the code saves for its backward, and that eager does not.
+        self._exposed_inputs, self._exposed_outputs = list[int](), list[int]()
 
     def compiled(self, inputs: Sequence[Any]) -> Code:
         fakes = fakes_for(self._graph, inputs, self._effects.written)

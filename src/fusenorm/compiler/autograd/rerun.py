@@ -152,7 +152,7 @@ class KeptCall:
                 seen.pop(source, None)
             else:
                 seen[source] = layout
-        watcher.use.layouts = tuple(sorted(seen.items()))
+        watcher.use.got(tuple(sorted(seen.items())))
         if seen and self._graph.writes_with_a_gradient:
             watcher.too_late(_WRITTEN)
         return seen == expected

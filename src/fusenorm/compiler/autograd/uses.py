@@ -24,6 +24,8 @@ _AGAIN = "its gradient is differentiated again, which adds to the gradients of t
 _BATCHED = "it is given batched or sparse gradients"
 _LEAF_TWICE = "it reads a leaf twice under autocast, which adds the two gradients in 16 bits"
 CAST_ONCE = "a weight of its is also read outside the call, and autocast may have cast it once for both"
+_MOST_CHANGES = 7
+_CHANGING = "the layout of its gradient keeps changing"
 _LATE = "a block's gradients may differ in their last bits in this one step. It runs its stock code from now on"
 
 
@@ -33,6 +35,13 @@ class Use:
     def __init__(self) -> None:
         self.is_watched, self.reason = False, ""  # for running its stock code for good
         self.layouts: Layouts = ()
+        self._changes = 0
+
+    def got(self, layouts: Layouts) -> None:
+        """Each change costs a `rerun`, so a block that is called in several places may be better off stock."""
+        self._changes, self.layouts = self._changes + (layouts != self.layouts), layouts
+        if self._changes > _MOST_CHANGES:
+            self.reason = self.reason or _CHANGING
 
     def why_stock(self) -> str:
         if not self.is_watched:

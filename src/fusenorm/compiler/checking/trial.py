@@ -121,8 +121,12 @@ class Trial:
         """The inputs and outputs whose memory it saves for its backward."""
         saved: list[Tensor] = []
         replaying: Any = self._recording.replaying() if self._recording else contextlib.nullcontext()
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: None)  # type: ignore[arg-type,return-value]
-        with self._unobserved(), replaying, hooks:
+
+        def pack(t: Tensor) -> Tensor:
+            saved.append(t.detach())
+            return saved[-1]
+
+        with self._unobserved(), replaying, torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
             outputs = graph(*(inputs := self._stand_ins()[0]))
         places = {place_of(t) for t in saved if has_storage(t)}
         own = [
