@@ -4,6 +4,7 @@ import copy
 import gc
 import sys
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
 from fusenorm.compiler import import_failure
+from fusenorm.compiler.autograd.uses import Uses
 from fusenorm.compiler.backend import Backend
 from fusenorm.compiler.checking.trial import Trial
 from fusenorm.compiler.tracing.graphs import Effects
@@ -327,7 +329,7 @@ def test_whichever_result_the_loss_uses_the_same_tensors_get_gradients(forward):
         return torch.autograd.grad(loss, [x, y, *block.parameters()], allow_unused=True)
 
     for used in ([0], [1], [2], [-1], [0, -1]):
-        with fusenorm.trace() as calls:
+        with fusenorm.trace() as calls, mock.patch.object(Uses, "why_stock", return_value=""):  # each is a surprise
             ours = gradients(model.layers[0], used)
         assert graph_paths(calls) == {"kernel"}
         for got, want in zip(ours, gradients(stock.layers[0], used), strict=True):

@@ -114,7 +114,6 @@ class KeptCall:
     def watch(self, node: Any, sources: Sources, tensors: Sequence[Any]) -> None:
         """`tensors` are what the sources number."""
         self._node, self._sources = weakref.ref(node), sources  # the node owns this object
-        self._outputs = len(tensors) - len(self._numbers)
         self._strides = {
             result: (base_of(tensors[i]) if is_base else tensors[i]).stride()
             for result, (i, is_base) in sources.items()
@@ -138,10 +137,10 @@ class KeptCall:
     def _lie_as_expected(self, incoming: Gradients, watcher: Watcher) -> bool:
         expected, seen = dict(self._layouts), dict(self._layouts)
         for result, source in self._sources.items():
-            if (g := incoming[result]) is None and source.number < self._outputs:
+            if (g := incoming[result]) is None:
                 watcher.use.reason = _UNUSED
                 return False
-            if g is None or not has_storage(g):
+            if not has_storage(g):
                 continue
             is_usual = g.stride() == self._strides[result] and g.is_contiguous()
             layout = None if is_usual else layout_of(g.shape, g.stride())
