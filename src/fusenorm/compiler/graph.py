@@ -86,7 +86,6 @@ class CompiledGraph:
         reference = backward.reference() if backward else graphs.as_reference(graph)
         self._reference = functools.partial(graphs.run_unwinding, reference)
         self._foreign = graphs.foreign_operators(graph)
-        graphs.forget_real_inputs(reference)
         self._can_undo = settings.handles_errors or (
             graphs.may_raise(graph) if effects.written else bool(effects.drawn_on)
         )

@@ -100,7 +100,8 @@ def as_reference(graph: GraphModule) -> GraphModule:
     nodes, checkpoint = copy.deepcopy(graph.graph), torch.ops.higher_order.tag_activation_checkpoint
     for node in nodes.find_nodes(op="call_function", target=checkpoint):
         node.target, node.kwargs = _call, {}
-    return GraphModule(graph, nodes)
+    forget_real_inputs(reference := GraphModule(graph, nodes))
+    return reference
 
 
 def run_unwinding(graph: GraphModule, *inputs: Any) -> Any:
