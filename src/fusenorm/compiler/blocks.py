@@ -18,7 +18,7 @@ from ..dispatch.selfcheck import verdicts_of
 from ..recognition.blocks import is_cache, numbers_its_cache
 from ..runtime import waiting
 from ..runtime.private import running_transform, switched_off, under_dispatch_mode
-from ..runtime.trace import Call, Tally, counted_in, record
+from ..runtime.trace import Call, Tally, counted_in, record, record_fallback
 from ..sites.choosing import NOT_READY, wants_gradient
 from ..sites.outcomes import Cause
 from ..sites.slots import checkpoints_itself, inside_its_checkpoint, is_plain
@@ -65,7 +65,7 @@ class CompiledBlocks:
     def _or_stock(self, block: nn.Module, tally: Tally, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(result := self._call(forward, block, args, kwargs, tally)) is not Declined:
             return result
-        counted_in(tally, record, Call(self.backend.name, "torch", result.reason))
+        counted_in(tally, record_fallback, self.backend.name, result.reason)
         return forward(block, *args, **kwargs)
 
     def _call(self, forward: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:

@@ -146,9 +146,8 @@ version_of: Callable[[torch.Tensor], int] = (
 )
 
 
-backward_number: Callable[[], int] = _find("torch:_C._current_graph_task_id") or (
-    lambda: 0
-)  # of the one that is running
+# The number of the backward that is running.
+backward_number: Callable[[], int] = _find("torch:_C._current_graph_task_id") or (lambda: 0)
 _BATCHED = [found for name in ("", "legacy_") if (found := _find(f"torch:_C._functorch.is_{name}batchedtensor"))]
 
 

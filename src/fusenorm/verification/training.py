@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compiler.autograd.edges import nodes_behind
+from ..compiler.autograd.edges import nodes_behind, outside_autocast
 from ..eager.equality import differing
 from ..sites.objects import modules_of, tensors_of
 
@@ -46,9 +45,7 @@ class Step:
             for node in nodes_behind([loss]):  # the loss's own weights, and those behind an input
                 if (leaf := getattr(node, "variable", None)) is not None and leaf not in before:
                     before[leaf], leaf.grad = leaf.grad, None
-            with contextlib.ExitStack() as stack:
-                for kind in {t.device.type for t in self._leaves}:
-                    stack.enter_context(torch.autocast(kind, enabled=False))
+            with outside_autocast(self._leaves):
                 torch.autograd.backward(loss, retain_graph=True)  # an input's graph serves every run
             return [loss.detach(), *(t.new_empty(0) if t.grad is None else t.grad for t in self._leaves)]
         finally:

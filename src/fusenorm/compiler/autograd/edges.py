@@ -1,10 +1,12 @@
-"""Walking autograd's graph."""
+"""Walking autograd's graph, and running it."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+import contextlib
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -17,6 +19,15 @@ def edge_of(t: Tensor) -> tuple[Any, int]:
 
 def is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+@contextlib.contextmanager
+def outside_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Where a user's backward runs."""
+    with contextlib.ExitStack() as stack:
+        for kind in {t.device.type for t in tensors} - {"meta"}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def nodes_behind(results: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..checking import checkpoints
+from ..checking.trial import Graph
 from ..tracing.gate import RunPython
 from .layouts import Layouts
 from .uses import Uses
@@ -14,8 +15,6 @@ from .watching import watched
 
 _MOST_VARIANTS = 8
 _TOO_MANY = f"its gradients have come in more than {_MOST_VARIANTS} layouts"
-
-Graph = Callable[..., Sequence[Any]]
 
 
 class Variants:

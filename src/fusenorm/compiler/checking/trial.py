@@ -19,7 +19,7 @@ from ...eager.equality import as_numbers, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.trace import untraced
 from ...sites.memory import Saved, has_storage, place_of
-from ..autograd.edges import is_differentiable
+from ..autograd.edges import is_differentiable, outside_autocast
 from ..autograd.layouts import usual_layout
 from ..tracing.graphs import Effects
 from .aliasing import overlaps
@@ -104,8 +104,7 @@ class Trial:
         return [i for i in self._copied if i in self._effects.written or not same(found[Place("input", i)], before[i])]
 
     def outcome(self, graph: Graph) -> Found:
-        replaying: Any = self._recording.replaying() if self._recording else contextlib.nullcontext([])
-        with self._unobserved(), replaying as given:
+        with self._unobserved(), self._replaying() as given:
             inputs, leaves = self._stand_ins()
             outputs = list(graph(*inputs))
             found = _numbered("output", outputs) | _numbered("operand", given) | self._generators()
@@ -120,13 +119,12 @@ class Trial:
     def saved_by(self, graph: Graph) -> Positions:
         """The inputs and outputs whose memory it saves for its backward."""
         saved: list[Tensor] = []
-        replaying: Any = self._recording.replaying() if self._recording else contextlib.nullcontext()
 
         def pack(t: Tensor) -> Tensor:
             saved.append(t.detach())
             return saved[-1]
 
-        with self._unobserved(), replaying, torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        with self._unobserved(), self._replaying(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
             outputs = graph(*(inputs := self._stand_ins()[0]))
         places = {place_of(t) for t in saved if has_storage(t)}
         own = [
@@ -137,9 +135,7 @@ class Trial:
 
     def _gradients(self, roots: Sequence[Tensor], leaves: Mapping[int, Tensor], inputs: Sequence[Any]) -> Found:
         """For seeds from generators of their own. The caller's backward follows its autocast, so this one does too."""
-        with contextlib.ExitStack() as stack:
-            for kind in {t.device.type for t in (*roots, *leaves.values())} - {"meta"}:
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        with outside_autocast((*roots, *leaves.values())):
             seeds = [_seed(y, i) for i, y in enumerate(roots)]
             alone = torch.autograd.grad(roots, list(leaves.values()), seeds, retain_graph=True, allow_unused=True)
             found: Found = {Place("gradient", i): _dense(g) for i, g in zip(leaves, alone, strict=True)}
@@ -152,6 +148,9 @@ class Trial:
                 added = torch.autograd.grad(ends, wanted, [*seeds, *later.values()])
                 found |= {Place("gradient", i, 0): _dense(g) for i, g in zip(later, added, strict=True)}
         return found
+
+    def _replaying(self) -> Any:
+        return self._recording.replaying() if self._recording else contextlib.nullcontext([])
 
     def _generators(self) -> Found:
         return _numbered("generator", list(random_states(self._effects.drawn_on).values()))
