@@ -87,7 +87,7 @@ def test_the_root_has_at_most_seven_files():
 @pytest.mark.parametrize("folder", OPERATION_FOLDERS, ids=lambda folder: folder.name)
 def test_each_operation_has_the_same_files(folder):
     assert {path.stem for path in folder.glob("*.py")} >= {"functions", "plan", "launch", "operands"}
-    assert (folder / "kernel.py").exists() or folder.name == "convolution"  # whose kernels are cuDNN's
+    assert (folder / "kernel.py").exists()
     assert len(ast.parse((folder / "__init__.py").read_text()).body) == 1  # the exported Solution stubs it
 
 

@@ -26,7 +26,7 @@ int cuLaunchKernelEx(void *config, void *function, void **parameters, void **ext
 }
 """
 _Extents = ctypes.c_uint * 3
-_PARAMETERS = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float}
+_PARAMETERS = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "align": ctypes.c_int8}
 
 
 class Config(ctypes.Structure):

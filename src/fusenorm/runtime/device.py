@@ -61,6 +61,13 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def is_tested_hopper(device: torch.device) -> bool:
+    """Whether it is a Hopper, with a release of Triton that the GPU tests have passed on."""
+    if device.type != "cuda" or facts(device).no_kernels or facts(device).untested:
+        return False
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def made_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.accelerator.device_index(device.index)
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,6 +58,22 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A 16-bit tensor as Hopper's copy engine reads it. The compiled kernel depends only on `dtype` and `box`."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]  # the shape of one copy
+
+    def layout(self) -> Any:
+        with _front_end:
+            from triton.experimental.gluon.language import NVMMASharedLayout
+
+        return NVMMASharedLayout(self.box[-1] * self.dtype.itemsize, 8 * self.dtype.itemsize, len(self.box))
+
+
+@dataclass(frozen=True)
 class Integer:
     """A run-time integer. The compiled kernel depends only on `divisor` and on whether it needs 64 bits."""
 
@@ -89,11 +106,11 @@ class Kernel:
 class Launch:
     """Everything about one launch except its addresses. Arguments are nested tuples.
 
-    A `Pointer`, `Integer` or float in them is passed at run time. Anything else is a compile-time constant.
+    A `Pointer`, `Descriptor`, `Integer` or float in them is passed at run time. Anything else is a constant.
     """
 
     kernel: Kernel
-    views: tuple[View | None, ...]
+    views: tuple[View | Descriptor | None, ...]
     arguments: tuple[Any, ...]
     programs: int
     warps: int
@@ -110,6 +127,10 @@ class Variant:
     divisors: tuple[tuple[tuple[int, ...], int], ...]
     warps: int
 
+    @property
+    def has_descriptors(self) -> bool:
+        return any(name.startswith("tensordesc") for name in _leaves(self.types))
+
 
 def variant_of(launch: Launch) -> Variant:
     constants, divisors = [], []
@@ -118,6 +139,8 @@ def variant_of(launch: Launch) -> Variant:
         if isinstance(value, Pointer):
             divisors.append((path, value.alignment))
             return "*" + _TYPES[value.dtype]
+        if isinstance(value, Descriptor):
+            return f"tensordesc<{_TYPES[value.dtype]}{list(value.box)},{value.layout()!r}>"
         if isinstance(value, Integer):
             divisors.append((path, value.divisor))
             return "i32" if -(2**31) <= value.value < 2**31 else "i64"
@@ -137,7 +160,8 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
         from triton.compiler import ASTSource
         from triton.runtime.cache import get_cache_manager
 
-        function = variant.kernel.load()
+        if (function := variant.kernel.load()).is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
 
     class Source(ASTSource):  # type: ignore[misc]
         def make_ir(self, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +180,8 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
         options["enable_reflect_ftz"] = False
     compiled = triton.compile(source, target, options)
     for name, value in options.items():
-        if getattr(compiled.metadata, name, None) != value:  # Triton silently drops an option that it does not know
+        # Triton silently drops an option that it does not know. Gluon adds the warps of a kernel's other roles.
+        if getattr(compiled.metadata, name, None) != value and not (name == "num_warps" and function.is_gluon()):
             raise ValueError(f"it ignored {name}={value}")
     if (ptx := compiled.asm.get("ptx")) and (scalar := with_scalar_multiplies(ptx)) != ptx:
         # The file's name is part of the second build's key in Triton's cache, so it must follow from its text.
@@ -208,7 +233,10 @@ def _compile_in_worker(variant: Variant, capability: tuple[int, int]) -> None:
     from triton.runtime import driver
 
     compiled = compile_variant(variant, GPUTarget("cuda", 10 * capability[0] + capability[1], 32))
-    build_launcher(driver.active, compiled, _run_time_types(variant))
+    if variant.has_descriptors:
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
+    else:
+        build_launcher(driver.active, compiled, _run_time_types(variant))
 
 
 def _run_time_types(variant: Variant) -> list[str]:
@@ -253,22 +281,32 @@ def _public_launcher(compiled: Any, launch: Launch, device: torch.device, slots:
     """Through `compiled[grid](...)`, which takes every argument as it was declared and works on any back end."""
     run = compiled[launch.programs, 1, 1]
     values = _map_leaves(lambda v, _: v.value if isinstance(v, Integer) else v, launch.views + launch.arguments)
-    pointed = [(position, slot) for position, slot in enumerate(slots) if values[slot] is not None]
+    pointed = [(i, slot, _placing(values[slot])) for i, slot in enumerate(slots) if values[slot] is not None]
 
     def launcher(addresses: list[int]) -> None:
         arguments = list(values)
-        for position, slot in pointed:
-            arguments[slot] = values[slot]._replace(pointer=addresses[position])
+        for position, slot, at in pointed:
+            arguments[slot] = at(addresses[position])
         with made_current(device):
             run(*arguments)
 
     return launcher
 
 
+def _placing(operand: View | Descriptor) -> Callable[[int], Any]:
+    """A function from the operand's address to its argument."""
+    if isinstance(operand, View):
+        return lambda address: operand._replace(pointer=address)
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    rest = list(operand.shape), list(operand.strides), list(operand.box), operand.layout()
+    return lambda address: TensorDescriptor(SimpleNamespace(data_ptr=lambda: address, dtype=operand.dtype), *rest)
+
+
 def _compile_and_load(variant: Variant, device: torch.device) -> Any:
     started = time.perf_counter()
     with made_current(device):
-        compiled, direct = compile_variant(variant), device.type == "cuda"
+        compiled, direct = compile_variant(variant), device.type == "cuda" and not variant.has_descriptors
         if direct:
             try:
                 load_directly(compiled, _run_time_types(variant))
@@ -277,7 +315,8 @@ def _compile_and_load(variant: Variant, device: torch.device) -> Any:
                 compiled, direct = compile_variant(variant), False
         if not direct:
             rehearse = compiled[0, 1, 1]  # loads the binary and builds Triton's launcher
-            if device.type == "cuda":  # other back ends may refuse an empty grid. The self-check tries theirs
+            # Other back ends may refuse an empty grid, and a descriptor has no blank. A trial launches those.
+            if device.type == "cuda" and not variant.has_descriptors:
                 rehearse(*_map_leaves(lambda name, _: blank(name), variant.types))
     compiled.fusenorm_direct = direct
     logger.info("compiled a %s kernel for %s in %.2f s", variant.kernel.name, device, time.perf_counter() - started)

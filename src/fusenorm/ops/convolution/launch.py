@@ -1,4 +1,4 @@
-"""The calls of cuDNN."""
+"""The variants of a convolution, and how each is called."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.trace import Call, record
+from .hopper import run_kernel
 from .operands import FORMATS, Geometry, Pads
+
+_OWN_KERNEL = Call("convolution", "kernel")
 
 
 class Variant(NamedTuple):
@@ -17,6 +21,8 @@ class Variant(NamedTuple):
     geometry: Geometry  # its padding stands for the others
     last_frame: str = ""  # "2-D" or "3-D": every frame but the last is zeros, and a convolution of that rank skips them
     as_volume: bool = False  # a 2-D one is made as a 3-D one of one frame, for which cuDNN may choose another kernel
+    block: int = 0  # if set, fusenorm's kernel runs, and takes so many channels at a time
+    padding: Pads = ()  # of that kernel, which needs no zeros written
 
 
 def run_cudnn(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -27,7 +33,11 @@ def run_cudnn(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
     return transposed(x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
-def run_variant(variant: Variant, x: Tensor, weight: Tensor) -> Tensor:
+def run_variant(variant: Variant, x: Tensor, weight: Tensor, earlier: Tensor | None = None) -> Tensor:
+    """With a `block`, the input's first frames may be a tensor of their own."""
+    if variant.block:
+        record(_OWN_KERNEL)
+        return run_kernel(variant.block, earlier, x, weight.contiguous(memory_format=FORMATS[x.ndim]), variant.padding)
     if variant.last_frame == "3-D":
         weight = weight[:, :, -1:]
     if flat := variant.last_frame == "2-D":

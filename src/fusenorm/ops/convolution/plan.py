@@ -10,7 +10,7 @@ from ...runtime.cache import remember
 from ...runtime.trace import Call
 from ...runtime.waiting import may_stall, stall
 from .operands import Convolution, Pads
-from .trial import Choice, choose
+from .trial import Choice, challenge, choose
 
 AS_EAGER = Call("convolution", "torch", "no channels-last variant has matched eager bit for bit at this size")
 
@@ -25,4 +25,6 @@ def choice_for(device: torch.device, convolution: Convolution, pads: Pads, setti
             choice = choose(device, convolution, pads)
         if choice is not None:
             remember(_choices, key, choice)
+    while choice is not None and choice.rivals and (settled := challenge(device, convolution, pads, choice)):
+        choice = remember(_choices, key, settled)
     return choice

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,8 +14,12 @@ from torch import Tensor
 
 from ...eager.equality import same_bits
 from ...runtime.device import capturing, has_room
+from ...runtime.launch import CompileFailure
 from ...runtime.layout import Memory, Shape, allocate, channels_last, layout_of
+from ...runtime.trace import untraced
+from ...runtime.waiting import Postponed, may_stall, stall
 from . import launch
+from .hopper import Problem, blocks_for, prepared
 from .launch import Variant, per_channel
 from .operands import Convolution, Geometry, Pads
 
@@ -23,11 +28,13 @@ _LARGE = 2.0**10  # beside its square, an fp32 sum keeps about three bits of a p
 _SLOWEST, _NOISE_MS = 1.5, 0.2
 _TIMINGS = 3  # other work on the GPU only ever adds to one
 _COPIES = 4  # of the input and of the result that the trial may hold at once, cuDNN's workspace included
+_SHORTEST_MS = 0.25  # fusenorm's kernel takes the host longer to launch, so it is not tried on a quicker convolution
 
 
 class Choice(NamedTuple):
     variant: Variant | None  # None: eager's own
     result: Memory  # eager's layout. It is read only with a variant
+    rivals: tuple[Variant, ...] = ()  # those of fusenorm's own kernel that are still to be tried
 
 
 def _variants(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> Iterator[Variant]:
@@ -53,51 +60,104 @@ def _variants(seen: Memory, pads: Pads, kernel: Shape, geometry: Geometry) -> It
         yield Variant(written, Geometry((1, *stride), (0, *own.padding), (1, *dilation), groups, more), as_volume=True)
 
 
-def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice | None:
-    """None if the trial cannot run now.
+def _rivals(device: torch.device, convolution: Convolution, pads: Pads) -> tuple[Variant, ...]:
+    geometry = convolution.geometry
+    padding = tuple((before + n, after + n) for (before, after), n in zip(pads, geometry.padding, strict=True))
+    unwritten = ((0, 0),) * len(pads)
+    return tuple(
+        Variant(unwritten, geometry, block=n, padding=padding) for n in blocks_for(device, convolution, padding)
+    )
 
-    If cuDNN's workspace does not fit, PyTorch takes another kernel and keeps it. So the trial waits for ample room.
-    """
+
+def choose(device: torch.device, convolution: Convolution, pads: Pads) -> Choice | None:
+    """Among cuDNN's variants. None if the trial cannot run now."""
     seen, weight, _, geometry = convolution
-    pixels = seen.shape[0] * math.prod(seen.shape[2:])
-    thinning, is_transposed = math.prod(geometry.stride), geometry.output_padding is not None
-    results = weight.shape[1] * geometry.groups * thinning if is_transposed else weight.shape[0] / thinning
-    elements = int(pixels * (seen.shape[1] + results)) + math.prod(weight.shape)
-    if capturing(device) or not has_room(device, _COPIES * elements * seen.dtype.itemsize):
+    if not _can_try(device, convolution):
         return None
     if seen.shape[1] == geometry.groups:  # the trial needs a constant channel and a random one
         return Choice(None, seen)
     try:
-        x, w, bias = _order_sensitive_inputs(device, convolution, pads)
-        want = launch.run_cudnn(given := _holding(seen, _padded(x, pads)), w, bias, geometry)
-        run = partial(launch.run_cudnn, given, w, bias, geometry)
-        longest = _SLOWEST * min(_milliseconds(run, device) for _ in range(_TIMINGS)) + _NOISE_MS
-        del given, run
+        trial = _Trial(device, convolution, pads)
+        chosen, taken = None, trial.eager_ms
         for variant in _variants(seen, pads, weight.shape[2:], geometry):
-            padded = _padded(x, variant.pads)
-            padded = _holding(Memory(padded.shape, channels_last(padded.shape), x.dtype), padded)
-            y = (run := partial(launch.run_variant, variant, padded, w))()
-            is_equal = same_bits(y if bias is None else y.add_(per_channel(bias, y)), want)  # type: ignore[arg-type]
-            del y
-            if is_equal and any(_milliseconds(run, device) <= longest for _ in range(_TIMINGS)):
-                return Choice(variant, layout_of(want))
-            del padded, run
-        return Choice(None, layout_of(want))
+            if (ms := trial.ms_if_equal(variant)) <= _SLOWEST * trial.eager_ms + _NOISE_MS:
+                chosen, taken = variant, ms
+                break
+        rivals = _rivals(device, convolution, pads) if taken >= _SHORTEST_MS else ()
+        return Choice(chosen, layout_of(trial.want), rivals)
     except torch.OutOfMemoryError:
         return None
     except RuntimeError:  # eager's own call is about to say what is wrong
         return Choice(None, seen)
 
 
+def challenge(device: torch.device, convolution: Convolution, pads: Pads, choice: Choice) -> Choice | None:
+    """The choice after the trial of its first rival. None if that cannot run now, as while its kernel is compiled."""
+    (seen, weight, _, _), rival = convolution, choice.rivals[0]
+    if capturing(device):
+        return None
+    try:
+        prepared(rival.block, Problem.of(seen.dtype, 0, _unpadded(seen, pads), weight.shape, rival.padding), device)
+        if not (may_stall() and _can_try(device, convolution)):
+            return None
+        with stall(), untraced():
+            trial = _Trial(device, convolution, pads)
+            if (ms := trial.ms_if_equal(rival)) == math.inf:
+                return choice._replace(rivals=choice.rivals[1:])
+            to_beat = trial.eager_ms if choice.variant is None else trial.ms_if_equal(choice.variant)
+    except (Postponed, torch.OutOfMemoryError):
+        return None
+    except CompileFailure:
+        return choice._replace(rivals=())
+    return Choice(rival if ms < to_beat else choice.variant, choice.result)
+
+
+def _can_try(device: torch.device, convolution: Convolution) -> bool:
+    """If cuDNN's workspace does not fit, PyTorch takes another kernel and keeps it. So a trial waits for ample room."""
+    seen, weight, _, geometry = convolution
+    pixels = seen.shape[0] * math.prod(seen.shape[2:])
+    thinning, is_transposed = math.prod(geometry.stride), geometry.output_padding is not None
+    results = weight.shape[1] * geometry.groups * thinning if is_transposed else weight.shape[0] / thinning
+    elements = int(pixels * (seen.shape[1] + results)) + math.prod(weight.shape)
+    return not capturing(device) and has_room(device, _COPIES * elements * seen.dtype.itemsize)
+
+
+class _Trial:
+    """Eager's result and its time, on made-up operands."""
+
+    def __init__(self, device: torch.device, convolution: Convolution, pads: Pads) -> None:
+        self._x, self._weight, self._bias = _order_sensitive_inputs(device, convolution, pads)
+        given = _holding(convolution.x, _padded(self._x, pads))
+        run = partial(launch.run_cudnn, given, self._weight, self._bias, convolution.geometry)
+        self.want, self.eager_ms = run(), _milliseconds(run, device)
+
+    def ms_if_equal(self, variant: Variant) -> float:
+        """Infinite if it differs."""
+        x = _padded(self._x, variant.pads)
+        x = _holding(Memory(x.shape, channels_last(x.shape), x.dtype), x)
+        y = (run := partial(launch.run_variant, variant, x, self._weight))()
+        bias = per_channel(self._bias, y)
+        is_equal = same_bits(y if bias is None else y.add_(bias), self.want)
+        del y
+        return _milliseconds(run, x.device) if is_equal else math.inf
+
+
 def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    """The least of a few calls in a row, so that the host launches one while the GPU runs another."""
     if device.type != "cuda":
         return 0.0
-    (start, end), stream = (torch.cuda.Event(enable_timing=True) for _ in range(2)), torch.cuda.current_stream(device)
-    start.record(stream)
-    call()
-    end.record(stream)
-    end.synchronize()
-    return float(start.elapsed_time(end))
+    events, stream = [torch.cuda.Event(enable_timing=True)], torch.cuda.current_stream(device)
+    events[0].record(stream)
+    for _ in range(_TIMINGS):
+        call()
+        events.append(torch.cuda.Event(enable_timing=True))
+        events[-1].record(stream)
+    events[-1].synchronize()
+    return float(min(start.elapsed_time(end) for start, end in itertools.pairwise(events)))
+
+
+def _unpadded(seen: Memory, pads: Pads) -> Shape:
+    return *seen.shape[:2], *[n - sum(pad) for n, pad in zip(seen.shape[2:], pads, strict=True)]
 
 
 def _order_sensitive_inputs(
@@ -111,8 +171,7 @@ def _order_sensitive_inputs(
     is summed in between is rounded coarsely.
     """
     (seen, layout, biased, geometry), generator = convolution, torch.Generator(device).manual_seed(0)
-    sizes = [n - sum(pad) for n, pad in zip(seen.shape[2:], pads, strict=True)]
-    whole = torch.empty((*seen.shape[:2], *sizes), dtype=seen.dtype, device=device).normal_(generator=generator)
+    whole = torch.empty(_unpadded(seen, pads), dtype=seen.dtype, device=device).normal_(generator=generator)
     weight = allocate(layout, device).normal_(generator=generator)
     # All groups get the same pattern, so they are viewed as a further dimension after the channels.
     x, w = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from ...ops.convolution.plan import AS_EAGER, choice_for
 from ...runtime.layout import Memory, channels_last, layout_of
 from ...runtime.trace import record
 from .layouts import NotDeferred, outcome_of
-from .values import Padded, Value
+from .values import Concatenated, Padded, Value
 
 
 def convolve(
@@ -32,8 +33,18 @@ def convolve(
     if (written := choice.variant.pads) != pads:
         shape = (*inner.shape[:2], *[n + sum(pad) for n, pad in zip(inner.shape[2:], written, strict=True)])
         x = inner if shape == inner.shape else inner.then(Padded(inner, written, "constant"), shape)
-    y = launch.run_variant(choice.variant, x.laid_out(channels_last(x.shape)), weight)
+    parts = _in_time(x) if choice.variant.block else (x,)
+    *earlier, last = [part.laid_out(channels_last(part.shape)) for part in parts]
+    y = launch.run_variant(choice.variant, last, weight, *earlier)
     return Value.of(y, per_channel(bias, y), private=True), choice.result
+
+
+def _in_time(x: Value) -> Sequence[Value]:
+    """Cached frames and new ones, where x joins two such. fusenorm's kernel reads each where it is."""
+    work = x.work
+    if type(work) is Concatenated and (len(x.shape), work.dim, len(work.parts)) == (5, 2, 2):
+        return [part for part in work.parts if part.shape[2]]
+    return (x,)
 
 
 class Planned(NamedTuple):

@@ -55,7 +55,7 @@ def _half(scope: Scope, x: Tensor, norm: Any, conv: Any, cached: Any) -> tuple[C
     if padded.dtype != frames.dtype or not can_be_new(wide):
         raise NotDeferred
     steps = f"mul {norm.scale}", "mul", f"add {norm.bias}", "silu"
-    frames = frames.then(Normalised(frames, ChannelNorm("l2", 1e-12, wide.strides), steps, (gamma,)))
+    frames = new = frames.then(Normalised(frames, ChannelNorm("l2", 1e-12, wide.strides), steps, (gamma,)))
     if cached is not None:
         batch, channels, count, *picture = frames.shape
         joined = Concatenated((before := value_of(cached), frames), 2)
@@ -63,7 +63,8 @@ def _half(scope: Scope, x: Tensor, norm: Any, conv: Any, cached: Any) -> tuple[C
     pads = ((padded.shape[2] - frames.shape[2], 0), (1, 1), (1, 1))
     given = scope.deferred(frames.then(Padded(frames, pads, "constant"), padded.shape), padded)
     convolve = scope.convolution(given, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-    return convolve, scope.deferred(frames.then(Sliced(frames, _LAST_FRAMES), kept.shape), kept)
+    last = new if new.shape[2] >= CACHED_FRAMES else frames
+    return convolve, scope.deferred(last.then(Sliced(last, _LAST_FRAMES), kept.shape), kept)
 
 
 def _eager_tensors(x: Tensor, gamma: Tensor, cached: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
