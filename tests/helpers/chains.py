@@ -69,6 +69,10 @@ def norms_gradient(x, gradient, table):
     )
 
 
+def scores_gradient(x, gradient, table):
+    return torch.ops.aten._softmax_backward_data(gradient.expand_as(x) * 2, x, -1, x.dtype) * 0.125
+
+
 def maps(new, width, side):
     return new(2, width, side, side), new(width), new(width)
 

@@ -228,6 +228,7 @@ def cases(device):
     yield chained("softmax, a long row", chains.attention_weights, *chains.rows(new, 3, 2100))
     yield chained("log-softmax", chains.log_probabilities, *chains.rows(new, 9, 72))
     yield chained("a norm's backward", chains.norms_gradient, *chains.rows(new, 9, 1156))
+    yield chained("softmax's backward", chains.scores_gradient, *chains.rows(new, 9, 72))
     for width in (12_288, 12_801):
         labelled = {"logits": leaf(5, width), "target": index(width, 5), "reduction": "none"}
         yield Case(f"loss: {width} classes", cross_entropy, wide_cross_entropy, labelled)

@@ -13,13 +13,22 @@ FUNCTIONS = {
 }  # fmt: skip
 
 
-def softmax(x, is_log):
-    n = x.shape[-1]
+def softmax_sums(terms):
+    rows, n = terms.shape
     lanes = min(1 << (n - 1).bit_length(), 32) if n <= 2048 else 1024
-    shifted = (x - x.max(-1, keepdims=True)).reshape(-1, n)
-    totals = np.add.accumulate(padded(np.exp(shifted), lanes).reshape(len(shifted), -1, lanes), 1)[:, -1]
-    total = halve(halve(totals.reshape(len(shifted), -1, min(lanes, 32)), 2), 1).reshape(-1, 1)
+    totals = np.add.accumulate(padded(terms, lanes).reshape(rows, -1, lanes), 1)[:, -1] + f32(0)
+    return halve(halve(totals.reshape(rows, -1, min(lanes, 32)), 2), 1).reshape(-1, 1)
+
+
+def softmax(x, is_log):
+    shifted = (x - x.max(-1, keepdims=True)).reshape(-1, x.shape[-1])
+    total = softmax_sums(np.exp(shifted))
     return shifted - np.log(total) if is_log else np.exp(shifted) / total
+
+
+def softmax_backward(gradient, y):
+    products, y = (array(t).reshape(-1, y.shape[-1]) for t in (gradient * y, y))
+    return fma(-y, softmax_sums(products), products)
 
 
 def wide_log_softmax(x):
@@ -100,6 +109,8 @@ def _values(func, x, *args, **kwargs):
         return FUNCTIONS[name](array(x))
     if name in ("_softmax", "_log_softmax") and args[0] in (-1, x.ndim - 1) and x.ndim:
         return softmax(array(x), name == "_log_softmax")
+    if name == "_softmax_backward_data" and args[1] in (-1, x.ndim - 1) and x.ndim:
+        return softmax_backward(x, args[0])
     if name == "native_layer_norm_backward" and args[-1][0] and len(args[1]) == 1 and x.shape[-1] % 4 == 0:
         return norm_backward(x, args[0], *args[2:5])
     if name == "_safe_softmax":

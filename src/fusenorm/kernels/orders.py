@@ -24,7 +24,6 @@ def begin(rows: tl.constexpr, order: "Order") -> "State":
 def absorb(state: "State", values: tensor, start: tensor, ragged: tl.constexpr, order: "Order") -> "State":
     """Accumulate the columns from `start` on. Their number is a multiple of `order.step`."""
     mean, total = state
-    rows: tl.constexpr = values.shape[0]
     size: tl.constexpr = values.shape[1]
     step: tl.constexpr = order.step
     if ragged:
@@ -35,7 +34,7 @@ def absorb(state: "State", values: tensor, start: tensor, ragged: tl.constexpr, 
         if order.kind == "rms_unfused":
             total += x * x
         else:
-            quad = _unstack(tl.reshape(x, (rows, order.lanes, 4)))
+            quad = quads(x)
             if order.kind == "rms":
                 for k in tl.static_range(4):
                     total = tl.fma(quad[k], quad[k], total)

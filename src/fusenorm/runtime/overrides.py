@@ -26,7 +26,9 @@ ROW_NORMS = {
     "layer": frozenset({"layer_norm", "native_layer_norm", "native_layer_norm_backward"}),
     "rms": _WRITTEN_OUT | {"rms_norm", "_fused_rms_norm", "_fused_rms_norm_backward"},
     "rms_unfused": _WRITTEN_OUT,
-    "softmax": frozenset({"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax"}),
+    "softmax": frozenset(
+        {"softmax", "_softmax", "log_softmax", "_log_softmax", "_safe_softmax", "_softmax_backward_data"}
+    ),
 }
 GROUP_NORMS = frozenset({"group_norm", "native_group_norm"})
 CHANNEL_NORMS = _WRITTEN_OUT | {"sqrt", "linalg_vector_norm", "clamp_min"}

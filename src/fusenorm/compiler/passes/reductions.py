@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from ...dispatch.tiling import MOST_HELD
 from ...eager.orders import MANY_ROWS, NoKernelOrder, order_of
 from ...ops.chain.program import NORM_BACKWARDS, ORDERS
-from ...ops.chain.trial import norm_backward_check
+from ...ops.chain.trial import norm_backward_check, softmax_backward_check
 from ...runtime.device import DTYPES
 from .allow_list import Use, entry_of, has_cuda_arithmetic, is_magnitude, is_overridden, is_plain
 from .nodes import RESHAPES, arguments, aten, call, calls, keep_strides, memory_order, sizes, strides, value
@@ -20,15 +20,17 @@ _NORM_BACKWARDS: dict[Any, str] = {
     aten.native_layer_norm_backward.default: "layer_norm_backward",
     aten._fused_rms_norm_backward.default: "rms_norm_backward",
 }
-_WIDEST_WIDENING = 1024  # of a softmax from fp16 to fp32. PyTorch has other kernels for wider ones
+_WIDEST_IN_A_WARP = 1024  # of a softmax from fp16 to fp32, and of a backward. PyTorch has other kernels for wider ones
 
 
 def reduction(node: Node) -> Use | None:
-    """A norm or its backward, a softmax, mean, sum or greatest magnitude over the last dimension."""
+    """A norm, a softmax or their backward, a mean, sum or greatest magnitude over the last dimension."""
     if node.target in (aten.native_layer_norm.default, aten._fused_rms_norm.default):
         use = _norm("layer_norm" if node.target is aten.native_layer_norm.default else "rms_norm", arguments(node))
     elif node.target in _NORM_BACKWARDS:
         use = _norm_backward(_NORM_BACKWARDS[node.target], arguments(node))
+    elif node.target is aten._softmax_backward_data.default:
+        use = _softmax_backward(arguments(node))
     elif node.target in (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default):
         use = _plain_reduction(node.target.overloadpacket.__name__, arguments(node))  # type: ignore[union-attr]
     elif node.target in (aten._softmax.default, aten._log_softmax.default, aten._safe_softmax.default):
@@ -48,8 +50,11 @@ def reduction(node: Node) -> Use | None:
         return None
     if use.op in NORM_BACKWARDS:
         check = norm_backward_check(use.op, width, value(x).dtype, arguments(node)["weight"] is not None)
-        return use if verdict(check, value(x).device) else None
-    return use
+    elif use.op == "softmax_backward":
+        check = softmax_backward_check(width, value(x).dtype)
+    else:
+        return use
+    return use if verdict(check, value(x).device) else None
 
 
 def split_norm_backwards(graph: Graph) -> None:
@@ -86,8 +91,18 @@ def _softmax(op: str, a: dict[str, Any]) -> Use | None:
     x = a["self"]
     if value(x).ndim < 2 or a["dim"] not in (-1, value(x).ndim - 1) or a.get("dtype"):
         return None
-    is_known = not a.get("half_to_float") or (isinstance(sizes(x)[-1], int) and sizes(x)[-1] <= _WIDEST_WIDENING)
-    return Use(op, (x,)) if is_known else None
+    return Use(op, (x,)) if not a.get("half_to_float") or _fits_a_warp(x) else None
+
+
+def _softmax_backward(a: dict[str, Any]) -> Use | None:
+    gradient, y = a["grad_output"], a["output"]
+    is_usual = value(y).ndim > 1 and a["dim"] in (-1, value(y).ndim - 1) and _fits_a_warp(y)
+    is_usual = is_usual and value(gradient).dtype == value(y).dtype == a["input_dtype"]
+    return Use("softmax_backward", (gradient, y)) if is_usual else None
+
+
+def _fits_a_warp(x: Node) -> bool:
+    return isinstance(width := sizes(x)[-1], int) and width <= _WIDEST_IN_A_WARP
 
 
 def _plain_reduction(op: str, a: dict[str, Any]) -> Use | None:

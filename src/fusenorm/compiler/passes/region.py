@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...ops.chain.program import NORM_BACKWARDS, ROWWISE
+from ...ops.chain.program import BACKWARDS, ROWWISE
 from .allow_list import Use, elementwise, is_widening
 from .frames import Axis, Frame, flat, frame_for, leaves, of_operand, refined, reshaped, size_of
 from .nodes import END, RESHAPES, arguments, aten, dependents, is_tensor, quotient, sizes, value
@@ -70,7 +70,7 @@ class Region:
         while reached and node.op != "output":
             if node in reached and node not in self.members:
                 if outside.isdisjoint(node.all_input_nodes) and self._take_user(node):
-                    if up and (elementwise(node) or self.members[node][0].op in NORM_BACKWARDS):
+                    if up and (elementwise(node) or self.members[node][0].op in BACKWARDS):
                         self.grow_up(node)
                 else:
                     outside.add(node)

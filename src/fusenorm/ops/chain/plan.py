@@ -40,7 +40,14 @@ from .operands import (
     strides_by_axis,
 )
 from .program import NORM_BACKWARDS, NORMS, ORDERS, SOFTMAXES, Chain, Frame, Loop, Step, chain_of
-from .trial import EAGER_SOFTMAXES, eager_norm_backward, norm_backward_check, softmax_check
+from .trial import (
+    EAGER_SOFTMAXES,
+    eager_norm_backward,
+    eager_softmax_backward,
+    norm_backward_check,
+    softmax_backward_check,
+    softmax_check,
+)
 
 
 def _plan(options: ChainOptions, operands: Any, checked: None) -> Plan:
@@ -70,7 +77,7 @@ def _require_orders(loop: Loop, rows: int, tensors: list[Tensor]) -> str:
     for step, order in zip(loop.sums().values(), orders_of(loop, rows, tensors[0].device), strict=True):
         given = [loop.steps[arg] for arg in step.args]
         loaded = [tensors[source.detail[0]] for source in given if source.op == "load"]
-        if step.op not in SOFTMAXES and any(map(is_misaligned, loaded)):
+        if order.kind != "softmax" and any(map(is_misaligned, loaded)):
             raise NoKernelOrder("PyTorch sums in another order where x, weight or bias is not aligned to 4 elements")
         if check := _own_check(loop, step, order.width):
             waived = require(check, tensors[0].device).note
@@ -84,6 +91,8 @@ def _own_check(loop: Loop, step: Step, width: int) -> Check | None:
     dtype = loop.steps[step.args[0]].dtype
     if step.op in NORM_BACKWARDS:
         return norm_backward_check(step.op, width, dtype, len(step.args) > 3 + (step.op == "layer_norm_backward"))
+    if step.op == "softmax_backward":
+        return softmax_backward_check(width, dtype)
     return softmax_check(step.op, width, dtype) if step.op in SOFTMAXES else None
 
 
@@ -159,6 +168,8 @@ def _in_pytorch(step: Step, values: list[Any], loop: Loop, sizes: list[int], ope
     x, column = args[0].expand(sizes).flatten(loop.leading), (*sizes[: loop.leading], *[1] * len(inner))
     if step.op in SOFTMAXES:
         return EAGER_SOFTMAXES[step.op](x, -1, dtype=step.dtype).unflatten(-1, inner)
+    if step.op == "softmax_backward":
+        return eager_softmax_backward(x, args[1].expand(sizes).flatten(loop.leading)).unflatten(-1, inner)
     if step.op in NORM_BACKWARDS:
         count, rows = 3 + (step.op == "layer_norm_backward"), x.shape[:-1]
         statistics = [t.expand(column).reshape(*rows, 1).contiguous() for t in args[2:count]]

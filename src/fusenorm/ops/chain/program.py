@@ -21,7 +21,8 @@ Frame = tuple[tuple[int, ...], ...]
 NORMS = {"layer_norm": "layer", "rms_norm": "rms"}  # with the name of each one's order
 SOFTMAXES = dict.fromkeys(("softmax", "log_softmax", "safe_softmax"), "softmax")
 NORM_BACKWARDS = dict.fromkeys(("layer_norm_backward", "rms_norm_backward"), "rms")
-ROWWISE = NORMS | SOFTMAXES | NORM_BACKWARDS  # each gives a whole row
+BACKWARDS = NORM_BACKWARDS | {"softmax_backward": "softmax"}
+ROWWISE = NORMS | SOFTMAXES | BACKWARDS  # each gives a whole row
 ORDERS = ROWWISE | {"mean": "rms_unfused", "sum": "rms_unfused"}
 REDUCTIONS = (*ORDERS, "amax")
 
@@ -37,6 +38,7 @@ class Step(NamedTuple):
     | "layer_norm", "rms_norm" | x, then any weight, then any bias | eps |
     | "layer_norm_backward", for x's gradient | the result's gradient, x, the two statistics, then any weight | |
     | "rms_norm_backward" | likewise, with no mean | |
+    | "softmax_backward" | the result's gradient, and the result | |
     | "statistic" | a norm | 0 for its mean, 1 for its reciprocal standard deviation |
     | "mean", "sum", "amax", "softmax", "log_softmax" | x | |
     | "safe_softmax", which gives zeros for a row of -inf | x | |

@@ -17,7 +17,7 @@ import torch
 from ...eager.elementwise import ENTRIES
 from ...eager.orders import fp32
 from ...kernels.spec import Order, Piece, RowTiling
-from .program import NORM_BACKWARDS, NORMS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
+from .program import BACKWARDS, NORM_BACKWARDS, NORMS, REDUCTIONS, ROWWISE, SOFTMAXES, Frame, Loop
 
 Extent = Literal["column", "half", "full"]
 FUNCTION = "chain_kernel"
@@ -186,8 +186,8 @@ class _Writer:
             is_log = step.op == "log_softmax"
             wide = m.sub(shifted, total[0]) if is_log else m.let(f"share({m.call('exp', shifted)}, {', '.join(total)})")
             return wide if step.dtype == torch.float32 else m.cast(wide, step.dtype)
-        if step.op in NORM_BACKWARDS:
-            wide = self._norms_gradient(i, piece)
+        if step.op in BACKWARDS:
+            wide = self._norms_gradient(i, piece) if step.op in NORM_BACKWARDS else self._softmax_gradient(i, piece)
             return wide if step.dtype == torch.float32 else m.cast(wide, step.dtype)
         if step.op in REDUCTIONS and step.op not in NORMS:
             return self.reduced[i][0]
@@ -228,12 +228,24 @@ class _Writer:
         total = m.fma(gradient, m.mul(m.number(width), weight) if weight else m.number(width), taken)
         return m.mul(m.sub(total, constant[0]) if constant else total, m.mul(m.number(1 / width), rstd))
 
+    def _softmax_terms(self, i: int, piece: int) -> tuple[str, str]:
+        """In fp32: the gradient times the result, rounded to their dtype, and the result."""
+        step = self.loop.steps[i]
+        gradient, y = (self._filled("full", a, piece) for a in step.args)
+        return self._wide(self.m.mul(gradient, y), step.dtype), self._wide(y, step.dtype)
+
+    def _softmax_gradient(self, i: int, piece: int) -> str:
+        product, y = self._softmax_terms(i, piece)
+        return self.m.fma(self.m.mul(y, self.m.number(-1.0)), self.reduced[i][0], product)
+
     def _reduce(self, i: int) -> tuple[str, ...]:
         m, step = self.m, self.loop.steps[i]
         if step.op in SOFTMAXES:
             return self._softmax_statistics(i)
         if step.op in NORM_BACKWARDS:
             return self._norms_sums(i)
+        if step.op == "softmax_backward":
+            return (self._sum(i, [self._past_the_end(self._softmax_terms(i, p)[0], p, 0.0) for p in self.pieces]),)
         values = [self._filled("full", step.args[0], piece) for piece in self.pieces]
         if step.op in NORMS:
             state = m.let(f"orders.begin(tiling.rows, order{i})")

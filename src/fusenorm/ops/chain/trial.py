@@ -1,4 +1,4 @@
-"""The self-checks that run on the chain kernel: of each entry, of softmax, and of the norms' backward.
+"""The self-checks that run on the chain kernel: of each entry, of softmax, and of the backward steps.
 
 Triton brings its own libdevice, whose functions may be of another release than those that PyTorch was built with.
 """
@@ -19,7 +19,7 @@ from ...eager.orders import fp32
 from ...runtime.launch import launcher_of
 from ...runtime.layout import Memory
 from .launch import loop_launch
-from .program import Loop, Step, Store
+from .program import Loop, Step, Store, name_of
 
 aten = torch.ops.aten
 EAGER_SOFTMAXES: dict[str, Any] = {
@@ -51,6 +51,16 @@ def softmax_check(op: str, width: int, dtype: torch.dtype) -> Check:
 def norm_backward_check(op: str, width: int, dtype: torch.dtype, is_weighted: bool) -> Check:
     name = f"{op} of {dtype} at width {width}"
     return Check((name, is_weighted), name, functools.partial(_try_norm_backward, op, width, dtype, is_weighted))
+
+
+def softmax_backward_check(width: int, dtype: torch.dtype) -> Check:
+    name = f"softmax_backward of {dtype} at width {width}"
+    return Check(name, name, functools.partial(_try_softmax_backward, width, dtype))
+
+
+def eager_softmax_backward(gradient: Tensor, y: Tensor) -> Tensor:
+    of_x: Tensor = aten._softmax_backward_data(gradient, y, -1, y.dtype)
+    return of_x
 
 
 def eager_norm_backward(op: str, gradient: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
@@ -105,10 +115,17 @@ def _try_norm_backward(op: str, width: int, dtype: torch.dtype, is_weighted: boo
     return same_bits((got, got.to(dtype)), (eager_norm_backward(op, *wide), eager_norm_backward(op, *given)))
 
 
+def _try_softmax_backward(width: int, dtype: torch.dtype, random: Random) -> bool:
+    """Any result will do."""
+    given = [random(_ELEMENTS // width, width).to(dtype) for _ in range(2)]
+    (got,) = _run(given, [], [Step("softmax_backward", (0, 1), name_of(dtype))])
+    return same_bits(got, eager_softmax_backward(*given))
+
+
 def _run(tensors: list[Tensor], numbers: list[Step], tried: list[Step]) -> list[Tensor]:
     """The results of the `tried` steps. Their arguments count through the tensors, and then the numbers."""
     frames = [((1,),) if t.ndim == 1 else ((0,), ()) if t.shape[1] == 1 else _FRAME for t in tensors]
-    given = [*(Step("load", (), "float32", (slot, frame)) for slot, frame in enumerate(frames)), *numbers]
+    given = [*(Step("load", (), name_of(t.dtype), (i, frames[i])) for i, t in enumerate(tensors)), *numbers]
     results, (shape, device) = [torch.empty_like(tensors[0]) for _ in tried], (tensors[0].shape, tensors[0].device)
     stores = tuple(Store(len(given) + i, i, _FRAME) for i in range(len(tried)))
     loop = Loop((None, shape[1]), 1, None, (*given, *tried), stores)

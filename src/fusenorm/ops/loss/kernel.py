@@ -7,9 +7,10 @@ from triton.language.extra import libdevice
 
 from ...kernels import orders
 from ...kernels.spec import View
+from . import spec
 
 LANES = tl.constexpr(1024)  # PyTorch's threads for one row
-STEP = tl.constexpr(4096)  # the columns that they take at once
+STEP = tl.constexpr(spec.STEP)
 
 
 @triton.jit

@@ -11,8 +11,7 @@ from ...dispatch.operands import memory_by_field
 from ...runtime.launch import Kernel, Launch
 from ...runtime.layout import Memory
 from .operands import LossOperands
-
-_PIECE = 4096  # columns, for each program of the backward
+from .spec import STEP
 
 
 class _KeepingSubnormals(Kernel):
@@ -36,4 +35,4 @@ def loss_launch(operands: Any) -> Launch:
     views = tuple(view_of(memory[field], [], 1, 1) for field in operands._fields)
     if isinstance(operands, LossOperands):
         return Launch(_FORWARD, views, (width,), rows, 16)
-    return Launch(_BACKWARD, views, (width,), rows * -(-width // _PIECE), 8)
+    return Launch(_BACKWARD, views, (width,), rows * -(-width // STEP), 8)

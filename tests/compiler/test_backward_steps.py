@@ -1,4 +1,4 @@
-"""A norm's backward as a step of a chain."""
+"""The backward of a norm or a softmax as a step of a chain."""
 
 import pytest
 import torch
@@ -41,6 +41,16 @@ def test_rms_norm_at_every_width(width):
     if GPU:
         return assert_same_bits(got, trial.eager_norm_backward("rms_norm_backward", *given))
     assert_same_bits(got, tensor(written_operators.norm_backward(*given[:2], None, *[*given[2:], None][:2]), got))
+
+
+@pytest.mark.parametrize("width", [5, 32, 77, 128, 197, 512, 1000, 1024] if GPU else [5, 77, 128])
+def test_softmax_at_every_width(width):
+    def backward(gradient, y):
+        return aten._softmax_backward_data(gradient * 2, y, -1, y.dtype) * 0.125
+
+    gradient, x = rand(2, ROWS, width, dtype=DTYPES[width % 3])
+    gradient[0] = -0.0
+    assert check_compiled(backward, gradient, x.softmax(-1)) == [CHAIN]
 
 
 @pytest.mark.parametrize("norm", [F.layer_norm, pytest.param(F.rms_norm, marks=pytest.mark.gpu)])
