@@ -21,7 +21,7 @@ from support import BF16, DEVICE, GPU
 from torch import nn
 
 import fusenorm
-from fusenorm.compiler import inductor
+from fusenorm.compiler import background, inductor
 from fusenorm.runtime import waiting, workers
 from fusenorm.sites.outcomes import Cause
 
@@ -182,6 +182,18 @@ def test_what_a_worker_cannot_compile_is_compiled_in_place_and_says_so(function)
     want = model(x)
     fusenorm.compile(model, cuda_graphs=False)
     with pytest.warns(UserWarning, match="this call waits for Block to compile, since a worker cannot"):
+        until_compiled(model, x, want)
+
+
+def test_no_worker_starts_a_context_on_a_second_gpu_that_is_nearly_full(monkeypatch):
+    with monkeypatch.context() as changes:
+        changes.setattr(torch.cuda, "mem_get_info", lambda device: (1e9 if device.index < 2 else 9e9, 24e9))
+        assert [background.has_room_for_workers([torch.device("cuda", i)]) for i in range(3)] == [True, False, True]
+    monkeypatch.setattr(background, "has_room_for_workers", lambda devices: False)
+    model, x = two_blocks(steps), given()
+    want = model(x)
+    fusenorm.compile(model, cuda_graphs=False)
+    with pytest.warns(UserWarning, match="memory that this GPU is short of"):
         until_compiled(model, x, want)
 
 

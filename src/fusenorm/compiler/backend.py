@@ -109,7 +109,7 @@ class Backend:
 
     def _compiled(self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome) -> Callable[..., Any]:
         from . import strengths  # these import Inductor, which takes seconds
-        from .background import say_compiled_in_place
+        from .background import has_room_for_workers, say_compiled_in_place
         from .checking.aliasing import SHARED, Aliasing
         from .description import Indescribable, described
         from .graph import CompiledGraph, Settings, cannot_be_undone
@@ -145,6 +145,9 @@ class Backend:
             self.retraces += 1
             return self._known[key]
         sent = None if waits else description
+        if sent and not has_room_for_workers(graphs.devices_of(graph)):
+            sent = None
+            say_compiled_in_place(self.name, "it would take memory that this GPU is short of")
         run = CompiledGraph(graph, inputs, effects, settings, self.history, outcome, self._count_call, sent)
         self._graphs.add(run)
         self.outcomes.append(outcome)

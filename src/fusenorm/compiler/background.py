@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from .building import Code
 from .description import Description
 
 _MOST_CODES = 16
+_AMPLE_BYTES = 8e9  # four times the contexts of all workers
 
 
 class Background:
@@ -90,6 +91,12 @@ class Background:
         releases = inductor.source_hash(), torch.__version__, torch.version.git_version, torch.backends.cudnn.version()
         parts = self._description.key(), self._verdicts, hardware, releases, torch.backends.cpu.get_cpu_capability()
         return Path(cache_dir(), "fusenorm", f"{hashlib.sha256(repr(parts).encode()).hexdigest()}-{len(self._codes)}")
+
+
+def has_room_for_workers(devices: Iterable[torch.device]) -> bool:
+    """Indexing a fake on any GPU but the first starts a CUDA context there, whose memory the model could not use."""
+    others = [device for device in devices if device.type == "cuda" and device.index]
+    return all(torch.cuda.mem_get_info(device)[0] >= _AMPLE_BYTES for device in others)
 
 
 def say_compiled_in_place(name: str, reason: str) -> None:
