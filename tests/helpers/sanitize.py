@@ -18,6 +18,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import chains
+import compiling
 import torch
 import written_orders
 from support import BF16, DEVICE, FP32, as_tuple, assert_same_bits, cuda_arithmetic
@@ -34,6 +35,8 @@ from fusenorm.ops.chain.functions import chain
 from fusenorm.ops.chain.operands import ChainOptions
 from fusenorm.ops.chain.plan import CHAIN
 from fusenorm.ops.channel.functions import channel_norm_into
+from fusenorm.ops.column_sum.functions import column_sum
+from fusenorm.ops.convolution.launch import Variant, run_variant
 from fusenorm.ops.group import plan as group_plan
 from fusenorm.ops.group.spec import FORMS
 from fusenorm.ops.loss.functions import cross_entropy
@@ -41,7 +44,7 @@ from fusenorm.ops.pointwise.functions import pointwise
 from fusenorm.ops.rope.functions import general_rope
 from fusenorm.ops.rope.operands import RopeOperands, RopeOptions
 from fusenorm.ops.rope.plan import ROPE
-from fusenorm.runtime.device import has_fp8
+from fusenorm.runtime.device import has_fp8, is_tested_hopper
 
 
 class Case(NamedTuple):
@@ -60,6 +63,25 @@ def later_group_norm(**arguments):
 def written_group_norm(input, num_groups, weight, bias, activation):
     y = written_orders.group_norm_beside(input, num_groups, weight, bias, form=FORMS[-1])
     return torch.nn.functional.silu(y) if activation else y
+
+
+def summed_columns(x, y, scale):
+    return column_sum([x, y, scale], 1, 2, FP32, FP32)
+
+
+def written_column_sums(x, y, scale):
+    with compiling.arithmetic():
+        return (x * (y * scale)).sum(1, keepdim=True)
+
+
+def own_convolution(x, weight):
+    variant, cached = Variant((), None, block=32, padding=((1, 0), (1, 1), (1, 1))), x[:, :, :1]
+    parts = [t.contiguous(memory_format=torch.channels_last_3d) for t in (x[:, :, 1:], cached)]
+    return run_variant(variant, parts[0], weight, parts[1]).contiguous()
+
+
+def padded_convolution(x, weight):
+    return torch.conv3d(torch.nn.functional.pad(x, (1, 1, 1, 1, 1, 0)).double(), weight.double()).to(x.dtype)
 
 
 def wide_cross_entropy(logits, target, reduction):
@@ -229,6 +251,12 @@ def cases(device):
     yield chained("log-softmax", chains.log_probabilities, *chains.rows(new, 9, 72))
     yield chained("a norm's backward", chains.norms_gradient, *chains.rows(new, 9, 1156))
     yield chained("softmax's backward", chains.scores_gradient, *chains.rows(new, 9, 72))
+    for rows in (70, 1100):
+        factors = {"x": new(2, rows, 132), "y": new(2, rows, 132), "scale": wide(2, rows, 1)}
+        yield Case(f"column_sum: {rows} rows", summed_columns, written_column_sums, factors)
+    for filters in (3, 96, 200) if is_tested_hopper(torch.device(device, 0)) else ():
+        whole_numbers = {"x": index(3, 2, 72, 3, 9, 67).to(BF16), "weight": index(3, filters, 72, 3, 3, 3).to(BF16)}
+        yield Case(f"convolution: {filters} filters", own_convolution, padded_convolution, whole_numbers)
     for width in (12_288, 12_801):
         labelled = {"logits": leaf(5, width), "target": index(width, 5), "reduction": "none"}
         yield Case(f"loss: {width} classes", cross_entropy, wide_cross_entropy, labelled)

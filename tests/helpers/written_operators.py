@@ -1,5 +1,7 @@
 """The CUDA arithmetic of the operators that only a compiled graph fuses, from docs/numerics.md, in NumPy."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -58,6 +60,37 @@ def norm_backward(gradient, x, mean, rstd, weight):
 
     total = fma(gradient, n * weight, -(x * rstd * summed(gradient * weight * x, rstd)))
     return (total if mean is None else total - summed(gradient * weight, 1)) * (1 / n * rstd)
+
+
+def column_sums(x, processors=1):
+    """Of [groups, rows, width], on a GPU with so many multiprocessors."""
+    groups, rows, width = x.shape
+    across, down = (min(1 << n.bit_length() - 1, 128) for n in (groups * width // 4, rows))
+    lanes = min(down, 128 // min(across, 32))
+    span, each = min(across, 128 // lanes), -(-rows // lanes)
+    grid, wanted, blocks = -(-groups * width // 4 // span), processors * 2048 // (span * lanes), 1
+    if rows < min(16 * lanes, 256):
+        lanes = 1
+    elif each >= 256 and grid <= wanted:
+        blocks = max(min(-(-wanted // grid), -(-each // 16)), -(-each // 256))
+
+    def in_turn(terms, count):
+        whole = np.pad(terms, ((0, 0), (count, -terms.shape[1] % count), (0, 0)))
+        return np.add.accumulate(whole.reshape(groups, -1, count, width), 1)[:, -1]
+
+    totals = in_turn(in_turn(x, 4 * blocks * lanes), blocks * lanes).reshape(groups, blocks, lanes, width)
+    sums = halve(totals, 2).reshape(groups, blocks, width)
+    return halve(in_turn(sums, lanes), 1)
+
+
+def _summed_rows(x, dims):
+    """x as [groups, rows, width], if `column_sums` holds for these dimensions."""
+    dims = sorted(d % x.ndim for d in dims)
+    groups, rows, width = (
+        math.prod(x.shape[part]) for part in np.s_[: dims[0], dims[0] : dims[-1] + 1, dims[-1] + 1 :]
+    )
+    is_known = len(dims) == dims[-1] + 1 - dims[0] and x.is_contiguous() and width >= 32 and not width % 4
+    return array(x).reshape(groups, rows, width) if is_known else None
 
 
 def batch_norm(x, weight, bias, mean, variance, eps):
@@ -119,6 +152,14 @@ def _values(func, x, *args, **kwargs):
         return batch_norm(x, *args[:4], args[-2 if name == "batch_norm" else -1])
     if name == "native_batch_norm" and args[2] is None:
         return batch_norm(x, *args[:2], *torch.batch_norm_update_stats(x, None, None, 0.0), args[-1])
+    if (
+        func is aten.sum.dim_IntList
+        and x.ndim
+        and args[0]
+        and not kwargs
+        and (terms := _summed_rows(x, args[0])) is not None
+    ):
+        return column_sums(terms)
     if func is aten.sum.dim_IntList and len(args[0] or ()) == 1 and x.ndim and x.shape[args[0][0]] <= 16:
         return short_sum(array(x), args[0][0]) if x.stride(args[0][0]) > 1 and not kwargs else None
     if name == "avg_pool2d" and len(args) <= 3:

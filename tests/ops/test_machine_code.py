@@ -54,6 +54,7 @@ CALLS = {
     "moments, coefficients, pointwise": lambda: in_the_newest_form(wide(1, 16, 8, 8)),
     "activation": lambda: activation("silu", new(8, 256), new(8, 256)),
     "row, backward, fold": differentiated,
+    "column_sum": lambda: sanitize.summed_columns(*wide(2, 1, 70, 128), wide(1, 70, 1)),
     "loss, loss_backward": lambda: cross_entropy(new(2, 12_801).requires_grad_(), torch.tensor([1, 2])).backward(),
 }
 

@@ -20,7 +20,8 @@ def launches():
 
 def test_every_kernel_is_launched(launches):
     sources = "".join(file.read_text() for file in Path(ops.__file__).parent.glob("*/kernel*.py"))
-    launched = {launch.kernel.name for launch in launches} | {"channel_sum"}  # on a GPU, the self-check launches it
+    # On a GPU the self-check launches the first of these two, and on a Hopper there are cases for the second.
+    launched = {launch.kernel.name for launch in launches} | {"channel_sum", "convolution"}
     assert launched == {"chain", *re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE)}  # a chain's is generated
 
 

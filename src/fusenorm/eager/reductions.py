@@ -1,4 +1,4 @@
-"""The order in which PyTorch's `mean` and `vector_norm` sum over the channels. docs/numerics.md spells it out."""
+"""The order in which PyTorch sums over channels, and over rows. docs/numerics.md spells it out."""
 
 from __future__ import annotations
 
@@ -36,6 +36,28 @@ def channel_order(m: Memory, vector: int) -> tuple[Order, int]:
     return order, m.shape[1] // order.width
 
 
+def column_order(groups: int, rows: int, width: int, processors: int, resident: int) -> tuple[int, int]:
+    """Over the rows of a fresh [groups, rows, width]: the threads of one block that share a column, and its blocks.
+
+    The width is a multiple of 4. The GPU has so many multiprocessors, each for so many threads at a time.
+    """
+    across = groups * width // 4
+    span, height = _block(across, rows, 512 // 4)
+    if rows < min(16 * height, 256):
+        return 1, 1
+    each, grid, wanted = -(-rows // height), -(-across // span), processors * (resident // (span * height))
+    if each < 256 or grid > wanted:
+        return height, 1
+    return height, max(min(-(-wanted // grid), -(-each // 16)), -(-each // 256))
+
+
+def _block(across: int, down: int, threads: int) -> tuple[int, int]:
+    """The width and the height of PyTorch's block of threads."""
+    span = min(floor_power(across), threads)
+    height = min(floor_power(down), threads // min(span, 32))
+    return min(span, threads // height), height
+
+
 def _parts(dimensions: _Dimensions, start: int, itemsize: int) -> Iterator[tuple[_Dimensions, int]]:
     """Past 2^31 bytes, PyTorch halves the dimension that spans the most, and launches once for each half."""
     spans = [(size - 1) * stride for size, stride in dimensions]
@@ -58,10 +80,8 @@ def _order(dimensions: _Dimensions, start: int, vector: int) -> Order:
     # Where neighbouring results are neighbours in memory, a thread computes several, and a block has fewer threads.
     together = 1 if fastest or strides[0] != 1 else math.gcd(4, start, others[0][0], stride, *strides[1:])
     across, down = (width // vector if vectors else width, results) if fastest else (results // together, width)
-    threads = 512 // together
-    span = min(floor_power(across), threads)
-    height = min(floor_power(down), threads // min(span, 32))
-    group = min(span, threads // height) if fastest else 1
+    span, height = _block(across, down, 512 // together)
+    group = span if fastest else 1
     shared = -(-width // group) >= min(16 * height, 256)  # the block's rows share one sum
     lanes = group * height if shared else group
     if -(-width // lanes) >= 256 and shared:

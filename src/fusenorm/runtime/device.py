@@ -84,6 +84,11 @@ def processors(device: torch.device) -> int:
     return int(_property(device, "multi_processor_count", 1 if device.type == "cpu" else 64))
 
 
+def resident_threads(device: torch.device) -> int:
+    """How many threads one multiprocessor can hold."""
+    return _property(device, "max_threads_per_multi_processor", 2048)
+
+
 def shared_memory(device: torch.device) -> int:
     """The bytes that one program may use."""
     return int(_property(device, "shared_memory_per_block_optin", 48 * 1024))

@@ -140,6 +140,8 @@ class Region:
         elif node.target in (aten.select.int, aten.slice.Tensor):
             if source in self.members:
                 self._take_side(node)
+        elif node.target is aten.expand.default and source in self.members:
+            self._take_expansion(node, source)
         elif node.target in (aten.permute.default, *RESHAPES) and source in self.members:
             frame = self.frame(source)
             permuted = node.target is aten.permute.default
@@ -147,6 +149,13 @@ class Region:
             if seen is not None and self._keeps_rows(seen):
                 self.add(node, Use(VIEW, (source,)), seen)
         return node in self.members
+
+    def _take_expansion(self, node: Node, source: Node) -> None:
+        """Of a value for each row, as in the backward of a mean. It is only read, so it is never stored."""
+        frame = self.frame(source)
+        is_along_rows = frame and not frame[-1] and sizes(node) == (*sizes(source)[:-1], size_of(self.inner))
+        if is_along_rows and set(flat(frame)).isdisjoint(self.inner) and all(map(elementwise, node.users)):
+            self.add(node, Use(VIEW, (source,)), (*frame[:-1], self.inner))
 
     def _broadcast(self, node: Node, use: Use) -> Frame | None:
         """The frame of an elementwise result. A dimension that only other operands have takes the axes left over."""

@@ -7,6 +7,7 @@ from torch.fx import Graph
 from .batch_norms import restore_batch_norms, split_instance_norms
 from .casts import group_casts
 from .chains import fuse_chains
+from .column_sums import fuse_column_sums
 from .concatenations import rotate_before_concatenating, write_into_concatenations
 from .convolutions import as_two_dimensional, run_channels_last
 from .feature_norms import fuse_feature_norms
@@ -28,6 +29,7 @@ def rewrite(graph: Graph) -> None:
     respell(graph)
     rotate_before_concatenating(graph)
     split_norm_backwards(graph)
+    fuse_column_sums(graph)
     fuse_chains(graph)
     write_into_concatenations(graph)
     fuse_feature_norms(graph)
