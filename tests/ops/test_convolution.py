@@ -1,5 +1,6 @@
 """fusenorm's own convolution: its order on the CPU, its compiled code, and cuDNN's bits on a Hopper."""
 
+import itertools
 import math
 import re
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BF16, DEVICE, assert_same_bits
@@ -150,8 +152,16 @@ def whole_numbers(*shape):
 
 
 def exactly(x, weight, padding):
-    with torch.backends.cudnn.flags(enabled=False):
-        return F.conv3d(F.pad(x, [n for pad in reversed(padding) for n in pad]).float(), weight.float()).to(x.dtype)
+    padded = F.pad(x, [n for pad in reversed(padding) for n in pad]).movedim(1, -1).float()
+    (*_, frames, height, width), taps = (
+        Problem.of(x.dtype, 0, x.shape, weight.shape, padding).result(),
+        weight.shape[2:],
+    )
+    products = (
+        padded[:, t : t + frames, h : h + height, w : w + width] @ weight[:, :, t, h, w].T.float()
+        for t, h, w in itertools.product(*map(range, taps))
+    )
+    return sum(products).movedim(-1, 1).to(x.dtype)
 
 
 @on_a_hopper
@@ -186,6 +196,17 @@ def test_a_thousand_runs_beside_other_work_have_the_same_bits(tiling):
             differing |= (out != want).any()
         other.synchronize()
         assert not differing
+
+
+@on_a_hopper
+def test_more_than_2_to_the_31_elements(tmp_path_factory):
+    """Every frame is the same, so the first two results hold all that there is to expect."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
+        frame, weight = whole_numbers(1, 96, 1, 481, 833), whole_numbers(96, 96, 2, 3, 3)
+        padding, x = ((1, 0), *SAME[1:]), last(frame.expand(2, -1, 29, -1, -1))
+        got, want = run_kernel(32, None, x, weight, padding), exactly(x[:1, :, :2], weight, padding)
+        assert got.numel() > 2**31
+        assert all(torch.equal(got[i, :, t], want[0, :, min(t, 1)]) for i in range(2) for t in range(29))
 
 
 def test_a_large_map_gets_the_largest_tiles():
