@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.layout import Memory
+from ..runtime.layout import Memory, span
 from .selfcheck import Random
 
 Layouts = dict[str, Memory]  # by operand
@@ -56,7 +56,7 @@ def resized(m: Memory, shape: Sequence[int]) -> Memory:
 
 def span_of(m: Memory) -> int:
     """How many elements lie from the aligned address before it to its end."""
-    return _offset(m) + sum((size - 1) * stride for size, stride in zip(m.shape, m.strides, strict=True)) + 1
+    return _offset(m) + span(m.shape, m.strides)
 
 
 def drawn(m: Memory, draw: Draw) -> Tensor:

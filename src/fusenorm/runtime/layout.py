@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,8 +54,14 @@ def layout_of(t: Tensor) -> Memory:
 def allocate(m: Memory, device: torch.device) -> Tensor:
     if not m.address:
         return torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=device)
-    offset, span = m.address // m.dtype.itemsize, sum((n - 1) * s for n, s in zip(m.shape, m.strides, strict=True))
-    return torch.empty(offset + span + 1, dtype=m.dtype, device=device).as_strided(m.shape, m.strides, offset)
+    offset = m.address // m.dtype.itemsize
+    memory = torch.empty(offset + span(m.shape, m.strides), dtype=m.dtype, device=device)
+    return memory.as_strided(m.shape, m.strides, offset)
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
 
 
 @functools.lru_cache(maxsize=MOST_ENTRIES)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ...runtime.layout import span
 from ...runtime.private import checkpointing
 from ...sites.memory import has_storage
 from ..building import Code, compiled_on_fakes
@@ -122,9 +123,8 @@ class _Copy(torch.autograd.Function):
         if not has_storage(x) or not x.numel() or (x.is_contiguous() and not x.data_ptr() % _ALIGNMENT):
             return x.clone()
         skipped = x.data_ptr() % _ALIGNMENT // x.itemsize
-        span = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        memory = x.new_empty(skipped + span)
-        memory[skipped:] = x.as_strided((span,), (1,))
+        memory = x.new_empty(skipped + (length := span(x.shape, x.stride())))
+        memory[skipped:] = x.as_strided((length,), (1,))
         return x.new_empty(0).set_(memory.untyped_storage(), skipped, x.shape, x.stride())
 
     @staticmethod
