@@ -1,5 +1,6 @@
 """`fusenorm bench`: every suite at tiny sizes with stand-ins for CUDA, the workers, and stored results."""
 
+import io
 import json
 import os
 import sys
@@ -273,6 +274,7 @@ def test_stored_results_open_whole(path, capsys):
     ("change", "message"),
     [
         ({"format": 2}, "has format 2"),
+        ({"format": "1"}, 'format must be a whole number, not "1"'),
         ({"suite": "ops", "cases": []}, "no results of models"),
         ({"cases": None}, "does not hold"),
     ],
@@ -283,3 +285,12 @@ def test_results_that_cannot_be_shown_are_named(change, message, tmp_path, capsy
     with pytest.raises(SystemExit):
         cli.main(["bench", "models", "--from", str(tmp_path)])
     assert message in capsys.readouterr().err
+
+
+def test_an_accent_is_escaped_where_the_locale_lacks_it(tmp_path, monkeypatch):
+    (results,) = load(TESTS / "stored/results-1-models.json")
+    results["cases"][0]["case"] = "café"
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
+    assert cli.main(["bench", "models", "--from", str(tmp_path)]) == 0
+    assert b"| caf\\xe9 |" in shown.getvalue()

@@ -43,6 +43,8 @@ def _read(file: Path) -> list[Results]:
     for results in suites:
         if not isinstance(results, dict) or not results.keys() >= {"format", "suite", "environment", "cases"}:
             raise ValueError(f"{file} does not hold the results of `fusenorm bench`")
+        if type(results["format"]) is not int:
+            raise ValueError(f"{file}: format must be a whole number, not {json.dumps(results['format'])}")
         if results["format"] != FORMAT:
             raise ValueError(f"{file} has format {results['format']}, and this release reads format {FORMAT}")
         _check(results, str(file))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ _COMMANDS: dict[str, Any] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser("fusenorm", description="Fused transformer glue with eager PyTorch's bits.")
     parser.add_argument("--version", action="version", version=f"fusenorm {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
