@@ -1,6 +1,7 @@
 """`compile` with no options: the model runs at once, while workers compile."""
 
 import gc
+import importlib
 import logging
 import os
 import subprocess
@@ -165,6 +166,31 @@ def test_the_model_goes_on_when_no_worker_can_live(monkeypatch):
             assert_same(model(x), want)
             workers.wait()
     assert [graph.cause for graph in report.graphs] == [Cause.COMPILE_FAILED]
+
+
+LIBRARY = """
+import torch
+
+@torch.library.custom_op("tripling::tripled", mutates_args=())
+def tripled(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+tripled.register_fake(torch.empty_like)
+"""
+
+
+def test_a_worker_imports_the_library_whose_operator_a_graph_calls(tmp_path, monkeypatch):
+    (tmp_path / "tripling").mkdir()
+    (tmp_path / "tripling" / "__init__.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(inductor, "compiled", None)  # this process compiles nothing
+    for worker in workers._pool.workers:  # a new one gets the new path
+        worker.stop()
+    tripled = importlib.import_module("tripling").tripled
+    model, x = two_blocks(lambda block, x: tripled(steps(block, x))), given()
+    want, report = model(x), fusenorm.compile(model, cuda_graphs=False)
+    until_compiled(model, x, want)
+    assert [graph.state for graph in report.graphs] == ["equal"]
 
 
 @torch.library.custom_op("no_wait::doubled", mutates_args=())

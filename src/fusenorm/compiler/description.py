@@ -7,8 +7,10 @@ with another LoRA of the same shape has the same description.
 from __future__ import annotations
 
 import hashlib
+import importlib
 import operator
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ..dispatch.graph_operators import HOMES
 from ..runtime.overrides import overridden
 from ..sites.settings import Snapshot, snapshot
 from .tracing.graphs import example, inputs_of
@@ -45,6 +48,12 @@ class _Result:
 @dataclass(frozen=True)
 class _Operator:
     name: str
+    home: str | None  # the module that a worker imports to have it
+
+    def found(self) -> Any:
+        if self.home:
+            importlib.import_module(self.home)
+        return operator.attrgetter(self.name)(torch.ops)
 
 
 class _Plain(NamedTuple):
@@ -94,7 +103,7 @@ class Description(NamedTuple):
 
         for op, target, *arguments in self.nodes:
             args, kwargs = map_aggregate(tuple(arguments), resolved)
-            target = operator.attrgetter(target.name)(torch.ops) if type(target) is _Operator else target
+            target = target.found() if type(target) is _Operator else target
             nodes.append(graph.create_node(op, f"input_{len(nodes)}" if op == "placeholder" else target, args, kwargs))
         mode = FakeTensorMode(shape_env=(shapes := ShapeEnv()))
         names, own = [_named(n) for n in range(len(sizes))], []
@@ -145,11 +154,18 @@ def _target(node: Node) -> Any:
     if node.op in ("placeholder", "output", "call_method"):
         return "" if node.op == "placeholder" else target
     if isinstance(target, (OpOverload, OpOverloadPacket)):
-        return _Operator(str(target))
+        return _Operator(str(target), _home_of(*str(target).split(".")[:2]))
     home = str(getattr(target, "__module__", None) or "torch")
     if node.op != "call_function" or home.partition(".")[0] not in _PACKAGES or "higher_order" in home:
         raise Indescribable(f"it calls {getattr(target, '__name__', target)}")
     return target
+
+
+def _home_of(namespace: str, name: str) -> str | None:
+    """A library names its operators' namespace after its package. A script is no package, and is never imported."""
+    if namespace == "fusenorm":
+        return HOMES.get(name)
+    return namespace if hasattr(sys.modules.get(namespace), "__path__") else None
 
 
 def _input(x: Any, formula: Callable[[Any], Any]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 DIRECT_NAMES: dict[Any, str] = {}  # what generated code calls in place of an operator
+HOMES: dict[str, str] = {}  # the module whose import defines each operator, by its name
 
 _library = torch.library.Library("fusenorm", "FRAGMENT")
 
@@ -32,7 +33,7 @@ def graph_operator(
     name = _library.define(schema)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusenorm::{name}", allocate, lib=_library)
-    packet = getattr(torch.ops.fusenorm, name)
+    packet, HOMES[name] = getattr(torch.ops.fusenorm, name), function.__module__
     if direct:
         packet.direct, DIRECT_NAMES[packet.default] = run, f"torch.ops.fusenorm.{name}.direct"
     return packet.default
