@@ -50,7 +50,7 @@ OFFERED = """
 import importlib.metadata, json, runpy, sys, torch
 from fusenorm import cli
 cli.main(["install-comfyui", "."])
-nodes = runpy.run_path("custom_nodes/fusenorm_nodes.py")["NODE_CLASS_MAPPINGS"]
+nodes = runpy.run_path("custom_nodes/fusenorm_nodes/__init__.py")["NODE_CLASS_MAPPINGS"]
 found = {"nodes": {name: sys.modules[node.__module__].__file__ for name, node in nodes.items()}}
 found["light"] = "torch._dynamo" not in sys.modules
 (own,) = importlib.metadata.distributions(name="fusenorm", path=[sys.argv[1]])

@@ -1,253 +1,258 @@
-"""ComfyUI's own models at real width, cut to a few blocks: stock, under its compile wrapper, and through the nodes.
+"""ComfyUI's own models at real width, cut to a few blocks, and whole VAEs: stock, and through the nodes.
 
     PYTHONPATH=path/to/ComfyUI python tests/comfyui/benchmark.py --output comfyui.json
 
-Each case compiles in a process of its own, and they are then timed one after another. The exit status is 1 unless, in
-every case, the node ran kernels and equalled stock.
+Each case has a process. Side by side, they run as for users until their blocks are compiled, and every result is
+compared with stock's. Then they are timed one after another. The exit status is 1 unless the nodes ran compiled code
+alone, and equalled stock, in every case.
 """
 
+import as_the_server
+
+# isort: split
 import argparse
 import copy
 import json
+import logging
+import statistics
 import sys
 import time
+import warnings
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import real_comfy as real
 import torch
-from comfy_api.torch_helpers import set_torch_compile_wrapper
-from torch._dynamo.utils import counters
+from comfy.quant_ops import ck
+from real_comfy import DEVICE
 
 import fusenorm
 from fusenorm.bench import timing, workers
-from fusenorm.bench.contenders import each_of
 from fusenorm.bench.environment import environment
-from fusenorm.bench.models import is_glue
-from fusenorm.comfyui import blocks
+from fusenorm.comfyui import blocks, status
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
+from fusenorm.runtime import waiting
+from fusenorm.runtime import workers as compilers
 
-CONTENDERS = ("eager", "fusenorm", "compile")
-DEVICE = real.management.get_torch_device()
-THREADS = {"vae": {"TORCHINDUCTOR_COMPILE_THREADS": "4"}}  # a whole decoder has many more kernels than a block
+MOST_RUNS, ROUNDS = 40, 3
+FLUX = dict(hidden_size=3072, num_heads=24, depth=2, depth_single_blocks=4)
 
-
-class Size(NamedTuple):
-    config: dict  # what differs from the tiny one
-    latent: tuple
-    prompt: dict
-
-
-SIZES = {
-    "wan": Size(  # 1.3B, 832 x 480 with 81 frames
-        dict(dim=1536, ffn_dim=8960, num_heads=12, num_layers=4, text_dim=4096),
-        (1, 16, 21, 60, 104), dict(tokens=512, text=4096),
+# What differs from the tiny configuration, the latent, and a prompt's length and width. Pictures are 1024 x 1024.
+MODELS = {
+    "wan": (  # 1.3B, 832 x 480 with 81 frames
+        dict(dim=1536, ffn_dim=8960, num_heads=12, num_layers=4, text_dim=4096), (1, 16, 21, 60, 104), 512, 4096,
     ),
-    "flux": Size(  # this and the next two are 1024 x 1024
+    "flux": (FLUX | dict(vec_in_dim=768, context_in_dim=4096), (1, 16, 128, 128), 512, 4096),
+    "flux2": (FLUX | dict(context_in_dim=7680), (1, 128, 64, 64), 512, 7680),  # klein 4B
+    "qwen": (
         dict(
-            hidden_size=3072, mlp_ratio=4.0, num_heads=24, depth=5, depth_single_blocks=9, axes_dim=[16, 56, 56],
-            vec_in_dim=768, context_in_dim=4096,
-        ),
-        (1, 16, 128, 128), dict(tokens=512, text=4096, pooled=768),
-    ),
-    "qwen": Size(
-        dict(
-            num_layers=12, attention_head_dim=128, num_attention_heads=24, joint_attention_dim=3584,
+            num_layers=4, attention_head_dim=128, num_attention_heads=24, joint_attention_dim=3584,
             axes_dims_rope=(16, 56, 56),
         ),
-        (1, 16, 1, 128, 128), dict(tokens=128, text=3584),
+        (1, 16, 1, 128, 128), 128, 3584,
     ),
-    "vae": Size(dict(width=128, levels=(1, 2, 4, 4), blocks=2), (1, 16, 128, 128), {}),  # Flux's
+    "z_image": (dict(dim=3840, n_layers=4, n_heads=30, n_kv_heads=30, cap_feat_dim=2560), (1, 16, 128, 128), 128, 2560),
+    "ltx2": (  # 768 x 512 with 121 frames
+        dict(
+            num_layers=3, num_attention_heads=32, attention_head_dim=128, cross_attention_dim=4096,
+            audio_num_attention_heads=32, audio_attention_head_dim=64, audio_cross_attention_dim=2048,
+            caption_channels=3840,
+        ),
+        ((1, 128, 16, 16, 24), (1, 8, 126, 16)), 1024, 7680,
+    ),
+    "minimax": (
+        dict(
+            hidden_size=5376, num_attention_heads=56, ffn_hidden_size=14336, text_dim=5120,
+            time_embed_hidden_size=5376, time_embed_dim=2688,
+        ),
+        ((1, 24, 17, 30, 52), (1, 32, 2, 100)), 128, 5120,
+    ),
 }  # fmt: skip
+WAN = dict(levels=(1, 2, 4, 4), blocks=2, temporal=(False, True, True))
+# The published size, and the latent. The videos are 832 x 480 with 17 frames, but for the last two.
+VAES = {
+    "flux_vae": ("image", dict(width=128, levels=(1, 2, 4, 4), blocks=2), (1, 16, 128, 128)),
+    "wan_2_1_vae": ("wan_2_1", WAN | dict(width=96), (1, 16, 5, 60, 104)),
+    "wan_2_2_vae": ("wan_2_2", WAN | dict(width=256), (1, 48, 5, 30, 52)),
+    "ltx2_vae": ("ltx2", dict(width=128, levels=4, blocks=5), (1, 128, 7, 16, 24)),  # 768 x 512 with 49 frames
+    "hunyuan_vae": ("hunyuan", dict(width=128, levels=(1, 2, 4, 4), blocks=2), (1, 16, 2, 32, 56)),  # 448 x 256 with 5
+}
 
 
-class Denoiser:
-    """Results are those of two steps of the sampler. The timed pass repeats the sampler's last call of the model."""
-
-    def __init__(self, name, tiny):
-        family = real.FAMILIES[name]
-        self.size = Size({}, family.latent, {}) if tiny else SIZES[name]
-        self.stock = real.model(family._replace(config=family.config | self.size.config), offload=DEVICE)
-
-    def contender(self, name, stock=None):
-        """Its result, and its passes by the name of their figure."""
-        patcher, calls = (stock or self.stock).clone(), []
-        if name == "fusenorm":
-            (patcher,) = CompileModel().compile(patcher)
-        elif name == "compile":
-            keys = [f"diffusion_model.{key}" for key in blocks.of_denoiser(patcher.model.diffusion_model)]
-            set_torch_compile_wrapper(patcher, "inductor", keys=keys, dynamic=False)
-
-        def noting(apply_model, call):
-            calls.append(partial(apply_model, call["input"], call["timestep"], **call["c"]))
-            return calls[-1]()
-
-        patcher.set_model_unet_function_wrapper(noting)
-        return real.sample(patcher, self.size.latent, **self.size.prompt), {"ms": calls[-1]}
-
-    def with_lora(self, without):
-        tuned, graphs = real.with_lora(self.stock, rank=16), len(blocks.graphs())
-        want, _ = self.contender("eager", tuned)
-        with fusenorm.trace() as calls:
-            got, _ = self.contender("fusenorm", tuned)
-        return {
-            "differing": differing(got, want),
-            "changed_by_the_lora": differing(want, without),
-            "new_graphs": len(blocks.graphs()) - graphs,
-            "paths": paths(calls),
-        }
+def milliseconds(run):
+    synchronise = torch.get_device_module(DEVICE).synchronize
+    synchronise()
+    began, result = time.perf_counter(), run()
+    synchronise()
+    return (time.perf_counter() - began) * 1e3, result
 
 
-class Decoder:
+class Sampling:
+    """A run is four steps of the sampler. Its times are those of the model's calls, but for the first, which loads."""
+
+    def __init__(self, patcher, family, tokens):
+        self.stock, self.fused = patcher, CompileModel().compile(patcher)[0]
+        self.sample = partial(real.sample, family=family, tokens=tokens, steps=4)
+
+    def run(self, patcher):
+        def timed(apply_model, call):
+            ms, result = milliseconds(partial(apply_model, call["input"], call["timestep"], **call["c"]))
+            times.append(ms)
+            return result
+
+        times = []
+        patcher.set_model_unet_function_wrapper(timed)
+        result = self.sample(patcher)
+        as_the_server.after_a_node()
+        return result, times[1:]
+
+
+class Decoding:
     """`VAE.decode` ends with a copy to the host and some work there, unless ComfyUI runs with --gpu-only."""
 
-    def __init__(self, tiny):
-        size = Size({}, (1, 16, 4, 6), {}) if tiny else SIZES["vae"]
-        with DEVICE:
-            self.stock, self.latent = real.image_vae(**size.config), torch.randn(size.latent)
+    def __init__(self, vae, latent):
+        self.stock, self.fused, self.latent = vae, CompileVAE().compile(vae)[0], latent
 
-    def contender(self, name):
-        vae = CompileVAE().compile(self.stock)[0] if name == "fusenorm" else self.stock
+    def run(self, vae):
+        ms, result = milliseconds(partial(vae.decode, self.latent))
+        as_the_server.after_a_node()
+        return result, [ms]
+
+
+def variants_of(name, options):
+    if name in VAES:
+        kind, size, shape = VAES[name]
+        build, tiny_shape = real.VAES[kind]
+        vae, latent = build(**{} if options.tiny else size), torch.randn(tiny_shape if options.tiny else shape)
         gpu_only = copy.copy(vae)
         gpu_only.output_device = DEVICE
-        passes = {"ms": partial(vae.decode, self.latent), "gpu_only_ms": partial(gpu_only.decode, self.latent)}
-        if name == "compile":
-            decoder = vae.first_stage_model.decoder
-            compiled = mock.patch.object(decoder, "forward", torch.compile(decoder.forward, dynamic=False))
-            passes = {figure: compiled(run) for figure, run in passes.items()}
-        return passes["ms"](), passes
+        return {"to the host": Decoding(vae, latent), "left on the GPU": Decoding(gpu_only, latent)}
+    family, (config, latent, tokens, text), found = real.FAMILIES[name], MODELS[name], {}
+    if not options.tiny:
+        family = real.Family(family.kind, family.config | config, latent, text)
+    state, tokens = real.checkpoint(family), 5 if options.tiny else tokens
+    for weights in filter(partial(real.can_run, name), options.weights):
+        found[weights] = Sampling(patcher := real.model(family, weights, state), family, tokens)
+        found[f"{weights} + LoRA"] = Sampling(real.with_lora(patcher, rank=16), family, tokens)
+    return found
 
 
-def differing(got, want):
+def stock_result(variant):
+    """A model's first run differs from its later ones."""
+    _, want = [variant.run(variant.stock)[0] for _ in range(2)]
     if not want.isfinite().all():
         raise RuntimeError("stock's result is not finite, so a comparison would prove nothing")
-    return timing.differing_share(got, want)
+    return want
 
 
-def paths(calls):
-    return dict(Counter(f"{call.op}: {call.reason or call.path}" for call in calls))
+def until_settled(variant, want):
+    """Run through the node until a run leaves nothing undone, or ends as the one before it did with nothing to come."""
+    differing, longest, before = 0.0, 0.0, None
+    for runs in range(1, MOST_RUNS + 1):  # noqa: B007
+        stalls = waiting.thread.stalls
+        with fusenorm.trace() as calls, waiting.noted() as notes:
+            got, times = variant.run(variant.fused)
+        differing, longest = max(differing, timing.differing_share(got, want)), max(longest, *times)
+        paths = dict(Counter(f"{call.op}: {call.reason or call.path}" for call in calls))
+        is_still = paths == before and stalls == waiting.thread.stalls and not notes[0] & ~waiting.AGAIN
+        if not notes[0] or is_still:
+            break
+        before = paths
+        compilers.wait()
+    return {"differing": differing, "paths": paths, "runs": runs, "longest_call_ms": round(longest)}
 
 
-@cache
-def built(name, tiny):
-    torch.manual_seed(0)
-    return Decoder(tiny) if name == "vae" else Denoiser(name, tiny)
+def is_compiled(paths):
+    """A block that ran stock would equal stock too. A convolution may keep eager's layout."""
+    others = [path for path in paths if not path.endswith(": kernel") and not path.startswith("convolution:")]
+    return "graph: kernel" in paths and not others
 
 
-@cache
+_variants = {}  # of this process's case
+
+
 @torch.inference_mode()  # as ComfyUI runs every node
-def prepared(name, tiny, contenders):
-    def first_call(contender):
-        started, graphs = time.perf_counter(), counters["stats"]["unique_graphs"]
-        result, passes = built(name, tiny).contender(contender)
-        traced = counters["stats"]["unique_graphs"] - graphs
-        return {"result": result, "first_call_s": time.perf_counter() - started, "traced": traced} | passes
-
-    return each_of(contenders, first_call)
-
-
-def prepare(name, tiny, contenders):
-    """The passes stay in the worker."""
-    seconds = prepared(name, tiny, contenders)["first_call_s"]
-    print(f"{name}, first calls:", ", ".join(f"{own} {s:.0f} s" for own, s in seconds.items()), flush=True)
+def compare(name, options):
+    """Other processes use the GPU meanwhile, so nothing is timed, and every block takes its compiled code."""
+    began, found = time.perf_counter(), {}
+    logging.disable(logging.INFO)
+    torch.manual_seed(0)
+    dynamic = "turned off" if options.no_dynamic_vram else as_the_server.start_dynamic_vram(DEVICE)
+    waiting.thread.insists = options.wait
+    _variants.update(variants_of(name, options))
+    with mock.patch("fusenorm.sites.timing.can_time", return_value=False), warnings.catch_warnings(record=True) as seen:
+        for label, variant in _variants.items():
+            found[label] = until_settled(variant, want := stock_result(variant))
+            found[label]["stock_differing"] = timing.differing_share(variant.run(variant.stock)[0], want)
+            print(f"{name}, {label}, after {time.perf_counter() - began:.0f} s: {found[label]}", flush=True)
+    real.management.unload_all_models()
+    real.management.soft_empty_cache()
+    histories = [kind.compiled.backend.history for kind in blocks._kinds.values()]
+    return {
+        "case": name,
+        "exact": all(each["differing"] == 0 and is_compiled(each["paths"]) for each in found.values()),
+        "dynamic_vram": dynamic,
+        "graphs": [f"{graph.name}: {graph.reason or graph.state}" for graph in blocks.graphs()],
+        "breaks": sorted({" ".join(each) for history in histories for each in history.breaks}),
+        "warnings": sorted({str(each.message) for each in seen if "fusenorm" in str(each.message)}),
+        "variants": found,
+    }
 
 
 @torch.inference_mode()
-def measure(name, tiny):
-    case, found = built(name, tiny), dict(prepared(name, tiny, CONTENDERS))
-    results, passes = found.pop("result"), found["ms"]
-    want = results["eager"]
-    results["eager"], _ = case.contender("eager")  # it differs if stock does not repeat itself
-    found["differing"] = {contender: differing(got, want) for contender, got in results.items()}
-    with fusenorm.trace() as calls:
-        passes["fusenorm"]()
-    found["paths"] = paths(calls)
-    for figure in [figure for figure in found if figure.endswith("ms")]:
-        found[figure] = timing.passes_ms(found[figure]) if DEVICE.type == "cuda" else once_ms(found[figure])
-        print(f"{name}, {figure}:", ", ".join(f"{own} {ms:.2f}" for own, ms in found[figure].items()), flush=True)
-    if DEVICE.type == "cuda":  # after the timing, since the profiler slows later launches
-        found["glue_kernels"] = {contender: glue_kernels(run) for contender, run in passes.items()}
-    if isinstance(case, Denoiser):
-        found["lora"] = case.with_lora(want)
-    found["graphs"] = [vars(graph) for graph in blocks.graphs()]
-    return {"case": name, "exact": is_exact(found)} | found
+def measure(name):
+    """The node chooses its ways anew for each variant, as it would for a user who has only that."""
+    found = {}
+    for label, variant in _variants.items():
+        for kind in blocks._kinds.values():
+            kind.group.trials.clear()
+        blocks._models.clear()  # a site keeps its latest choice
+        want, times = stock_result(variant), {"stock": [], "fused": []}
+        with mock.patch.object(status.Display, "show") as show:
+            differing = until_settled(variant, want)["differing"]
+        for _ in range(ROUNDS):
+            for way, own in times.items():
+                own += variant.run(getattr(variant, way))[1]
+        stock, fused = map(statistics.median, times.values())
+        says = show.call_args.args[1].splitlines()
+        found[label] = {"stock_ms": stock, "fused_ms": fused, "timed_differing": differing, "node_says": says}
+        print(f"| {name}, {label} | {stock:.1f} | {stock / fused:.2f}x | {differing:g} differ | {says}", flush=True)
+    real.management.unload_all_models()
+    real.management.soft_empty_cache()
+    return found
 
 
-def glue_kernels(run):
-    """The milliseconds of each kernel that is no matrix product, convolution or attention, and of the rest together."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        run()
-        torch.cuda.synchronize()
-    times = Counter()
-    for event in profiler.key_averages():
-        times[event.key[:120] if is_glue(event.key) else "not glue"] += event.self_device_time_total / 1e3
-    return {kernel: round(ms, 3) for kernel, ms in times.most_common() if ms}
+def run(options):
+    results = {"environment": environment(), "comfy_kitchen": ck.list_backends(), "cases": [], "failures": {}}
 
+    def saved(name, step):
+        try:
+            step()
+        except workers.Failed as error:
+            results["failures"][name] = str(error)
+            print(f"{name} failed: {error}", flush=True)
+        if options.output:
+            options.output.write_text(json.dumps(results, indent=1, default=str))
 
-def once_ms(runs):
-    times = {}
-    for name, run in runs.items():
-        started = time.perf_counter()
-        run()
-        times[name] = (time.perf_counter() - started) * 1e3
-    return times
+    def compared(name):
+        results["cases"].append(case := pool[name].result())
+        print({key: value for key, value in case.items() if key != "variants"}, flush=True)
 
+    def timed(case):
+        for label, figures in pool[case["case"]](partial(measure, case["case"])).items():
+            case["variants"][label] |= figures
+            case["exact"] &= figures["timed_differing"] == 0
 
-def is_exact(found):
-    lora = found.get("lora")
-    return (
-        found["differing"]["fusenorm"] == 0
-        and {graph["state"] for graph in found["graphs"]} == {"equal"}
-        and ran_kernels(found["paths"])
-        and (not lora or lora["differing"] == lora["new_graphs"] == 0 < lora["changed_by_the_lora"])
-        and (not lora or ran_kernels(lora["paths"]))
-    )
-
-
-def ran_kernels(taken):
-    """An eager block would equal stock too. A convolution may keep eager's layout, and a CPU has only graphs."""
-    norms = DEVICE.type != "cuda" or "chain: kernel" in taken or "group_norm: kernel" in taken
-    others = all(path.endswith(": kernel") or path.startswith("convolution:") for path in taken)
-    return "graph: kernel" in taken and norms and others
-
-
-def warm(names, tiny):
-    """In workers, as the timing is: Inductor's cache keys differ in a main process."""
-    pairs = [(name, contender) for name in names for contender in CONTENDERS[1:]]
-    pool = [workers.Worker(THREADS.get(name, {})) for name, _ in pairs]
-    jobs = [
-        workers.Job(f"{name} ({contender})", partial(prepare, name, tiny, ("eager", contender)), worker=worker)
-        for (name, contender), worker in zip(pairs, pool, strict=True)
-    ]
-    try:
-        workers.side_by_side(jobs, pool, memory=0)
-    finally:
-        workers.close_all(pool)
-
-
-def compare(names, tiny, output):
-    results = {"environment": environment(), "tiny": tiny, "cases": [], "failures": {}}
-    pool = {name: workers.Worker({}) for name in names}
+    pool = {name: workers.Worker({}) for name in options.cases}
     try:
         for name, worker in pool.items():
-            worker.submit(partial(prepare, name, tiny, CONTENDERS))
-        for name, worker in pool.items():
-            try:
-                worker.result()
-            except workers.Failed as error:
-                results["failures"][name] = str(error)
-        for name, worker in pool.items():
-            try:
-                if name not in results["failures"]:
-                    results["cases"].append(found := worker(partial(measure, name, tiny)))
-                    print({key: value for key, value in found.items() if key != "glue_kernels"}, flush=True)
-            except workers.Failed as error:
-                results["failures"][name] = str(error)
-            if output:
-                output.write_text(json.dumps(results, indent=1))
+            worker.submit(partial(compare, name, options))
+        for name in pool:
+            saved(name, partial(compared, name))
+        for case in () if options.warm else results["cases"]:
+            saved(case["case"], partial(timed, case))
     finally:
         workers.close_all(list(pool.values()))
     return results
@@ -255,17 +260,17 @@ def compare(names, tiny, output):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--cases", nargs="+", choices=[*MODELS, *VAES], default=[*MODELS, *VAES])
+    parser.add_argument("--weights", nargs="+", choices=real.WEIGHTS, default=["bf16", "fp8_scaled", "int8"])
     parser.add_argument("--output", type=Path, help="a JSON file, written after each case")
     parser.add_argument("--tiny", action="store_true", help="the tests' sizes, which need no GPU")
-    parser.add_argument("--warm", action="store_true", help="only fill the compilers' caches, two processes a case")
+    parser.add_argument("--warm", action="store_true", help="compile and compare, and time nothing")
+    parser.add_argument("--wait", action="store_true", help="compile in each case's own process, and not in workers")
+    parser.add_argument("--no-dynamic-vram", action="store_true", help="as ComfyUI's --disable-dynamic-vram")
     options = parser.parse_args()
     if DEVICE.type != "cuda" and not options.tiny:
         parser.error("without a CUDA GPU, use --tiny")
-    if options.warm:
-        warm(options.cases, options.tiny)
-        return 0
-    results = compare(options.cases, options.tiny, options.output)
+    results = run(options)
     return int(bool(results["failures"]) or not all(case["exact"] for case in results["cases"]))
 
 

@@ -1,9 +1,8 @@
-"""The little of ComfyUI's behaviour that the nodes rely on, and two small models."""
+"""The little of ComfyUI's behaviour that the nodes rely on, and two small models. It also serves as `comfy.ops`."""
 
 import copy
 import functools
 import threading
-import types
 
 import torch
 import torch.nn.functional as F
@@ -11,67 +10,134 @@ from support import DEVICE
 from torch import nn
 
 WIDTH = 8
+INPUT_ACT_EAGER = {"tanh": torch.tanh}
+cancel = threading.Event()
+loans = []  # the weights that are lent now
 
 
-def operations(lending=False):
-    """In place of `comfy.ops`. Later releases lend the weights that they cast, and want them back."""
-    ops, lock = types.ModuleType("comfy.ops"), threading.Lock()
+class Cancelled(BaseException):
+    pass
 
-    def cast(layer, x, offloadable=False):
-        weight = functools.reduce(lambda w, change: change(w), layer.weight_function, layer.weight.to(x, copy=True))
-        bias = None if layer.bias is None else layer.bias.to(x, copy=True)
-        return (weight, bias, None) if offloadable else (weight, bias)
 
-    def take_back(layer, weight, bias, stream):
-        weight.fill_(torch.nan)
+def run_every_op():
+    with threading.Lock():
+        if cancel.is_set():
+            cancel.clear()
+            raise Cancelled
 
-    def poll():
-        with lock:
-            pass
 
-    ops.cast_bias_weight, ops.run_every_op = cast, poll
-    if lending:
-        ops.uncast_bias_weight = take_back
+class Patch:
+    """A LoRA under dynamic VRAM."""
 
-    def castable(base, compute):
-        def casting(self, x):
-            return compute(self, x, *cast(self, x))
+    def __init__(self, layer):
+        layer.weight_lowvram_function, self.kept = self, None
 
-        def forward(self, x):
-            ops.run_every_op()
-            return casting(self, x) if self.comfy_cast_weights or self.weight_function else base.forward(self, x)
+    def weight_of(self, layer):
+        if hasattr(layer, "_prefetch"):
+            return layer._prefetch["weight"].add_(0.01)
+        if self.kept is None:
+            self.kept = (patched := layer.weight + 0.01).bfloat16()
+            return patched
+        return self.kept
 
-        casting.__module__ = ops.__name__
-        settings = {"comfy_cast_weights": False, "weight_function": (), "bias_function": ()}
-        return type(base.__name__, (base,), {"forward": forward, "forward_comfy_cast_weights": casting, **settings})
 
-    ops.Linear = castable(nn.Linear, lambda layer, *operands: F.linear(*operands))
-    ops.LayerNorm = castable(nn.LayerNorm, lambda layer, x, *weights: F.layer_norm(x, (WIDTH,), *weights))
-    ops.Conv2d = castable(nn.Conv2d, lambda layer, *operands: F.conv2d(*operands))
-    return ops
+def cast_bias_weight(s, input=None, dtype=None, device=None, bias_dtype=None, offloadable=False):
+    """A layer that has `_v` only lends its weight."""
+    how = {"dtype": dtype or input.dtype, "device": device or input.device, "copy": True}
+    patch = getattr(s, "weight_lowvram_function", None)
+    weight = (patch.weight_of(s) if patch else s.weight).to(**how)
+    for change in s.weight_function:
+        weight = change(weight)
+    bias = None if s.bias is None else s.bias.to(**how)
+    if hasattr(s, "_v"):
+        loans.append(weight)
+    return (weight, bias, "loan" if hasattr(s, "_v") else None) if offloadable else (weight, bias)
+
+
+def uncast_bias_weight(s, weight, bias, offload_stream):
+    if offload_stream is not None:
+        loans.pop().fill_(torch.nan)
+
+
+def linear_input_act(linear, x, input_act):
+    if getattr(linear, "layout_type", None) == "TensorWiseINT8Layout":  # its kernel has a tanh of its own
+        return linear(x.clamp(-1, 1))
+    return linear(INPUT_ACT_EAGER[input_act](x))
+
+
+class Casting:
+    comfy_cast_weights, weight_function, bias_function = False, (), ()
+
+    def forward(self, x):
+        run_every_op()
+        if not (self.comfy_cast_weights or self.weight_function):
+            return self.compute(x, self.weight, self.bias)
+        weight, bias, loan = cast_bias_weight(self, x, offloadable=True)
+        y = self.compute(x, weight, bias)
+        uncast_bias_weight(self, weight, bias, loan)
+        return y
+
+
+class Linear(Casting, nn.Linear):
+    def compute(self, *operands):
+        return F.linear(*operands)
+
+
+class LayerNorm(Casting, nn.LayerNorm):
+    def compute(self, x, *weights):
+        return F.layer_norm(x, (WIDTH,), *weights)
+
+
+class Conv2d(Casting, nn.Conv2d):
+    def compute(self, *operands):
+        return F.conv2d(*operands)
+
+
+class fp8_ops:
+    class Linear(Linear):
+        def compute(self, x, *weights):
+            return F.linear(x.clamp_(-0.5, 0.5), *weights)
+
+
+class Quantised(nn.Parameter):
+    pass
+
+
+def dynamic_vram(model):
+    for layer in model.modules():
+        if isinstance(layer, Casting):
+            layer.comfy_cast_weights, layer._v = True, None
 
 
 class Block(nn.Module):
-    def __init__(self, ops):
+    def __init__(self):
         super().__init__()
-        self.norm, self.linear = ops.LayerNorm(WIDTH), ops.Linear(WIDTH, WIDTH)
+        self.norm, self.linear = LayerNorm(WIDTH), Linear(WIDTH, WIDTH)
         self.gate = nn.Parameter(torch.randn(WIDTH))
 
     def forward(self, x, transformer_options):
-        if transformer_options.get("block") in transformer_options.get("patches_replace", ()):
-            return x * 2
-        h = x.float() if transformer_options.get("wide") else x
-        return x + self.gate * self.linear(self.norm(h).to(x.dtype))
+        transformer_options["activations_shape"] = x.ndim
+        for patch in transformer_options.get("patches", {}).get("attn1_patch", ()):
+            x = patch(x, transformer_options)
+        h = self.norm(x.float() if transformer_options.get("wide") else x).to(x.dtype)
+        if transformer_options.get("reads_a_weight"):
+            h = h * self.norm.weight.to(x)
+        if transformer_options.get("activates"):
+            return x + linear_input_act(self.linear, h, "tanh")
+        before = h + h
+        return x + self.gate * self.linear(h) + h + before
 
 
 class Denoiser(nn.Module):
-    def __init__(self, ops):
+    def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList(Block(ops) for _ in range(2))
+        self.blocks = nn.ModuleList(Block() for _ in range(2))
 
     def forward(self, x, options):
         for place, block in zip(("input", "output"), self.blocks, strict=True):
-            x = block(x, transformer_options=options | {"block": (place, 0)})
+            x = block(x, transformer_options=(own := options | {"block": (place, 0)}))
+            for patch in options.get("patches", {}).get("output_block_patch", ()):
+                x = patch(x, own)
         return x
 
 
@@ -102,14 +168,18 @@ class Patcher:
             return call(x, options)
 
 
-def patcher(ops):
-    return Patcher(nn.ModuleDict({"diffusion_model": Denoiser(ops)}).to(DEVICE))
+@torch.inference_mode()
+def patcher():
+    model = nn.ModuleDict({"diffusion_model": Denoiser()}).to(DEVICE).requires_grad_(False)
+    for block in model.diffusion_model.blocks:
+        block.norm.weight.uniform_(0.5, 1.5)
+    return Patcher(model)
 
 
 class VAE:
-    def __init__(self, ops):
-        halves = {name: nn.Sequential(ops.Conv2d(2, 2, 1), nn.SiLU()) for name in ("encoder", "decoder")}
-        self.first_stage_model = nn.ModuleDict(halves)
+    def __init__(self):
+        halves = {name: nn.Sequential(Conv2d(2, 2, 1), nn.SiLU(), Conv2d(2, 2, 1)) for name in ("encoder", "decoder")}
+        self.first_stage_model = nn.ModuleDict(halves).to(DEVICE)
         self.patcher = Patcher(self.first_stage_model)
 
     @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import runpy
+import re
 import sys
 import types
 import weakref
@@ -17,200 +17,308 @@ from support import DEVICE, assert_same_bits
 from torch import nn
 
 import fusenorm
-from fusenorm import cli
-from fusenorm.comfyui import blocks
+from fusenorm.comfyui import arguments, blocks, finding, status
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
 from fusenorm.compiler import inductor
+from fusenorm.runtime import workers
+from fusenorm.sites import choosing, timing
+from fusenorm.sites.outcomes import Cause
 
 WITH_INDUCTOR = inductor.compiled
+BOTH = ["kernel"] * 2
 
 
 @pytest.fixture(autouse=True)
-def ops(request, monkeypatch, plain_cpu):
-    monkeypatch.setitem(sys.modules, "comfy.ops", ops := stand_in.operations(getattr(request, "param", False)))
-    monkeypatch.setattr(blocks, "_by_kind", {})
-    with back_end(emulated=False):
-        yield ops
+def comfy_ops(monkeypatch, plain_cpu):
+    monkeypatch.setitem(sys.modules, "comfy.ops", stand_in)
+    functions = dict(vars(stand_in))
+    with back_end(emulated=False), torch.inference_mode():  # as all of a workflow is
+        yield
+    assert all(vars(stand_in)[name] is value for name, value in functions.items()) and not stand_in.loans
 
 
 @pytest.fixture
-def stock(ops):
-    return stand_in.patcher(ops)
+def stock():
+    return stand_in.patcher()
 
 
-@torch.inference_mode()
+@pytest.fixture
+def shown(monkeypatch):
+    """The texts that the server is given for node 7."""
+    texts = []
+    server = types.SimpleNamespace(send_progress_text=lambda text, node: node == "7" and texts.append(text))
+    monkeypatch.setitem(sys.modules, "server", types.SimpleNamespace(PromptServer=mock.Mock(instance=server)))
+    return texts
+
+
 def tokens(length=3, dtype=torch.float32):
     return torch.randn(1, length, WIDTH, dtype=dtype, device=DEVICE)
 
 
-def through_the_node(patcher):
-    return CompileModel().compile(patcher)[0]
+def through_the_node(patcher, node=None):
+    return CompileModel().compile(patcher, node)[0]
+
+
+def blocks_of(patcher):
+    return list(patcher.model.diffusion_model.blocks)
 
 
 def attributes(model):
     return [dict(vars(module)) for module in model.modules()]
 
 
-def check(stock, x, **options):
+def paths(calls):
+    return [call.reason or call.path for call in calls if call.op in ("graph", "Block")]
+
+
+def check(stock, x, node=None, **options):
     """Assert stock's bits, and that nothing is left on the model. Returns each graph's path, or why none ran."""
     before = attributes(stock.model)
     with fusenorm.trace() as calls:
-        got = through_the_node(stock).denoise(x, **options)
+        got = through_the_node(stock, node).denoise(x, **options)
     assert attributes(stock.model) == before and set(vars(x)) == set()
     with fusenorm.trace() as none:
         assert_same_bits(got, stock.denoise(x, **options))
     assert none == []
-    return [call.reason or call.path for call in calls if call.op in ("graph", "Block")]
+    return paths(calls)
 
 
 def states():
     return [graph.state for graph in blocks.graphs()]
 
 
-@pytest.mark.parametrize("ops", [False, True], ids=["cast", "lent"], indirect=True)
-@torch.inference_mode()  # as all of a workflow is
-def test_one_graph_serves_every_prompt_lora_and_checkpoint(ops, caplog):
-    stock = stand_in.patcher(ops)
-    with caplog.at_level(logging.INFO, "fusenorm"):
-        assert check(stock, tokens()) == check(stock, tokens(5)) == ["kernel"] * 2
-    assert caplog.messages.count("fusenorm: compiled Block, and checked it against eager") == 1
-    first, second = stock.model.diffusion_model.blocks
+def test_one_graph_serves_every_prompt_lora_and_checkpoint(stock):
+    assert check(stock, tokens()) == check(stock, tokens(5)) == BOTH
+    first, second = blocks_of(stock)
     for module, name in ((first, "gate"), (first.norm, "weight"), (first.linear, "weight")):  # a merged LoRA
         setattr(module, name, nn.Parameter(getattr(module, name) * 1.5, requires_grad=False))
-    assert check(stock, tokens()) == ["kernel"] * 2
-    for layer in (second.norm, second.linear):  # a LoRA on offloaded weights
-        layer.weight_function = [lambda weight: weight + 0.25]
-    assert check(stock, tokens()) == ["kernel"] * 2
-    for layer in (first.norm, first.linear):
-        layer.to(torch.float8_e4m3fn).comfy_cast_weights = True
-    assert check(stock, tokens()) == ["kernel"] * 2
-    assert check(stand_in.patcher(ops), tokens()) == ["kernel"] * 2
+    second.linear.weight_function = [lambda weight: weight + 0.25]  # one on an offloaded weight
+    first.linear.to(torch.float8_e4m3fn).comfy_cast_weights = True
+    assert check(stock, tokens()) == check(stand_in.patcher(), tokens()) == BOTH
     assert states() == ["equal"]
 
 
-def test_a_layer_whose_input_is_wider_than_the_blocks_is_cast_anew(stock):
-    for block in stock.model.diffusion_model.blocks:
+def test_one_graph_serves_dynamic_vram_with_any_lora(stock):
+    stand_in.dynamic_vram(stock.model)
+    assert check(stock, tokens()) == BOTH
+    first, second = blocks_of(stock)
+    first.norm.weight_function = [lambda weight: weight + 0.25]
+    second.norm.to(torch.float8_e4m3fn)
+    assert check(stock, tokens()) == BOTH and states() == ["equal"]
+
+
+def test_a_weight_that_needs_no_moving_is_not_copied(stock):
+    for block in blocks_of(stock):
+        block.norm.comfy_cast_weights = True
+    with back_end(emulated=False) as seen:
+        assert check(stock, tokens()) == BOTH
+    assert [name for name in seen[0] if "comfyui" in name] == ["fusenorm.comfyui_linear.default"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_code_that_reads_a_weight_gets_it_neither_cast_nor_patched(stock, dtype):
+    for block in blocks_of(stock):
+        block.gate.data = block.gate.data.to(dtype)
+        block.linear.to(dtype)
+        block.norm.weight_function = [lambda weight: weight + 0.25]
+    assert check(stock, tokens(dtype=dtype), reads_a_weight=True) == BOTH
+
+
+def test_a_weight_is_cast_to_the_dtype_of_its_layers_own_input(stock):
+    for block in blocks_of(stock):
         block.gate.data = block.gate.data.bfloat16()
         block.linear.bfloat16()
         block.norm.weight_function = [lambda weight: weight + 1e-3]
-    assert set(check(stock, tokens(dtype=torch.bfloat16), wide=True)) == {"kernel"}
+    assert check(stock, tokens(dtype=torch.bfloat16), wide=True) == BOTH
 
 
-def test_a_norm_without_weights_keeps_its_graph_when_comfyui_starts_to_cast(stock):
-    norms = [block.norm for block in stock.model.diffusion_model.blocks]
-    for norm in norms:
-        norm.weight = norm.bias = None
-    x = tokens()
-    assert check(stock, x) == ["kernel"] * 2
-    want = stock.denoise(x)
-    norms[0].comfy_cast_weights = True
-    with fusenorm.trace() as calls:
-        assert_same_bits(through_the_node(stock).denoise(x), want)
-    assert [call.path for call in calls if call.op == "graph"] == ["kernel"] * 2 and states() == ["equal"]
+@pytest.mark.parametrize("layout", ["TensorCoreFP8Layout", "TensorWiseINT8Layout"])
+def test_an_activation_is_left_to_the_layer_that_computes_it_itself(stock, layout):
+    for block in blocks_of(stock):
+        block.linear.weight = stand_in.Quantised(block.linear.weight, requires_grad=False)
+        block.linear.layout_type = layout
+    with back_end(emulated=False) as seen:
+        assert check(stock, tokens(), activates=True) == BOTH
+    assert len(seen) == 1 and ("aten.tanh.default" in seen[0]) == ("FP8" in layout)
 
 
-def test_inductors_code_calls_a_linear_layer_without_the_dispatcher(stock, monkeypatch):
-    packet = torch.ops.fusenorm.comfyui_linear
-    monkeypatch.setattr(packet, "direct", mock.Mock(wraps=packet.direct))
+def test_only_later_code_sees_what_a_linear_layer_did_to_its_input(stock):
+    for block in blocks_of(stock):
+        block.linear.__class__ = stand_in.fp8_ops.Linear
     with mock.patch.object(inductor, "compiled", WITH_INDUCTOR):
-        assert check(stock, tokens()) == ["kernel"] * 2
-    assert packet.direct.called
+        assert check(stock, tokens()) == BOTH
 
 
-def test_a_patch_for_one_place_still_finds_it(stock):
-    assert check(stock, tokens(), patches_replace={("output", 0): None}) == ["kernel"] * 2
-    assert states() == ["equal"] * 2
+def test_a_call_that_loads_a_lora_is_not_repeated_by_a_check(stock):
+    stand_in.dynamic_vram(stock.model)
+    x, found = tokens(), []
+    for patcher in (stock, through_the_node(stock)):
+        for block in blocks_of(stock):
+            stand_in.Patch(block.linear)
+        with fusenorm.trace() as calls:
+            found.append(torch.stack([patcher.denoise(x) for _ in range(3)]))
+    assert_same_bits(*found)
+    assert not torch.equal(*found[0][:2]) and paths(calls)[2:] == BOTH * 2 and states() == ["equal"]
 
 
-def test_a_second_node_adds_nothing_and_the_model_can_be_freed(ops):
-    stock = stand_in.patcher(ops)
+def test_a_call_that_patches_a_prefetched_weight_is_not_repeated_by_a_check(stock):
+    stand_in.dynamic_vram(stock.model)
+    layer, found = blocks_of(stock)[0].linear, []
+    stand_in.Patch(layer)
+    for patcher in (stock, through_the_node(stock)):
+        for length in (3, 3, 4, 5):  # a check is due at each new length
+            layer._prefetch = {"resident": False, "signature": None, "weight": layer.weight.clone()}
+            torch.manual_seed(0)
+            with fusenorm.trace() as calls:
+                found.append(patcher.denoise(tokens(length)))
+    assert_same_bits(torch.cat(found[4:], 1), torch.cat(found[:4], 1))
+    assert paths(calls) == BOTH and states() == ["equal"]
+
+
+def test_inductors_code_calls_a_layer_without_the_dispatcher(stock, monkeypatch):
+    stand_in.dynamic_vram(stock.model)
+    packets = torch.ops.fusenorm.comfyui_linear, torch.ops.fusenorm.comfyui_weights
+    for packet in packets:
+        monkeypatch.setattr(packet, "direct", mock.Mock(wraps=packet.direct))
+    with mock.patch.object(inductor, "compiled", WITH_INDUCTOR):
+        assert check(stock, tokens()) == BOTH
+    assert all(packet.direct.called for packet in packets)
+
+
+def test_a_patch_inside_the_blocks_keeps_them_stock_and_says_so(stock, shown):
+    inner = {"attn1_patch": [lambda x, options: x * len(options["block"][0])]}
+    assert check(stock, tokens(), "7", patches=inner) == [arguments.PATCHED] * 2
+    assert check(stock, tokens(), patches_replace={"attn2": {("output", 0): None}}) == [arguments.PATCHED] * 2
+    assert check(stock, tokens(), optimized_attention_override=print) == [arguments.PATCHED] * 2
+    assert shown == [f"Block: stock code, since {arguments.PATCHED}"] and states() == []
+
+
+def test_a_patch_between_the_blocks_gets_their_notes(stock):
+    outer = {"attn1_patch": [], "output_block_patch": [lambda x, options: x * options["activations_shape"]]}
+    assert check(stock, tokens(), patches=outer) == BOTH and states() == ["equal"]
+
+
+def test_a_second_node_adds_nothing_and_the_model_can_be_freed():
+    stock = stand_in.patcher()
     twice = through_the_node(through_the_node(stock))
     assert (len(twice.wrappers), stock.wrappers) == (1, [])
     twice.denoise(tokens())
     assert states() == ["equal"]
-    weight = weakref.ref(stock.model.diffusion_model.blocks[0].linear.weight)
+    weight = weakref.ref(blocks_of(stock)[0].linear.weight)
     del stock, twice
     gc.collect()
     assert weight() is None
 
 
-def test_a_layers_error_reaches_comfyui_and_the_graph_is_kept(stock):
-    def cancelled(weight):
-        raise InterruptedError
+@pytest.mark.parametrize("error", [stand_in.Cancelled, ValueError])
+@pytest.mark.parametrize("calls_before", [0, 2])
+def test_a_layers_error_reaches_comfyui_and_the_graph_is_kept(stock, error, calls_before):
+    def failing(weight):
+        raise error
 
-    layer = stock.model.diffusion_model.blocks[0].linear
-    layer.weight_function = [cancelled]
+    for _ in range(calls_before):
+        check(stock, tokens())
+    layer = blocks_of(stock)[0].linear
+    layer.weight_function = [failing]
     before = attributes(stock.model)
-    with pytest.raises(InterruptedError):
+    with pytest.raises(error):
         through_the_node(stock).denoise(tokens())
     assert attributes(stock.model) == before
     layer.weight_function = []
-    assert check(stock, tokens()) == ["kernel"] * 2 and states() == ["equal"]
+    assert check(stock, tokens()) == BOTH and states() == ["equal"]
 
 
-def test_a_vae_can_be_cancelled(ops):
-    def cancelled():
-        raise InterruptedError
+def test_a_compiled_vae_can_be_cancelled():
+    (vae,), x = CompileVAE().compile(stand_in.VAE()), torch.randn(1, 2, 4, 4, device=DEVICE)
+    for _ in range(3):
+        vae.decode(x)
+    stand_in.cancel.set()
+    with pytest.raises(stand_in.Cancelled):
+        vae.decode(x)
+    assert states() == ["equal"]
 
-    ops.run_every_op = cancelled
-    with pytest.raises(InterruptedError):
-        CompileVAE().compile(stand_in.VAE(ops))[0].decode(torch.randn(1, 2, 4, 4))
-    assert states() == []
 
-
-def test_a_linear_layer_that_changes_the_dtype_is_named(stock):
-    stock.model.diffusion_model.blocks[0].linear.forward = lambda x: x.double()
-    with pytest.raises(RuntimeError, match=r"linear made torch.float64 \[1, 3, 8\] of torch.float32"):
-        through_the_node(stock).denoise(tokens())
+def test_a_linear_layer_that_changes_the_dtype_returns_its_block_to_the_stock_code(stock, shown):
+    for block in blocks_of(stock):
+        block.linear.forward = lambda x: x.half()
+    with pytest.warns(UserWarning, match=r"Block runs eagerly.*a linear layer made torch.float16 \[1, 3, 8\]"):
+        assert "kernel" not in check(stock, tokens(), "7")
+    assert [graph.cause for graph in blocks.graphs()] == [Cause.RUN_FAILED]
+    assert shown == [f"Block: stock code, since {blocks.graphs()[0].reason}"]
 
 
 def test_training_and_the_switch_run_stock_code(stock, monkeypatch):
-    assert check(stock, tokens().clone(), training=True) == ["gradients are on"] * 2
+    with torch.inference_mode(False):
+        trained = stand_in.Patcher(nn.ModuleDict({"diffusion_model": stand_in.Denoiser()}).to(DEVICE))
+        assert check(trained, tokens(), training=True) == ["gradients are on"] * 2
     monkeypatch.setenv("FUSENORM_DISABLE", "1")
     assert ["FUSENORM_DISABLE" in reason for reason in check(stock, tokens())] == [True] * 2
     assert states() == []
 
 
-def test_another_nodes_forward_is_kept(stock):
-    for block in stock.model.diffusion_model.blocks:
+def test_another_nodes_forward_is_kept(stock, shown):
+    for block in blocks_of(stock):
         block.forward = lambda x, **options: x + 1
-    with pytest.warns(UserWarning, match="Block runs eagerly, since something has replaced its forward"):
-        assert check(stock, tokens()) == ["something has replaced its forward"] * 2
+    assert check(stock, tokens(), "7") == [blocks.REPLACED] * 2
+    assert shown == [f"Block: stock code, since {blocks.REPLACED}"]
 
 
-def test_many_offloaded_weights_are_not_all_brought_in(stock, monkeypatch):
-    monkeypatch.setattr(blocks, "_MOST_CAST", WIDTH)
-    stock.model.diffusion_model.blocks[0].norm.comfy_cast_weights = True
-    with pytest.warns(UserWarning, match="Block runs eagerly, since too many of its weights are offloaded"):
-        assert check(stock, tokens()) == ["too many of its weights are offloaded", "kernel"]
+@pytest.mark.no_wait
+@pytest.mark.timed
+def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr("fusenorm.compiler.background.cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(inductor, "compiled", None)  # this process compiles nothing
+    monkeypatch.setattr(timing, "costs", lambda laps: [1, 2])
+    for worker in workers._pool.workers:  # on a CPU, a worker's compiler must see the device as users' do
+        worker.stop()
+    stand_in.dynamic_vram(stock.model)
+    fast, x = through_the_node(stock, "7"), tokens()
+    with caplog.at_level(logging.INFO, "fusenorm"):
+        for _ in range(40):
+            with fusenorm.trace() as calls:
+                assert_same_bits(fast.denoise(x), stock.denoise(x))
+            workers.wait()
+    *stages, last = dict.fromkeys(shown)
+    assert stages == [status.FIRST_CALL, f"Block: {status.COMPILING}", f"Block: {status.TIMING}"]
+    assert re.fullmatch(r"Block: compiled, \d+\.\d\dx as fast", last) and paths(calls) == BOTH
+    assert caplog.messages.count(f"fusenorm: Denoiser: {last}") == 1
+    assert "compiling Block in another process" in caplog.messages
 
 
-def test_the_members_of_a_unets_sequentials_are_the_blocks(ops):
+@pytest.mark.timed
+def test_a_slower_graph_is_not_used_and_refused_calls_do_not_decide_that(stock, shown, monkeypatch):
+    monkeypatch.setattr(timing, "costs", lambda laps: [2, 1])
+    for _ in range(20):
+        check(stock, tokens(), optimized_attention_override=print)
+    found = [check(stock, tokens(), "7") for _ in range(20)]
+    assert found[0] == BOTH and found[-1] == [choosing.NO_GAIN] * 2 and shown[-1] == f"Block: {status.NO_GAIN}"
+
+
+def test_the_members_of_a_unets_sequentials_are_the_blocks():
     class Stage(nn.Sequential):
         pass
 
-    unet = nn.ModuleList([Stage(stand_in.Block(ops), nn.SiLU()), Stage(stand_in.Block(ops))])
-    assert list(blocks.of_denoiser(unet)) == ["0.0", "1.0"]
+    unet = nn.ModuleList([Stage(stand_in.Block(), nn.SiLU()), Stage(stand_in.Block())])
+    assert list(finding.of_denoiser(unet)) == ["0.0", "1.0"]
 
 
-def test_a_vae(ops):
-    vae, x = stand_in.VAE(ops), torch.randn(1, 2, 4, 4, device=DEVICE)
-    before = attributes(vae.first_stage_model.to(DEVICE))
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_vae(is_dynamic):
+    vae, x = stand_in.VAE(), torch.randn(1, 2, 4, 4, device=DEVICE)
+    if is_dynamic:
+        stand_in.dynamic_vram(vae.first_stage_model)
+    before = attributes(vae.first_stage_model)
     (fast,) = CompileVAE().compile(*CompileVAE().compile(vae))
     assert isinstance(fast, stand_in.VAE) and type(vae) is stand_in.VAE and fast.patcher is not vae.patcher
     with fusenorm.trace() as calls:
         assert_same_bits(fast.decode(x), vae.decode(x))
         assert_same_bits(fast.encode(x), vae.encode(x))
-    assert [call.path for call in calls if call.op == "graph"] == ["kernel"] * 2
-    assert attributes(vae.first_stage_model) == before
+    assert paths(calls) == BOTH and attributes(vae.first_stage_model) == before
 
 
-def test_a_vae_with_nothing_to_compile_says_so():
-    with (
-        pytest.warns(UserWarning, match="Tanh has nothing to compile"),
-        blocks.compiled(nn.Tanh(), blocks.of_autoencoder),
-    ):
-        assert states() == []
+def test_a_vae_with_nothing_to_compile_says_so(shown):
+    assert blocks.run(lambda: 3, nn.Tanh(), status.Display("7"), denoises=False) == 3
+    assert shown == [status.NOTHING]
 
 
 @pytest.mark.parametrize(
@@ -225,30 +333,3 @@ def test_a_vae_with_nothing_to_compile_says_so():
 def test_bad_input(node, given, error, text):
     with pytest.raises(error, match=text):
         node().compile(given)
-
-
-def test_the_command_installs_nodes_that_comfyui_can_call(tmp_path, ops, stock):
-    (folder := tmp_path / "custom_nodes").mkdir()
-    assert cli.main(["install-comfyui", str(tmp_path)]) == cli.main(["install-comfyui", str(folder)]) == 0
-    (file,) = folder.iterdir()
-    found, given = runpy.run_path(file), {"MODEL": stock, "VAE": stand_in.VAE(ops)}
-    nodes = found["NODE_CLASS_MAPPINGS"]
-    assert list(nodes) == list(found["NODE_DISPLAY_NAME_MAPPINGS"]) == ["FusenormCompileModel", "FusenormCompileVAE"]
-    for node in nodes.values():
-        inputs = {name: given[kind] for name, (kind,) in node.INPUT_TYPES()["required"].items()}
-        (result,), (kind,) = getattr(node(), node.FUNCTION)(**inputs), node.RETURN_TYPES
-        assert isinstance(result, type(given[kind])) and result is not given[kind]
-
-
-def test_the_command_refuses_another_folder_and_anothers_file(tmp_path, capsys):
-    def error():
-        with pytest.raises(SystemExit, match="2"):
-            cli.main(["install-comfyui", str(tmp_path)])
-        return capsys.readouterr().err
-
-    assert "custom_nodes is not a folder" in error()
-    (file := tmp_path / "custom_nodes" / "fusenorm_nodes.py").mkdir(parents=True)
-    assert "cannot be written" in error()
-    file.rmdir()
-    file.write_text("mine")
-    assert "is not fusenorm's" in error() and file.read_text() == "mine"

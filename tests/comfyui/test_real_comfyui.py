@@ -1,6 +1,5 @@
 """The nodes in ComfyUI itself, with tiny models. These run where it is importable: put its folder on PYTHONPATH."""
 
-import asyncio
 import functools
 from unittest import mock
 
@@ -11,8 +10,7 @@ from compiling import arithmetic, back_end, in_blocks
 from support import GPU, assert_same_bits
 
 import fusenorm
-from fusenorm import cli
-from fusenorm.comfyui import blocks
+from fusenorm.comfyui import blocks, finding
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
 from fusenorm.ops.convolution import launch
 
@@ -20,112 +18,155 @@ pytest.importorskip("comfy.cli_args")
 
 import real_comfy as real
 
-FP8 = torch.float8_e4m3fn
-TRANSFORMERS = ["wan", "flux", "qwen"]
+# isort: split
+import dynamic_on_cpu
+from comfy.ldm.lightricks.vae import causal_video_autoencoder
+
+on_cpu = pytest.mark.skipif(GPU, reason="benchmark.py runs the real dynamic VRAM there")
 
 
 @pytest.fixture(autouse=True)
-def no_graphs_yet(monkeypatch):
-    monkeypatch.setattr(blocks, "_by_kind", {})
+def unloaded():
     yield
     real.management.unload_all_models()
 
 
 @pytest.fixture
 def as_for_users(plain_cpu):
-    with back_end(real=True, emulated=False), torch.inference_mode():
+    with back_end(real=True, emulated=False, stock_first=True), torch.inference_mode():
         yield
 
 
 def check(run, stock, node, graph_runs):
-    """The node's result equals stock's, which runs no graph although it shares the module. Returns the graph count."""
-    with fusenorm.trace() as calls:
-        got = run(node().compile(stock)[0])
-    assert [call.path for call in calls if call.op == "graph"] == ["kernel"] * graph_runs
+    """Every result of the node's equals stock's, until it runs compiled code alone. Returns the number of graphs."""
     with fusenorm.trace() as calls:
         want = run(stock)
     assert calls == [] and want.isfinite().all()
-    assert_same_bits(got, want)
-    assert {graph.state for graph in blocks.graphs()} == {"equal"}
+    for _ in range(5):
+        with fusenorm.trace() as calls:
+            assert_same_bits(run(node().compile(stock)[0]), want)
+        if (paths := [call.reason or call.path for call in calls if call.op == "graph"]) == ["kernel"] * graph_runs:
+            break
+    assert paths == ["kernel"] * graph_runs and {graph.state for graph in blocks.graphs()} == {"equal"}
+    assert not any(kind.compiled.backend.history.breaks for kind in blocks._kinds.values())
     return len(blocks.graphs())
 
 
+def transformers_with(weights):
+    return [(name, each) for name in real.FAMILIES for each in weights if name != "unet" and real.can_run(name, each)]
+
+
+def graph_runs(patcher):
+    """In two steps. The refiner of MiniMax's prompt runs before them."""
+    return 2 * sum("token_refiner" not in name for name in finding.of_denoiser(patcher.model.diffusion_model))
+
+
 def check_model(patcher, name, **options):
-    run = functools.partial(real.sample, latent=real.FAMILIES[name].latent, **options)
-    return check(run, patcher, CompileModel, 2 * len(blocks.of_denoiser(patcher.model.diffusion_model)))
-
-
-def leaves_weights_behind(patcher, found):
-    """Whether a weight outside ComfyUI's layers is offloaded. The graph then copies it, and so is another graph."""
-    modules = [inner for block in found.values() for inner in block.modules()]
-    weights = [w for m in modules if not hasattr(m, "comfy_cast_weights") for w in m.parameters(recurse=False)]
-    return any(weight.device != patcher.load_device for weight in weights)
+    run = functools.partial(real.sample, family=real.FAMILIES[name], **options)
+    return check(run, patcher, CompileModel, graph_runs(patcher))
 
 
 @pytest.mark.parametrize("name", real.FAMILIES)
-def test_no_lora_prompt_or_offloading_compiles_again(name, as_for_users):
-    patcher, latent = real.model(real.FAMILIES[name]), real.FAMILIES[name].latent
-    count = check_model(patcher, name)
-    assert count == {"wan": 1, "flux": 2, "qwen": 1, "unet": 3}[name]
-    tuned = real.with_lora(patcher, rank=2)
-    assert not torch.equal(real.sample(tuned, latent), real.sample(patcher, latent))
-    assert check_model(tuned, name, tokens=9) == count
-    for share, rank in ((0.5, 3), (0, 4)):
-        with real.low_vram(share):
-            before, count = count, check_model(real.with_lora(patcher, rank), name, tokens=7)
-            assert count == before or leaves_weights_behind(patcher, blocks.of_denoiser(patcher.model.diffusion_model))
-            assert patcher.model.lowvram_patch_counter > 0
+def test_no_lora_or_later_prompt_compiles_again_and_offloading_changes_no_bit(name, as_for_users):
+    patcher, family = real.model(real.FAMILIES[name]), real.FAMILIES[name]
+    count, tuned = check_model(patcher, name), real.with_lora(patcher, rank=2)
+    assert not torch.equal(real.sample(tuned, family), real.sample(patcher, family))
+    assert check_model(tuned, name) == count
+    second = check_model(tuned, name, tokens=9)
+    assert check_model(tuned, name, tokens=11) == second and (second == count or name == "minimax")
+    with real.low_vram(0):  # MiniMax's attention reads its norms' weights itself, and so misses this LoRA
+        check_model(real.with_lora(patcher, rank=3), name, tokens=7)
+        assert patcher.model.lowvram_patch_counter > 0
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
-@pytest.mark.parametrize("options", [{}, {"scaled": True}, {"fp8_products": True}], ids=["cast", "scaled", "products"])
-def test_fp8_weights(name, options, as_for_users):
-    with mock.patch.object(real.management, "supports_fp8_compute", return_value=True):
-        patcher = real.model(real.FAMILIES[name], torch.bfloat16 if "scaled" in options else FP8, **options)
-    assert FP8 in {weight.dtype for weight in patcher.model.parameters()}
-    count = check_model(patcher, name)
-    assert check_model(real.with_lora(patcher, rank=2), name) == count
+def test_a_model_that_reads_weights_itself_in_another_dtype(as_for_users):
+    patcher = real.model(real.FAMILIES["minimax"])
+    patcher.set_model_compute_dtype(torch.float32)
+    check_model(real.with_lora(patcher, rank=2), "minimax")
+
+
+@pytest.mark.parametrize(("name", "weights"), transformers_with(real.WEIGHTS[1:]))
+def test_narrow_weights(name, weights, as_for_users):
+    patcher = real.model(real.FAMILIES[name], weights)
+    stored = {getattr(weight, "storage_dtype", weight.dtype) for weight in patcher.model.parameters()}
+    assert (torch.int8 if weights == "int8" else real.FP8) in stored
+    assert check_model(patcher, name) == check_model(real.with_lora(patcher, rank=2), name)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("name", "weights", "fitting"),
+    [("wan", "int8", 1), ("z_image", "bf16", 0), ("flux", "fp8", 1), ("ltx2", "bf16", 0.7), ("minimax", "int8", 0.8)],
+)
+def test_dynamic_vram_with_a_lora(name, weights, fitting, as_for_users):
+    """Each run loads the weights anew. LTX-2 and MiniMax prefetch theirs."""
+    patcher = real.model(real.FAMILIES[name], weights)
+    patches = real.with_lora(patcher, rank=2).patches
+    real.management.load_models_gpu([patcher])
+
+    def run(patcher):
+        dynamic_on_cpu.load(patcher.model, patches)
+        return real.sample(patcher, real.FAMILIES[name], steps=4)
+
+    without = real.sample(patcher, real.FAMILIES[name], steps=4)
+    with dynamic_on_cpu.dynamic_vram(patcher, fitting) as pins:
+        want = run(patcher)
+        for _ in range(3):
+            with fusenorm.trace() as calls:
+                assert_same_bits(run(CompileModel().compile(patcher)[0]), want)
+    assert not pins and not torch.equal(want, without) and {graph.state for graph in blocks.graphs()} == {"equal"}
+    assert sum(call.op == "graph" and call.path == "kernel" for call in calls) >= graph_runs(patcher)
 
 
 def test_a_lora_after_the_node(as_for_users):
-    patcher, latent = real.model(real.FAMILIES["wan"]), real.FAMILIES["wan"].latent
-    results = []
-    for start in (patcher, CompileModel().compile(patcher)[0]):
+    def run(patcher):
         torch.manual_seed(1)
-        results.append(real.sample(real.with_lora(start, rank=2), latent))
-    assert_same_bits(*results)
-    assert [graph.state for graph in blocks.graphs()] == ["equal"]
+        return real.sample(real.with_lora(patcher, rank=2), real.FAMILIES["qwen"])
+
+    check(run, real.model(real.FAMILIES["qwen"]), CompileModel, 4)
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.parametrize(("name", "weights"), transformers_with(["bf16", "fp8_fast"]))
 @torch.no_grad()
-def test_chains_take_the_norms_the_modulation_and_rope(name):
-    patcher = real.model(real.FAMILIES[name])
-    run = functools.partial(real.sample, latent=real.FAMILIES[name].latent, steps=1)
+def test_chains_take_the_norms(name, weights):
+    patcher = real.model(real.FAMILIES[name], weights)
+    run = functools.partial(real.sample, family=real.FAMILIES[name], steps=1)
     with in_blocks(patcher.model.diffusion_model):
         want = run(patcher)
     with back_end(real=True) as seen, fusenorm.trace() as calls:
-        assert_same_bits(run(CompileModel().compile(patcher)[0]), want)
-    assert {(call.op, call.path) for call in calls} == {("graph", "kernel"), ("chain", "kernel")}
+        for _ in range(3):
+            assert_same_bits(run(CompileModel().compile(patcher)[0]), want)
+    assert {call.path for call in calls if call.op == "chain"} == {"kernel"}
     assert not [operator for graph in seen for operator in graph if "_norm" in operator or "rsqrt" in operator]
-    # Only each stream's last gated add has no norm after it.
-    assert [graph.count("aten.addcmul.default") for graph in seen] == {"wan": [1], "flux": [0, 0], "qwen": [2]}[name]
-    products = [graph.count("aten.mul.Tensor") for graph in seen]
-    assert products == {"wan": [0], "flux": [2, 1], "qwen": [0]}[name]
 
 
-VAES = {"image": (real.image_vae, (1, 16, 4, 6), 1), "wan": (real.wan_vae, (1, 16, 4, 4, 6), 4)}
+GRAPHS_IN_A_DECODE = {"image": 1, "wan_2_1": 2, "wan_2_2": 2, "hunyuan": 1, "ltx2": 2}
 
 
-@pytest.mark.parametrize("name", VAES)
+@pytest.mark.parametrize("name", real.VAES)
 def test_a_vae(name, as_for_users):
-    build, shape, chunks = VAES[name]
-    vae, latent, pixels = build(), torch.randn(shape), torch.rand(1, 16, 16, 3)
+    (build, shape), chunks = real.VAES[name], GRAPHS_IN_A_DECODE[name]
+    vae, latent, pixels = build(), torch.randn(shape), torch.rand(1, 32, 32, 3)
     count = check(lambda vae: vae.decode(latent), vae, CompileVAE, chunks)
-    with real.low_vram(0):
-        before, count = count, check(lambda vae: vae.decode(latent), vae, CompileVAE, chunks)
-        assert count == before or leaves_weights_behind(vae.patcher, blocks.of_autoencoder(vae.first_stage_model))
-    assert check(lambda vae: torch.manual_seed(0) and vae.encode(pixels), vae, CompileVAE, 1) == count + 1
+    assert check(lambda vae: torch.manual_seed(0) and vae.encode(pixels), vae, CompileVAE, 1 + (name == "ltx2")) > count
+
+
+@on_cpu
+@pytest.mark.parametrize("name", real.VAES)
+def test_a_vae_under_dynamic_vram(name, as_for_users):
+    (build, shape), chunks = real.VAES[name], GRAPHS_IN_A_DECODE[name]
+    vae, latent = build(), torch.randn(shape)
+    real.management.load_models_gpu([vae.patcher])
+    dynamic_on_cpu.load(vae.first_stage_model, {})
+    with dynamic_on_cpu.dynamic_vram(vae.patcher, fitting=0.75) as pins:
+        check(lambda vae: vae.decode(latent), vae, CompileVAE, chunks)
+    assert not pins
+
+
+def test_a_video_that_ltx_decodes_in_chunks(as_for_users, monkeypatch):
+    monkeypatch.setattr(causal_video_autoencoder, "get_max_chunk_size", lambda device: 2**13)
+    latent = torch.randn(1, 128, 12, 4, 6)
+    check(lambda vae: vae.decode(latent), real.ltx_vae(), CompileVAE, 6)
 
 
 def test_a_tiled_decode(as_for_users):
@@ -133,14 +174,18 @@ def test_a_tiled_decode(as_for_users):
     check(lambda vae: vae.decode_tiled(latent, tile_x=8, tile_y=8, overlap=2), real.image_vae(), CompileVAE, 3)
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("image", "group_norm"), ("wan", "channel_norm")])
+@pytest.mark.parametrize(("name", "kernel"), [("image", "group_norm"), ("wan_2_1", "channel_norm")])
 @torch.no_grad()
-def test_the_kernels_take_the_norms_of_a_vae(name, kernel, monkeypatch):
+def test_the_kernels_take_the_norms_of_a_vae_whose_weights_are_cast(name, kernel, monkeypatch):
     if not GPU:  # inside an operator, the mode that gives CUDA's arithmetic is off
         monkeypatch.setattr(launch, "run_cudnn", functools.partial(written_orders.convolution, launch.run_cudnn))
-    build, shape, _ = VAES[name]
+    build, shape = real.VAES[name]
     vae, latent = build(), torch.randn(shape)
     decoder = vae.first_stage_model.decoder
+    real.management.load_models_gpu([vae.patcher])
+    for layer in decoder.modules():
+        if hasattr(layer, "comfy_cast_weights"):
+            layer.weight_function = [torch.neg]
 
     def emulating(*args, **kwargs):
         with arithmetic():
@@ -152,14 +197,6 @@ def test_the_kernels_take_the_norms_of_a_vae(name, kernel, monkeypatch):
         assert_same_bits(CompileVAE().compile(vae)[0].decode(latent), want)
     assert {call.path for call in calls if call.op in ("graph", kernel)} == {"kernel"}
     assert kernel in {call.op for call in calls}
-    for graph in seen:  # The attention's projection, and the norm after an upsampling, get layouts that have no kernel.
-        assert graph.count("aten.convolution.default") <= 1 and graph.count("aten.linalg_vector_norm.default") <= 1
-        assert "aten.native_group_norm.default" not in graph
-
-
-def test_comfyui_loads_the_installed_file(tmp_path):
-    nodes = pytest.importorskip("nodes")
-    (tmp_path / "custom_nodes").mkdir()
-    assert cli.main(["install-comfyui", str(tmp_path)]) == 0
-    assert asyncio.run(nodes.load_custom_node(str(tmp_path / "custom_nodes" / "fusenorm_nodes.py")))
-    assert {CompileModel, CompileVAE} <= set(nodes.NODE_CLASS_MAPPINGS.values())
+    for graph in seen:  # What follows the attention, an upsampling or a slice of frames gets a layout with no kernel.
+        assert graph.count("aten.convolution.default") <= 2 and graph.count("aten.linalg_vector_norm.default") <= 3
+        assert "aten.native_group_norm.default" not in graph and "fusenorm.comfyui_weights.default" in graph

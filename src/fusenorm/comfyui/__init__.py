@@ -1,9 +1,13 @@
 """Nodes for ComfyUI, which run a model or a VAE on the exact back end.
 
-    nodes     the two nodes, and the clones that they return
-    blocks    which modules are compiled, and a call of one
-    layers    what a graph sees of ComfyUI's layers, so that no LoRA or offloading changes it
-    overlay   attributes that last for one call
+    nodes       the two nodes, and the clones that they return
+    finding     which modules are compiled
+    blocks      their sites, and a call of the model with those in place
+    arguments   the calls that other nodes' patches keep stock, and what makes one graph serve all the rest
+    layers      what a graph sees of ComfyUI's layers, so that no LoRA changes it
+    operators   how it calls them
+    status      what a node tells its user
+    overlay     attributes that last for one call
 
 All branches of a workflow share one `nn.Module`, so nothing stays on it between calls. Nothing here imports ComfyUI,
 and Dynamo is not imported until a node's result is run.

@@ -1,138 +1,132 @@
-"""Which modules are compiled, and a call of one.
+"""The sites of a model's blocks, and a call of the model with them in place.
 
-Compiled code belongs to the process, and not to a node. ComfyUI runs a node again whenever a LoRA ahead of it changes,
-and another checkpoint of the same architecture can use the same graphs.
+Compiled code and timings belong to the process, and not to a node. ComfyUI runs a node again whenever a LoRA ahead of
+it changes, and another checkpoint of the same architecture can use the same graphs.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import logging
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
-from torch._dynamo import maybe_mark_dynamic
+from torch import nn
 
+from ..compiler import WORKERS_MODULE
 from ..compiler.backend import Backend
 from ..compiler.blocks import CompiledBlocks
-from ..recognition.blocks import repeated_blocks
+from ..runtime import waiting, workers
 from ..runtime.private import switched_off
 from ..runtime.trace import Tally, record_fallback
 from ..sites import slots
+from ..sites.choosing import Fastest, Group
 from ..sites.outcomes import Outcome
+from ..sites.pacing import Pacing
 from ..sites.site import Site
-from ..sites.way import Declined
-from .layers import Layers, without_polling
+from ..sites.timing import kind_of
+from ..sites.way import Declined, Way
+from . import arguments, finding, layers, status
 from .overlay import Overlay
 
+REPLACED = "something has replaced its forward"
 _MOST_GRAPHS = 32  # for each kind of block. A server sees more kinds of call than Dynamo's 8
-_MOST_CAST = 2**28  # bytes of weights that may be cast ahead of one call
-_PATCHES = ("patches", "patches_replace", "optimized_attention_override")  # keys of `transformer_options`
-_PLACE = ("block", "block_index", "transformer_index", "activations_shape")
 
-_log = logging.getLogger("fusenorm")
-_by_kind: dict[Any, CompiledBlocks] = {}
-_by_model = WeakKeyDictionary[nn.Module, dict[str, CompiledBlocks]]()
 
-Finder = Callable[[nn.Module], dict[str, nn.Module]]
+class _Kind:
+    """Blocks of one class whose weights have the same shapes, in any model. It holds none of them."""
+
+    def __init__(self, name: str, denoises: bool) -> None:
+        self.compiled, self._denoises = CompiledBlocks(Backend(name), _MOST_GRAPHS), denoises
+        self.group = Group(name, [])
+
+    def way(self, progress: status.Progress) -> Way:
+        """For one block. A refused call is kept from the timing, or later workflows would inherit its outcome."""
+        fastest = Fastest(self.group, {"compiled": self._run_compiled})
+
+        def run(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+            is_patched = self._denoises and arguments.is_patched_inside(args, kwargs)
+            if reason := _obstacle() or (is_patched and arguments.PATCHED):
+                progress.refusal = reason
+                return Declined(reason)
+            progress.kinds_of_call.add(kind_of(args, kwargs))
+            return fastest(block, args, kwargs, tally)
+
+        return run
+
+    def _run_compiled(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+        layers.raise_if_cancelled()
+        with layers.traceable(block):
+            if not self._denoises:
+                return self.compiled(block, args, kwargs, tally)
+            with arguments.generalised(args, kwargs) as general:
+                return self.compiled(block, *general, tally)
+
+
+def _obstacle() -> str | None:
+    return "gradients are on" if torch.is_grad_enabled() else switched_off()
+
+
+class _Sites:
+    """Of one model, which it does not hold."""
+
+    def __init__(self, model: nn.Module, denoises: bool) -> None:
+        self._denoises, self._pacing = denoises, Pacing(False)
+        self._names = list((finding.of_denoiser if denoises else finding.of_autoencoder)(model))
+        self._sites = WeakKeyDictionary[nn.Module, Site]()
+        self.progress: dict[_Kind, status.Progress] = {}
+
+    def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
+        for progress in self.progress.values():
+            progress.kinds_of_call, progress.refusal = set(), ""
+        with Overlay() as overlay:
+            for name in self._names:
+                try:
+                    block = model.get_submodule(name)  # a patcher may have replaced it since
+                except AttributeError:
+                    continue
+                site = self._sites.get(block) or self._new_site(block)
+                if slots.is_original(block, block.forward):
+                    overlay.put(block, forward=site.forward)
+                elif not slots.is_patched(block, block.forward):
+                    record_fallback(type(block).__name__, REPLACED)
+                    self._progress_of(_shared_kind(block, self._denoises)).refusal = REPLACED
+            return self._pacing.run(call, type(model).__name__, lambda: False)
+
+    def _new_site(self, block: nn.Module) -> Site:
+        kind = _shared_kind(block, self._denoises)
+        site = self._sites[block] = Site(block, [kind.way(self._progress_of(kind))])
+        return site
+
+    def _progress_of(self, kind: _Kind) -> status.Progress:
+        if kind not in self.progress:
+            self.progress[kind] = status.Progress(kind.compiled.backend.history, kind.group)
+            if not (kind.compiled.backend.outcomes or waiting.thread.insists or _obstacle()):
+                workers.start(len(self.progress), [WORKERS_MODULE])
+        return self.progress[kind]
+
+
+_kinds: dict[Any, _Kind] = {}
+_models = WeakKeyDictionary[nn.Module, _Sites]()
+
+
+def _shared_kind(block: nn.Module, denoises: bool) -> _Kind:
+    likeness = type(block), denoises, *[weight.shape for weight in block.parameters()]
+    if likeness not in _kinds:
+        _kinds[likeness] = _Kind(type(block).__name__, denoises)
+    return _kinds[likeness]
 
 
 def graphs() -> list[Outcome]:
     """Each graph that the nodes have made in this process."""
-    return [outcome for compiled in _by_kind.values() for outcome in compiled.backend.outcomes]
+    return [outcome for kind in _kinds.values() for outcome in kind.compiled.backend.outcomes]
 
 
-def of_denoiser(model: nn.Module) -> dict[str, nn.Module]:
-    """Its repeated blocks. A UNet never calls its `Sequential`s, but their members one by one."""
-    found: dict[str, nn.Module] = {}
-    for name, block in repeated_blocks(model).items():
-        if isinstance(block, nn.Sequential):
-            found |= {f"{name}.{own}": member for own, member in block.named_children() if slots.children(member)}
-        else:
-            found[name] = block
-    return found or {"": model}
-
-
-def of_autoencoder(model: nn.Module) -> dict[str, nn.Module]:
-    """Each half is one graph, so that its feature maps stay channels-last from one block to the next."""
-    halves = {name: half for name, half in model.named_children() if name.endswith(("encoder", "decoder"))}
-    return halves or repeated_blocks(model)
-
-
-@contextlib.contextmanager
-def compiled(model: nn.Module, find: Finder) -> Iterator[None]:
-    """While it is open, the blocks that `find` names go through the compiler."""
-    if model not in _by_model:
-        _by_model[model] = {name: _shared(block) for name, block in find(model).items()}
-    if not _by_model[model]:
-        warnings.warn(f"fusenorm: {type(model).__name__} has nothing to compile, and runs as it is", stacklevel=1)
-    settled = [graph for graph in graphs() if graph.state != "unchecked"]
-    with Overlay() as overlay:
-        for name, shared in _by_model[model].items():
-            try:
-                block = model.get_submodule(name)  # a patcher may have replaced it since
-            except AttributeError:
-                continue
-            if slots.is_original(block, block.forward):
-                way = functools.partial(_run, shared, find is of_denoiser)
-                overlay.put(block, forward=Site(block, [way]).forward)
-            elif not isinstance(getattr(block.forward, "__self__", None), Site):
-                record_fallback(type(block).__name__, reason := "something has replaced its forward")
-                warnings.warn(f"fusenorm: {type(block).__name__} runs eagerly, since {reason}", stacklevel=1)
-        yield
-    for graph in graphs():
-        if graph.state == "equal" and not any(graph is known for known in settled):
-            _log.info("fusenorm: compiled %s, and checked it against eager", graph.name)
-
-
-def _shared(block: nn.Module) -> CompiledBlocks:
-    kind = type(block), *[weight.shape for weight in block.parameters()]
-    if kind not in _by_kind:
-        _by_kind[kind] = CompiledBlocks(backend := Backend(type(block).__name__), _MOST_GRAPHS)
-        backend.while_tracing.append(without_polling)
-    return _by_kind[kind]
-
-
-def _run(
-    shared: CompiledBlocks, denoises: bool, block: nn.Module, args: tuple[Any, ...], kwargs: Any, tally: Tally
-) -> Any:
-    """A `Way`, once it is given its first two arguments."""
-    if reason := "gradients are on" if torch.is_grad_enabled() else switched_off():
-        return Declined(reason)
-    like = next((t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.is_floating_point()), None)
-    if like is None:
-        return Declined("none of its arguments is a floating-point tensor")
-    layers = Layers(block)
-    if layers.bytes_to_cast() > _MOST_CAST:
-        reason = "too many of its weights are offloaded"
-        warnings.warn(f"fusenorm: {type(block).__name__} runs eagerly, since {reason}", stacklevel=1)
-        return Declined(reason)
-    if denoises:
-        args, kwargs = tuple(map(_general, args)), {key: _general(value) for key, value in kwargs.items()}
-    with layers.traceable(like):
-        return shared(block, args, kwargs, tally)
-
-
-def _general(argument: Any) -> Any:
-    return _of_any_place(argument) if type(argument) is dict else _of_any_length(argument)
-
-
-def _of_any_place(options: dict[str, Any]) -> dict[str, Any]:
-    """A UNet tells each block its place, to look up patches. With none, that would only cost a graph for each place."""
-    if "block" not in options or any(options.get(key) for key in _PATCHES):
-        return options
-    return {key: value for key, value in options.items() if key not in _PLACE}
-
-
-def _of_any_length(t: Any) -> Any:
-    """Tokens, or their RoPE matrices, marked so that the first graph serves every prompt and resolution."""
-    if type(t) is not Tensor or not (t.ndim == 3 or (t.ndim > 4 and t.shape[-2:] == (2, 2))):
-        return t
-    marked = t.detach()  # the mark is an attribute, and the caller's tensor must not keep it
-    maybe_mark_dynamic(marked, [1] if t.ndim == 3 else list(range(1, t.ndim - 3)))
-    return marked
+def run(call: Callable[[], Any], model: nn.Module, display: status.Display, denoises: bool) -> Any:
+    """Make one call of a denoiser or a VAE, in which each block takes its fastest way. Then show how things stand."""
+    if model not in _models:
+        _models[model] = _Sites(model, denoises)
+    sites = _models[model]
+    result = sites.run(model, call)
+    display.show(type(model).__name__, status.text(list(sites.progress.values())))
+    return result

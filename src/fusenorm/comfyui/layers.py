@@ -1,171 +1,187 @@
 """What a graph sees of ComfyUI's layers. The names of `comfy.ops` are used here alone.
 
 A layer's weight may be on another device, in fp8 or quantised, and may come with functions that add a LoRA on each
-call. Dynamo would guard on all of that, layer by layer. So a linear layer is one operator, which calls the layer's own
-code. Any other layer has its weights cast by ComfyUI ahead of the call, and is traced as a layer that needs no cast.
+call. Dynamo cannot follow that. So a linear layer is one operator, and so is the cast of any other layer's weights.
+Each calls ComfyUI's code at the point where the block's Python would.
+
+No weight is hidden or replaced, so code that reads one itself gets what it gets stock. And a stand-in differs from what
+it stands for only while Dynamo traces it, so a graph is checked against ComfyUI's own code.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ..dispatch.graph_operators import graph_operator
+from ..runtime import waiting
 from ..sites import slots
+from . import operators
 from .overlay import Overlay
 
 _OPS = "comfy.ops"
 _PLAIN = (Tensor, nn.Parameter)
-_NO_CAST = {"comfy_cast_weights": False, "weight_function": (), "bias_function": ()}
+_OVERWRITING = "fp8_ops."  # its linear layer clamps its input in place
 
-_linears: ContextVar[dict[str, Callable[..., Any]]] = ContextVar("fusenorm_linears")  # of the running block, by name
-
-
-class _LayerError(BaseException):
-    """Carries a layer's error, such as a cancelled run or a lack of memory, past the check, which blames the graph."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+_stock: dict[str, Any] = {}  # the functions of `comfy.ops` that have stand-ins
+_applied = weakref.WeakSet[Any]()  # dynamic VRAM's patches. ComfyUI makes new ones whenever it loads a model
 
 
-class Layers:
-    """Those of one block, as they are now."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._linears: dict[str, nn.Module] = {}
-        self._castable: list[Any] = []
-        self._others: list[nn.Module] = []
-        for name, module in block.named_modules():
-            is_layer = hasattr(type(module), "comfy_cast_weights")
-            if is_layer and hasattr(module, "out_features"):
-                self._linears[name] = module
-            elif is_layer and _casts_as_comfyui(module):
-                self._castable.append(module)
-            elif slots.parameters(module):
-                self._others.append(module)
-
-    def bytes_to_cast(self) -> int:
-        weights = [layer.weight for layer in self._castable if _casts(layer)]
-        return sum(weight.nbytes for weight in weights if weight is not None)
-
-    @contextlib.contextmanager
-    def traceable(self, like: Tensor) -> Iterator[None]:
-        """Weights are cast to the dtype and the device of `like`."""
-        if (poll := getattr(sys.modules.get(_OPS), "run_every_op", None)) is not None:
-            poll()  # raises if the user has cancelled
-        token = _linears.set({name: layer.forward for name, layer in self._linears.items()})
-        try:
-            with Overlay() as overlay:
-                for name, layer in self._linears.items():
-                    overlay.put(layer, forward=_Linear(name, layer).forward)
-                for layer in self._castable:
-                    if layer.weight is None:  # nothing to cast, and Dynamo need not guard on a stand-in
-                        overlay.put(layer, **_NO_CAST)
-                    else:
-                        forward = _Cast(layer, like).forward
-                        overlay.put(layer, forward=forward, **_frozen(_weights(layer, like)), **_NO_CAST)
-                for module in self._others:
-                    overlay.put(module, **_frozen(slots.parameters(module)))
-                yield
-        except _LayerError as carrier:
-            raise carrier.error from carrier.error.__cause__
-        finally:
-            _linears.reset(token)
+def raise_if_cancelled() -> None:
+    sys.modules[_OPS].run_every_op()
 
 
 @contextlib.contextmanager
-def without_polling() -> Iterator[None]:
-    """Each layer asks whether the user has cancelled. That takes a lock, which would break the graph there."""
-    attributes = getattr(getattr(sys.modules.get(_OPS), "run_every_op", None), "__dict__", {})
-    before = dict(attributes)
-    attributes.update(vars(torch.compiler.assume_constant_result(lambda: None)))
+def traceable(block: nn.Module) -> Iterator[None]:
+    """For one call of the block."""
+    modules = [module for module in slots.descendants(block) if hasattr(type(module), "comfy_cast_weights")]
+    layers = [_Layer(number, module) for number, module in enumerate(modules)]
+    is_repeatable = all([_repeats_itself(module) for module in modules])
+    token = operators.running_layers.set(layers)
     try:
-        yield
+        with _functions, Overlay() as overlay, contextlib.nullcontext() if is_repeatable else waiting.without_stalls():
+            for layer in layers:
+                overlay.put(layer.module, fusenorm_layer=layer)
+                if layer.features is not None:
+                    overlay.put(layer.module, forward=layer.forward)
+            yield
     finally:
-        attributes.clear()
-        attributes.update(before)
+        operators.running_layers.reset(token)
 
 
-def _casts_as_comfyui(module: nn.Module) -> bool:
-    """Custom nodes have layers that cast in their own way. Those are traced as they are."""
-    cast = getattr(type(module), "forward_comfy_cast_weights", None)
-    if cast is None or cast.__module__ != _OPS:
-        return False
-    return all(weight is None or type(weight) in _PLAIN for weight in slots.parameters(module).values())
+def _repeats_itself(module: nn.Module) -> bool:
+    """Whether a second call would give the first one's bits, which a check relies on.
+
+    Dynamic VRAM adds a LoRA to a weight as that arrives. The first call gets the sum before it is rounded for keeping.
+    And if a prefetched weight cannot be kept, each call adds the LoRA to it once more.
+    """
+    state = vars(module)
+    if (patch := state.get("weight_lowvram_function") or state.get("bias_lowvram_function")) is None:
+        return True
+    was_applied = patch in _applied
+    _applied.add(patch)
+    if (prefetch := state.get("_prefetch")) is None:
+        return was_applied
+    is_unused = was_applied and prefetch["signature"] is not None and state["_v_signature"] is None
+    return bool(prefetch["resident"] or is_unused)
 
 
-def _casts(layer: Any) -> bool:
-    return bool(layer.comfy_cast_weights or layer.weight_function or layer.bias_function)
+class _Layer:
+    """Dynamo reads its attributes in place of the module's, most of which change with each LoRA and each offloading.
 
+    What is installed is the bound method `forward`, since Dynamo guards on the identity of any other callable.
+    """
 
-def _weights(layer: Any, like: Tensor) -> Any:
-    if not _casts(layer):
-        return slots.parameters(layer)
-    ops = sys.modules[_OPS]
-    if not hasattr(ops, "uncast_bias_weight"):
-        weight, bias = ops.cast_bias_weight(layer, like)
-        return {**slots.parameters(layer), "weight": weight, "bias": bias}
-    weight, bias, stream = ops.cast_bias_weight(layer, like, offloadable=True)  # lent, from a buffer that layers share
-    copies = {"weight": weight.clone(), "bias": None if bias is None else bias.clone()}
-    ops.uncast_bias_weight(layer, weight, bias, stream)
-    return {**slots.parameters(layer), **copies}
-
-
-def _frozen(weights: Any) -> dict[str, nn.Parameter]:
-    """Dynamo guards on `requires_grad`, which ComfyUI clears on each weight that it merges a LoRA into."""
-    return {name: nn.Parameter(t, requires_grad=False) for name, t in weights.items() if type(t) in _PLAIN}
-
-
-class _Linear:
-    """What is installed is the bound method, since Dynamo guards on the identity of any other callable."""
-
-    def __init__(self, name: str, layer: Any) -> None:
-        self.name, self.features, self.stock = name, layer.out_features, layer.forward
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or torch.is_autocast_enabled(x.device.type):
-            return self.stock(*args, **kwargs)
-        return torch.ops.fusenorm.comfyui_linear(x, self.name, self.features)
-
-
-class _Cast:
-    """ComfyUI casts to the dtype of the layer's own input, which nearly always is that of the block's."""
-
-    def __init__(self, layer: Any, like: Tensor) -> None:
-        self.layer, self.stock, self.dtype, self.casts = layer, layer.forward, like.dtype, _casts(layer)
-        self.state = {name: getattr(layer, name, None) for name in ("weight", "bias", *_NO_CAST)}
+    def __init__(self, number: int, module: Any) -> None:
+        self.number, self.module, self.stock_forward = number, module, module.forward
+        state, own = vars(module), slots.parameters(module)
+        weight, bias = own.get("weight"), own.get("bias")
+        self.features: int | None = state.get("out_features")
+        self.is_plain = type(weight) in _PLAIN
+        if self.features is not None:
+            self.overwrites = type(module).__qualname__.startswith(_OVERWRITING)
+            self.keeps_activation_apart = self.is_plain or state.get("layout_type", "").startswith("TensorCoreFP8")
+        elif weight is not None and self.is_plain:
+            self.layout = tuple(weight.shape), weight.stride(), None if bias is None else tuple(bias.shape)
+            is_stored = not (module.weight_function or module.bias_function or "_v" in state)
+            self.stored_on = weight.device if is_stored and (bias is None or bias.device == weight.device) else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if (args and getattr(args[0], "dtype", None) == self.dtype) or not self.casts:
-            return self.stock(*args, **kwargs)
-        return self._casting_anew(*args, **kwargs)
+        """Of a linear layer."""
+        if not (len(args) == 1 and not kwargs and _is_traced(args[0])):
+            return _untraced(self.stock_forward, *args, **kwargs)
+        if self.overwrites:
+            y, left = operators.overwriting_linear(args[0], self.number, self.features)
+            args[0].copy_(left)
+            return y
+        return operators.linear(args[0], self.number, self.features, None)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _casting_anew(self, *args: Any, **kwargs: Any) -> Any:
-        with Overlay() as overlay:
-            overlay.put(self.layer, **self.state)
-            return self.stock(*args, **kwargs)
+    def project(self, x: Tensor, activation: str | None) -> Any:
+        return self.stock_forward(x) if activation is None else _stock["linear_input_act"](self.module, x, activation)
 
-
-def _linear(x: Tensor, name: str, features: int) -> Tensor:
-    try:
-        y: Tensor = _linears.get()[name](x)
-    except Exception as error:
-        raise _LayerError(error) from None
-    if (y.dtype, y.shape) != (x.dtype, (*x.shape[:-1], features)):
-        text = f"{name} made {y.dtype} {list(y.shape)} of {x.dtype} {list(x.shape)}, which no linear layer does"
-        raise _LayerError(RuntimeError(f"fusenorm: {text}. Run this model without the fusenorm node"))
-    return y.contiguous()
-
-
-def _allocate(x: Tensor, name: str, features: int) -> Tensor:
-    return x.new_empty((*x.shape[:-1], features))
+    def copies_of_weights(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """ComfyUI only lends them, and a graph may write to what an operator has given it."""
+        weight, bias, loan = _stock["cast_bias_weight"](
+            self.module, dtype=dtype, device=device, bias_dtype=dtype, offloadable=True
+        )
+        try:
+            return [weight.clone()] if bias is None else [weight.clone(), bias.clone()]
+        finally:
+            _stock["uncast_bias_weight"](self.module, weight, bias, loan)
 
 
-graph_operator("comfyui_linear(Tensor x, str name, int features) -> Tensor", _linear, _allocate, direct=True)
+def _is_traced(x: Any) -> bool:
+    return is_dynamo_compiling() and type(x) is Tensor and not torch.is_autocast_enabled(x.device.type)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """In a trace, the graph ends here."""
+    return function(*args, **kwargs)
+
+
+def _run_every_op() -> None:
+    """It takes a lock, to ask whether the user has cancelled."""
+    if not is_dynamo_compiling():
+        _untraced(_stock["run_every_op"])
+
+
+def _cast_bias_weight(s: Any, input: Any = None, *args: Any, offloadable: bool = False, **kwargs: Any) -> Any:
+    layer = getattr(s, "fusenorm_layer", None) if is_dynamo_compiling() and type(input) is Tensor else None
+    if layer is None or args or kwargs or layer.features is not None or not layer.is_plain:
+        return _untraced(_stock["cast_bias_weight"], s, input, *args, offloadable=offloadable, **kwargs)
+    if layer.stored_on == input.device:  # nothing is moved or lent, and Dynamo can follow the rest
+        weight, bias = _stock["cast_bias_weight"](s, input)
+    else:
+        weight, *rest = operators.weights(layer.number, *layer.layout, input.dtype, input.device)
+        bias = rest[0] if rest else None
+    return (weight, bias, None) if offloadable else (weight, bias)
+
+
+def _uncast_bias_weight(s: Any, weight: Any, bias: Any, offload_stream: Any) -> None:
+    if offload_stream is not None:
+        _untraced(_stock["uncast_bias_weight"], s, weight, bias, offload_stream)
+
+
+def _linear_input_act(linear: Any, x: Any, input_act: str) -> Any:
+    """An int8 layer's kernel computes the activation itself, and rounds it in its own way."""
+    layer = getattr(linear, "fusenorm_layer", None) if _is_traced(x) else None
+    if layer is None:
+        return _untraced(_stock["linear_input_act"], linear, x, input_act)
+    if layer.keeps_activation_apart:
+        return linear(_stock["INPUT_ACT_EAGER"][input_act](x))
+    return operators.linear(x, layer.number, layer.features, input_act)
+
+
+class _Functions:
+    """The stand-ins in `comfy.ops`. They stay while any thread is inside a block: ComfyUI has one for each GPU."""
+
+    _STAND_INS = (_run_every_op, _cast_bias_weight, _uncast_bias_weight, _linear_input_act)
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._overlay = threading.Lock(), 0, Overlay()
+        self._named = {function.__name__.removeprefix("_"): function for function in self._STAND_INS}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                ops = sys.modules[_OPS]
+                _stock.update({name: getattr(ops, name) for name in (*self._named, "INPUT_ACT_EAGER")})
+                self._overlay.put(ops, **self._named)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._overlay.undo()
+
+
+_functions = _Functions()

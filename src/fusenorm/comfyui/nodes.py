@@ -9,56 +9,59 @@ from typing import Any
 
 from torch import nn
 
+from .status import Display
+
 _KEY = "fusenorm"
 _AROUND = "apply_model"  # the kind of wrapper that goes around each call of the denoiser
 _VAE_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+_HIDDEN = {"unique_id": "UNIQUE_ID"}
 
 
 class CompileModel:
     CATEGORY = "fusenorm"
-    DESCRIPTION = "Makes the model faster, with the same result to the bit. The first run waits for the compiler."
+    DESCRIPTION = "Makes the model faster, with the same result to the bit. It compiles in the background."
     FUNCTION = "compile"
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",)}}
+        return {"required": {"model": ("MODEL",)}, "hidden": _HIDDEN}
 
-    def compile(self, model: Any) -> tuple[Any]:
+    def compile(self, model: Any, unique_id: str | None = None) -> tuple[Any]:
         if not hasattr(model, "add_wrapper_with_key"):
             raise TypeError(f"fusenorm: model must be a ComfyUI ModelPatcher with wrappers, not {type(model).__name__}")
         if not isinstance(getattr(model.model, "diffusion_model", None), nn.Module):
             raise TypeError(f"fusenorm: this {type(model.model).__name__} has no diffusion_model to compile")
         clone = model.clone()
         clone.remove_wrappers_with_key(_AROUND, _KEY)
-        clone.add_wrapper_with_key(_AROUND, _KEY, _denoise)
+        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, Display(unique_id)))
         return (clone,)
 
 
-def _denoise(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    from . import blocks  # it imports Dynamo, which takes seconds
+def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from . import blocks  # it imports Dynamo
 
-    with blocks.compiled(executor.class_obj.diffusion_model, blocks.of_denoiser):
-        return executor(*args, **kwargs)
+    call = functools.partial(executor, *args, **kwargs)
+    return blocks.run(call, executor.class_obj.diffusion_model, display, denoises=True)
 
 
 class CompileVAE:
     CATEGORY = "fusenorm"
-    DESCRIPTION = "Makes the VAE faster, with the same result to the bit. The first run waits for the compiler."
+    DESCRIPTION = "Makes the VAE faster, with the same result to the bit. It compiles in the background."
     FUNCTION = "compile"
     RETURN_TYPES = ("VAE",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"vae": ("VAE",)}}
+        return {"required": {"vae": ("VAE",)}, "hidden": _HIDDEN}
 
-    def compile(self, vae: Any) -> tuple[Any]:
+    def compile(self, vae: Any, unique_id: str | None = None) -> tuple[Any]:
         if not hasattr(vae, "first_stage_model"):
             raise TypeError(f"fusenorm: vae must be a ComfyUI VAE, not {type(vae).__name__}")
         if vae.first_stage_model is None:
             raise ValueError("fusenorm: this VAE is empty. Its checkpoint may have none: load one with Load VAE")
         clone = copy.copy(vae)
-        clone.patcher = vae.patcher.clone()
+        clone.patcher, clone.fusenorm_display = vae.patcher.clone(), Display(unique_id)
         if not isinstance(vae, _CompiledVAE):
             clone.__class__ = _compiled_class(vae.__class__)
         return (clone,)
@@ -79,7 +82,7 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     def run(vae: Any, /, *args: Any, **kwargs: Any) -> Any:
         from . import blocks
 
-        with blocks.compiled(vae.first_stage_model, blocks.of_autoencoder):
-            return method(vae, *args, **kwargs)
+        call = functools.partial(method, vae, *args, **kwargs)
+        return blocks.run(call, vae.first_stage_model, vae.fusenorm_display, denoises=False)
 
     return run

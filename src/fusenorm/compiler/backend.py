@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +39,6 @@ class Backend:
         self.is_behind = False  # its last call's tracing was put off. Asking Dynamo again costs a millisecond
         self.has_met_an_obstacle = False  # so its blocks are searched for one on every call, and not only when traced
         self.entries: list[CodeType] = []
-        self.while_tracing: list[Callable[[], AbstractContextManager[Any]]] = []
         self._graphs = weakref.WeakSet["CompiledGraph"]()
         self._known: dict[Any, CompiledGraph] = {}  # those that any frame with the same description can use
 

@@ -73,7 +73,6 @@ class Owner(Protocol):
     limit: int | None  # of the graphs of one frame, if it is not Dynamo's
     retraces: int  # which do not count towards that
     entries: list[CodeType]  # frames that may do no tensor's work on one call, and some on the next
-    while_tracing: list[Callable[[], contextlib.AbstractContextManager[Any]]]
 
     def broke(self, where: str, reason: str) -> None: ...
 
@@ -217,7 +216,6 @@ def _changes(frame: Frame, code: CodeType) -> Iterator[None]:
             replaced(torch_variables, "tracing_state_functions", _answers),
             *as_python_does_them(),
             generators_left_alone(lambda: frame.trace is None or frame.trace.draws_in_python),
-            *(make() for make in frame.owner.while_tracing),
         ):
             stack.enter_context(change)
         yield
