@@ -2,9 +2,9 @@
 
     PYTHONPATH=path/to/ComfyUI python tests/comfyui/benchmark.py --output comfyui.json
 
-Each case has a process. Side by side, they run as for users until their blocks are compiled, and every result is
-compared with stock's. Then they are timed one after another. The exit status is 1 unless the nodes ran compiled code
-alone, and equalled stock, in every case.
+Each case has a process. Side by side, they run as for users until their blocks are fused, and every result is
+compared with stock's. Then they are timed one after another. The exit status is 1 unless the nodes ran no block stock,
+and equalled stock, in every case.
 """
 
 import as_the_server
@@ -89,6 +89,15 @@ def milliseconds(run):
     return (time.perf_counter() - began) * 1e3, result
 
 
+def peak_mb(run):
+    """Of PyTorch's tensors, which dynamic VRAM's weights are not among."""
+    if DEVICE.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_allocated() >> 20
+
+
 class Sampling:
     """A run is four steps of the sampler. Its times are those of the model's calls, but for the first, which loads."""
 
@@ -164,10 +173,10 @@ def until_settled(variant, want):
     return {"differing": differing, "paths": paths, "runs": runs, "longest_call_ms": round(longest)}
 
 
-def is_compiled(paths):
+def is_fused(paths):
     """A block that ran stock would equal stock too. A convolution may keep eager's layout."""
-    others = [path for path in paths if not path.endswith(": kernel") and not path.startswith("convolution:")]
-    return "graph: kernel" in paths and not others
+    own = [path for path in paths if not path.startswith("convolution:")]
+    return bool(own) and all(path.endswith(": kernel") for path in own)
 
 
 _variants = {}  # of this process's case
@@ -175,7 +184,7 @@ _variants = {}  # of this process's case
 
 @torch.inference_mode()  # as ComfyUI runs every node
 def compare(name, options):
-    """Other processes use the GPU meanwhile, so nothing is timed, and every block takes its compiled code."""
+    """Other processes use the GPU meanwhile, so nothing is timed, and no block keeps its stock code."""
     began, found = time.perf_counter(), {}
     logging.disable(logging.INFO)
     torch.manual_seed(0)
@@ -189,13 +198,12 @@ def compare(name, options):
             print(f"{name}, {label}, after {time.perf_counter() - began:.0f} s: {found[label]}", flush=True)
     real.management.unload_all_models()
     real.management.soft_empty_cache()
-    histories = [kind.compiled.backend.history for kind in blocks._kinds.values()]
     return {
         "case": name,
-        "exact": all(each["differing"] == 0 and is_compiled(each["paths"]) for each in found.values()),
+        "exact": all(each["differing"] == 0 and is_fused(each["paths"]) for each in found.values()),
         "dynamic_vram": dynamic,
         "graphs": [f"{graph.name}: {graph.reason or graph.state}" for graph in blocks.graphs()],
-        "breaks": sorted({" ".join(each) for history in histories for each in history.breaks}),
+        "breaks": sorted({" ".join(each) for history in blocks.histories() for each in history.breaks}),
         "warnings": sorted({str(each.message) for each in seen if "fusenorm" in str(each.message)}),
         "variants": found,
     }
@@ -212,13 +220,18 @@ def measure(name):
         want, times = stock_result(variant), {"stock": [], "fused": []}
         with mock.patch.object(status.Display, "show") as show:
             differing = until_settled(variant, want)["differing"]
+        peaks = {way: peak_mb(partial(variant.run, getattr(variant, way))) for way in times}
         for _ in range(ROUNDS):
             for way, own in times.items():
                 own += variant.run(getattr(variant, way))[1]
         stock, fused = map(statistics.median, times.values())
         says = show.call_args.args[1].splitlines()
         found[label] = {"stock_ms": stock, "fused_ms": fused, "timed_differing": differing, "node_says": says}
-        print(f"| {name}, {label} | {stock:.1f} | {stock / fused:.2f}x | {differing:g} differ | {says}", flush=True)
+        found[label]["peak_mb"] = peaks
+        print(
+            f"| {name}, {label} | {stock:.1f} | {stock / fused:.2f}x | {differing:g} differ | {peaks} MB | {says}",
+            flush=True,
+        )
     real.management.unload_all_models()
     real.management.soft_empty_cache()
     return found

@@ -248,11 +248,11 @@ def wan_vae(version="2.1", width=8, levels=(1, 2), blocks=1, temporal=(True,)):
         return comfy.sd.VAE(random_weights(module), dtype=BF16)
 
 
-def ltx_vae(width=8, levels=2, blocks=2):
-    """LTX-2's, which has no timestep."""
-    stage = ["res_x", {"num_layers": blocks}]
+def ltx_vae(width=8, levels=2, blocks=2, timed=False):
+    """LTX-2's. With `timed` it takes a timestep and adds noise, as the first LTX's does."""
+    stage = ["res_x", {"num_layers": blocks, "inject_noise": timed}]
     config = dict(dims=3, latent_channels=128, norm_layer="pixel_norm", patch_size=4, latent_log_var="uniform")
-    config |= dict(encoder_base_channels=8, decoder_base_channels=width)
+    config |= dict(encoder_base_channels=8, decoder_base_channels=width, timestep_conditioning=timed)
     config["encoder_blocks"] = [stage, ["compress_all_res", {"multiplier": 2}], stage]
     config["decoder_blocks"] = [stage, *[["compress_all", {"residual": True, "multiplier": 2}], stage] * (levels - 1)]
     with only_shapes():
@@ -265,6 +265,6 @@ VAES = {
     "image": (image_vae, (1, 16, 4, 6)),
     "wan_2_1": (wan_vae, (1, 16, 3, 4, 6)),
     "wan_2_2": (functools.partial(wan_vae, "2.2", levels=(1, 1)), (1, 48, 2, 4, 6)),
-    "hunyuan": (hunyuan_vae, (1, 16, 1, 4, 6)),
+    "hunyuan": (hunyuan_vae, (1, 16, 3, 2, 4)),
     "ltx2": (ltx_vae, (1, 128, 3, 4, 6)),
 }

@@ -42,7 +42,7 @@ class Patch:
 
 
 def cast_bias_weight(s, input=None, dtype=None, device=None, bias_dtype=None, offloadable=False):
-    """A layer that has `_v` only lends its weight."""
+    """A layer that has `_v` only lends its weights."""
     how = {"dtype": dtype or input.dtype, "device": device or input.device, "copy": True}
     patch = getattr(s, "weight_lowvram_function", None)
     weight = (patch.weight_of(s) if patch else s.weight).to(**how)
@@ -50,13 +50,14 @@ def cast_bias_weight(s, input=None, dtype=None, device=None, bias_dtype=None, of
         weight = change(weight)
     bias = None if s.bias is None else s.bias.to(**how)
     if hasattr(s, "_v"):
-        loans.append(weight)
+        loans.append([weight, bias])
     return (weight, bias, "loan" if hasattr(s, "_v") else None) if offloadable else (weight, bias)
 
 
 def uncast_bias_weight(s, weight, bias, offload_stream):
     if offload_stream is not None:
-        loans.pop().fill_(torch.nan)
+        for lent in loans.pop():
+            lent.fill_(torch.nan)
 
 
 def linear_input_act(linear, x, input_act):
@@ -91,6 +92,11 @@ class LayerNorm(Casting, nn.LayerNorm):
 class Conv2d(Casting, nn.Conv2d):
     def compute(self, *operands):
         return F.conv2d(*operands)
+
+
+class GroupNorm(Casting, nn.GroupNorm):
+    def compute(self, x, *weights):
+        return F.group_norm(x, self.num_groups, *weights)
 
 
 class fp8_ops:
@@ -176,9 +182,14 @@ def patcher():
     return Patcher(model)
 
 
+class Half(nn.Sequential):
+    def __init__(self):
+        super().__init__(Conv2d(WIDTH, WIDTH, 1), GroupNorm(2, WIDTH), nn.SiLU(), Conv2d(WIDTH, WIDTH, 1))
+
+
 class VAE:
     def __init__(self):
-        halves = {name: nn.Sequential(Conv2d(2, 2, 1), nn.SiLU(), Conv2d(2, 2, 1)) for name in ("encoder", "decoder")}
+        halves = {"encoder": Half(), "decoder": Half()}
         self.first_stage_model = nn.ModuleDict(halves).to(DEVICE)
         self.patcher = Patcher(self.first_stage_model)
 

@@ -229,7 +229,7 @@ def test_a_layers_error_reaches_comfyui_and_the_graph_is_kept(stock, error, call
 
 
 def test_a_compiled_vae_can_be_cancelled():
-    (vae,), x = CompileVAE().compile(stand_in.VAE()), torch.randn(1, 2, 4, 4, device=DEVICE)
+    (vae,), x = CompileVAE().compile(stand_in.VAE()), torch.randn(1, WIDTH, 4, 4, device=DEVICE)
     for _ in range(3):
         vae.decode(x)
     stand_in.cancel.set()
@@ -256,6 +256,22 @@ def test_training_and_the_switch_run_stock_code(stock, monkeypatch):
     assert states() == []
 
 
+@pytest.mark.parametrize("name", ["linear_input_act", "INPUT_ACT_EAGER", "uncast_bias_weight"])
+def test_a_comfyui_that_lacks_a_name_runs_stock_code(stock, name):
+    with mock.patch.dict(vars(stand_in)):
+        delattr(stand_in, name)
+        assert check(stock, tokens()) == [f"this release of ComfyUI has no comfy.ops.{name}"] * 2
+
+
+def test_a_cast_that_no_operator_serves_ends_the_graph_and_returns_its_loan(stock):
+    stand_in.dynamic_vram(stock.model)
+    for block in blocks_of(stock):
+        block.norm.weight = stand_in.Quantised(block.norm.weight, requires_grad=False)
+    for _ in range(3):
+        assert "kernel" in check(stock, tokens())
+    assert set(states()) == {"equal"} and all(history.breaks for history in blocks.histories())
+
+
 def test_another_nodes_forward_is_kept(stock, shown):
     for block in blocks_of(stock):
         block.forward = lambda x, **options: x + 1
@@ -280,7 +296,7 @@ def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, 
             workers.wait()
     *stages, last = dict.fromkeys(shown)
     assert stages == [status.FIRST_CALL, f"Block: {status.COMPILING}", f"Block: {status.TIMING}"]
-    assert re.fullmatch(r"Block: compiled, \d+\.\d\dx as fast", last) and paths(calls) == BOTH
+    assert re.fullmatch(r"Block: \d+\.\d\dx as fast", last) and paths(calls) == BOTH
     assert caplog.messages.count(f"fusenorm: Denoiser: {last}") == 1
     assert "compiling Block in another process" in caplog.messages
 
@@ -303,8 +319,8 @@ def test_the_members_of_a_unets_sequentials_are_the_blocks():
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
-def test_a_vae(is_dynamic):
-    vae, x = stand_in.VAE(), torch.randn(1, 2, 4, 4, device=DEVICE)
+def test_a_vae_of_an_unknown_kind_is_compiled(is_dynamic):
+    vae, x = stand_in.VAE(), torch.randn(1, WIDTH, 4, 4, device=DEVICE)
     if is_dynamic:
         stand_in.dynamic_vram(vae.first_stage_model)
     before = attributes(vae.first_stage_model)
@@ -316,7 +332,7 @@ def test_a_vae(is_dynamic):
     assert paths(calls) == BOTH and attributes(vae.first_stage_model) == before
 
 
-def test_a_vae_with_nothing_to_compile_says_so(shown):
+def test_a_vae_with_nothing_to_fuse_says_so(shown):
     assert blocks.run(lambda: 3, nn.Tanh(), status.Display("7"), denoises=False) == 3
     assert shown == [status.NOTHING]
 

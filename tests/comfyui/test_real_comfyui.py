@@ -1,26 +1,25 @@
 """The nodes in ComfyUI itself, with tiny models. These run where it is importable: put its folder on PYTHONPATH."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
-import written_orders
-from compiling import arithmetic, back_end, in_blocks
-from support import GPU, assert_same_bits
+from compiling import back_end, in_blocks
+from support import GPU, assert_same_bits, cuda_arithmetic
 
 import fusenorm
 from fusenorm.comfyui import blocks, finding
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
-from fusenorm.ops.convolution import launch
 
 pytest.importorskip("comfy.cli_args")
 
 import real_comfy as real
 
 # isort: split
+import comfy.sd
 import dynamic_on_cpu
 from comfy.ldm.lightricks.vae import causal_video_autoencoder
+from comfy.taesd.taesd import TAESD
 
 on_cpu = pytest.mark.skipif(GPU, reason="benchmark.py runs the real dynamic VRAM there")
 
@@ -48,7 +47,7 @@ def check(run, stock, node, graph_runs):
         if (paths := [call.reason or call.path for call in calls if call.op == "graph"]) == ["kernel"] * graph_runs:
             break
     assert paths == ["kernel"] * graph_runs and {graph.state for graph in blocks.graphs()} == {"equal"}
-    assert not any(kind.compiled.backend.history.breaks for kind in blocks._kinds.values())
+    assert not any(history.breaks for history in blocks.histories())
     return len(blocks.graphs())
 
 
@@ -140,63 +139,62 @@ def test_chains_take_the_norms(name, weights):
     assert not [operator for graph in seen for operator in graph if "_norm" in operator or "rsqrt" in operator]
 
 
-GRAPHS_IN_A_DECODE = {"image": 1, "wan_2_1": 2, "wan_2_2": 2, "hunyuan": 1, "ltx2": 2}
+def check_vae(run, vae):
+    """Returns the operations that ran."""
+    with torch.inference_mode(), cuda_arithmetic():
+        want = run(vae)
+        with fusenorm.trace() as calls:
+            assert_same_bits(run(CompileVAE().compile(vae)[0]), want)
+    assert want.isfinite().all() and not blocks.graphs()
+    assert all(call.path == "kernel" or (GPU and call.op == "convolution") for call in calls)
+    return {call.op for call in calls}
+
+
+# The norm that each one's kernels take.
+NORMS = {"image": "group_norm", "hunyuan": "group_norm", "ltx2": "channel_norm"}
 
 
 @pytest.mark.parametrize("name", real.VAES)
-def test_a_vae(name, as_for_users):
-    (build, shape), chunks = real.VAES[name], GRAPHS_IN_A_DECODE[name]
-    vae, latent, pixels = build(), torch.randn(shape), torch.rand(1, 32, 32, 3)
-    count = check(lambda vae: vae.decode(latent), vae, CompileVAE, chunks)
-    assert check(lambda vae: torch.manual_seed(0) and vae.encode(pixels), vae, CompileVAE, 1 + (name == "ltx2")) > count
+def test_a_vae_decodes_and_encodes(name):
+    build, shape = real.VAES[name]
+    vae, latent, pixels = build(), torch.randn(shape), torch.rand({"image": 1, "hunyuan": 5}.get(name, 9), 16, 16, 3)
+    assert NORMS.get(name, "pointwise") in check_vae(lambda vae: vae.decode(latent), vae)
+    if name != "ltx2":
+        assert NORMS.get(name, "pointwise") in check_vae(lambda vae: torch.manual_seed(0) and vae.encode(pixels), vae)
 
 
 @on_cpu
 @pytest.mark.parametrize("name", real.VAES)
-def test_a_vae_under_dynamic_vram(name, as_for_users):
-    (build, shape), chunks = real.VAES[name], GRAPHS_IN_A_DECODE[name]
+def test_a_vae_under_dynamic_vram(name):
+    build, shape = real.VAES[name]
     vae, latent = build(), torch.randn(shape)
     real.management.load_models_gpu([vae.patcher])
     dynamic_on_cpu.load(vae.first_stage_model, {})
-    with dynamic_on_cpu.dynamic_vram(vae.patcher, fitting=0.75) as pins:
-        check(lambda vae: vae.decode(latent), vae, CompileVAE, chunks)
+    with dynamic_on_cpu.dynamic_vram(vae.patcher, fitting=0.7) as pins:
+        assert NORMS.get(name, "pointwise") in check_vae(lambda vae: vae.decode(latent), vae)
     assert not pins
 
 
-def test_a_video_that_ltx_decodes_in_chunks(as_for_users, monkeypatch):
-    monkeypatch.setattr(causal_video_autoencoder, "get_max_chunk_size", lambda device: 2**13)
-    latent = torch.randn(1, 128, 12, 4, 6)
-    check(lambda vae: vae.decode(latent), real.ltx_vae(), CompileVAE, 6)
+def test_a_video_that_ltx_decodes_in_chunks(monkeypatch):
+    monkeypatch.setattr(causal_video_autoencoder, "get_max_chunk_size", lambda device: 2**12)
+    latent = torch.randn(1, 128, 6, 4, 6)
+    assert "channel_norm" in check_vae(lambda vae: vae.decode(latent), real.ltx_vae())
 
 
-def test_a_tiled_decode(as_for_users):
+def test_the_first_ltx_which_has_a_timestep():
+    latent = torch.randn(1, 128, 2, 4, 6)
+    assert "channel_norm" in check_vae(
+        lambda vae: torch.manual_seed(0) and vae.decode(latent), real.ltx_vae(timed=True)
+    )
+
+
+def test_a_tiled_decode():
     latent = torch.randn(1, 16, 4, 4)
-    check(lambda vae: vae.decode_tiled(latent, tile_x=8, tile_y=8, overlap=2), real.image_vae(), CompileVAE, 3)
+    assert "group_norm" in check_vae(lambda vae: vae.decode_tiled(latent, 8, 8, overlap=2), real.image_vae())
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("image", "group_norm"), ("wan_2_1", "channel_norm")])
-@torch.no_grad()
-def test_the_kernels_take_the_norms_of_a_vae_whose_weights_are_cast(name, kernel, monkeypatch):
-    if not GPU:  # inside an operator, the mode that gives CUDA's arithmetic is off
-        monkeypatch.setattr(launch, "run_cudnn", functools.partial(written_orders.convolution, launch.run_cudnn))
-    build, shape = real.VAES[name]
-    vae, latent = build(), torch.randn(shape)
-    decoder = vae.first_stage_model.decoder
-    real.management.load_models_gpu([vae.patcher])
-    for layer in decoder.modules():
-        if hasattr(layer, "comfy_cast_weights"):
-            layer.weight_function = [torch.neg]
-
-    def emulating(*args, **kwargs):
-        with arithmetic():
-            return type(decoder).forward(decoder, *args, **kwargs)
-
-    with mock.patch.object(decoder, "forward", emulating):
-        want = vae.decode(latent)
-    with back_end(real=True) as seen, fusenorm.trace() as calls:
-        assert_same_bits(CompileVAE().compile(vae)[0].decode(latent), want)
-    assert {call.path for call in calls if call.op in ("graph", kernel)} == {"kernel"}
-    assert kernel in {call.op for call in calls}
-    for graph in seen:  # What follows the attention, an upsampling or a slice of frames gets a layout with no kernel.
-        assert graph.count("aten.convolution.default") <= 2 and graph.count("aten.linalg_vector_norm.default") <= 3
-        assert "aten.native_group_norm.default" not in graph and "fusenorm.comfyui_weights.default" in graph
+def test_a_vae_of_another_kind_is_compiled(as_for_users):
+    with real.only_shapes():
+        module = TAESD(latent_channels=4)
+    vae, latent = comfy.sd.VAE(real.random_weights(module)), torch.randn(1, 4, 4, 6)
+    check(lambda vae: vae.decode(latent), vae, CompileVAE, 1)

@@ -29,7 +29,7 @@ import comfy.cli_args
 import real_comfy as real
 
 MOST_S = 600  # for the server's start, for one workflow, and for a node to be at full speed
-TIMED = re.compile(rf"\w+: (compiled, [\d. to]+x as fast|{status.NO_GAIN}|; )+")  # so compiled code has run
+TIMED = re.compile(rf"\w+: ([\d. to]+x as fast|{status.NO_GAIN}|; )+")  # so compiled code has run
 SHAPES = {"flux2": "1 128 3 4", "minimax": "1 24 2 4 6, 1 32 2 5"}
 seeds = itertools.count()
 
@@ -181,7 +181,13 @@ def test_minimax_whose_attention_reads_offloaded_weights(server, change):
 
 
 def test_a_vae(server):
-    assert until_timed(server, decoding)[0] == status.FIRST_CALL
+    """On a CPU its work cannot be deferred, and the node says so."""
+    if GPU:
+        assert until_timed(server, decoding)[0] == status.FIRST_CALL
+        return
+    first, second = (server.run(decoding()) for _ in range(2))
+    assert first["node"] == status.FIRST_CALL and second["node"].startswith("Decoder3d: stock code, since")
+    assert first["fused"] == first["stock"] == second["fused"]
 
 
 def test_the_example_is_offered_and_lacks_only_its_checkpoint(server):

@@ -1,8 +1,9 @@
-"""Nodes for ComfyUI, which run a model or a VAE on the exact back end.
+"""Nodes for ComfyUI, which run a model or a VAE in its fastest way.
 
     nodes       the two nodes, and the clones that they return
-    finding     which modules are compiled
+    finding     which modules get a site
     blocks      their sites, and a call of the model with those in place
+    deferring   the way of the convolutional VAEs. All else is compiled
     arguments   the calls that other nodes' patches keep stock, and what makes one graph serve all the rest
     layers      what a graph sees of ComfyUI's layers, so that no LoRA changes it
     operators   how it calls them

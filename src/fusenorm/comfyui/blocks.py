@@ -21,12 +21,12 @@ from ..runtime.private import switched_off
 from ..runtime.trace import Tally, record_fallback
 from ..sites import slots
 from ..sites.choosing import Fastest, Group
-from ..sites.outcomes import Outcome
+from ..sites.outcomes import History, Outcome
 from ..sites.pacing import Pacing
 from ..sites.site import Site
 from ..sites.timing import kind_of
 from ..sites.way import Declined, Way
-from . import arguments, finding, layers, status
+from . import arguments, deferring, finding, layers, status
 from .overlay import Overlay
 
 REPLACED = "something has replaced its forward"
@@ -36,17 +36,18 @@ _MOST_GRAPHS = 32  # for each kind of block. A server sees more kinds of call th
 class _Kind:
     """Blocks of one class whose weights have the same shapes, in any model. It holds none of them."""
 
-    def __init__(self, name: str, denoises: bool) -> None:
-        self.compiled, self._denoises = CompiledBlocks(Backend(name), _MOST_GRAPHS), denoises
-        self.group = Group(name, [])
+    def __init__(self, block: nn.Module, denoises: bool) -> None:
+        self.group, self._denoises = Group(name := type(block).__name__, []), denoises
+        is_deferred = not denoises and deferring.is_known(block)
+        self._compiled = None if is_deferred else CompiledBlocks(Backend(name), _MOST_GRAPHS)
+        self.history = None if self._compiled is None else self._compiled.backend.history
 
     def way(self, progress: status.Progress) -> Way:
         """For one block. A refused call is kept from the timing, or later workflows would inherit its outcome."""
-        fastest = Fastest(self.group, {"compiled": self._run_compiled})
+        fastest = Fastest(self.group, {"compiled": self._run_compiled} if self._compiled else {"fused": deferring.run})
 
         def run(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
-            is_patched = self._denoises and arguments.is_patched_inside(args, kwargs)
-            if reason := _obstacle() or (is_patched and arguments.PATCHED):
+            if reason := _obstacle() or self._obstacle(block, args, kwargs):
                 progress.refusal = reason
                 return Declined(reason)
             progress.kinds_of_call.add(kind_of(args, kwargs))
@@ -54,17 +55,23 @@ class _Kind:
 
         return run
 
+    def _obstacle(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if self._compiled is None:
+            return deferring.obstacle(block, args, kwargs)
+        return arguments.PATCHED if self._denoises and arguments.is_patched_inside(args, kwargs) else None
+
     def _run_compiled(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+        assert self._compiled
         layers.raise_if_cancelled()
         with layers.traceable(block):
             if not self._denoises:
-                return self.compiled(block, args, kwargs, tally)
+                return self._compiled(block, args, kwargs, tally)
             with arguments.generalised(args, kwargs) as general:
-                return self.compiled(block, *general, tally)
+                return self._compiled(block, *general, tally)
 
 
 def _obstacle() -> str | None:
-    return "gradients are on" if torch.is_grad_enabled() else switched_off()
+    return "gradients are on" if torch.is_grad_enabled() else switched_off() or layers.obstacle()
 
 
 class _Sites:
@@ -100,8 +107,8 @@ class _Sites:
 
     def _progress_of(self, kind: _Kind) -> status.Progress:
         if kind not in self.progress:
-            self.progress[kind] = status.Progress(kind.compiled.backend.history, kind.group)
-            if not (kind.compiled.backend.outcomes or waiting.thread.insists or _obstacle()):
+            self.progress[kind] = status.Progress(kind.history, kind.group)
+            if kind.history and not (kind.history.outcomes or waiting.thread.insists or _obstacle()):
                 workers.start(len(self.progress), [WORKERS_MODULE])
         return self.progress[kind]
 
@@ -113,13 +120,17 @@ _models = WeakKeyDictionary[nn.Module, _Sites]()
 def _shared_kind(block: nn.Module, denoises: bool) -> _Kind:
     likeness = type(block), denoises, *[weight.shape for weight in block.parameters()]
     if likeness not in _kinds:
-        _kinds[likeness] = _Kind(type(block).__name__, denoises)
+        _kinds[likeness] = _Kind(block, denoises)
     return _kinds[likeness]
 
 
+def histories() -> list[History]:
+    """Of the graphs that the nodes have made in this process."""
+    return [kind.history for kind in _kinds.values() if kind.history]
+
+
 def graphs() -> list[Outcome]:
-    """Each graph that the nodes have made in this process."""
-    return [outcome for kind in _kinds.values() for outcome in kind.compiled.backend.outcomes]
+    return [outcome for history in histories() for outcome in history.outcomes]
 
 
 def run(call: Callable[[], Any], model: nn.Module, display: status.Display, denoises: bool) -> Any:

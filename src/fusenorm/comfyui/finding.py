@@ -1,4 +1,4 @@
-"""Which modules of a model are compiled, by name."""
+"""Which modules of a model get a site, by name."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from torch import nn
 
 from ..recognition.blocks import convolutional_runs, repeated_blocks
 from ..sites import slots
+from .deferring import is_known
 
 
 def of_denoiser(model: nn.Module) -> dict[str, nn.Module]:
@@ -20,14 +21,10 @@ def of_denoiser(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def of_autoencoder(model: nn.Module) -> dict[str, nn.Module]:
-    """Each half is one graph, so that its feature maps stay channels-last from one block to the next.
-
-    A half that is given a whole video cuts it up by the GPU's memory as it goes. There, each run of blocks is a graph.
-    """
+    """The halves whose work can be deferred. Of any other kind, what `fusenorm.compile` would compile."""
     halves = {name: half for name, half in model.named_children() if name.endswith(("encoder", "decoder"))}
-    if halves and not getattr(model, "comfy_has_chunked_io", False):
-        return halves
-    blocks = set(repeated_blocks(model).values())
-    runs = set(convolutional_runs(model, blocks)) - {model, *halves.values()}
-    chosen = runs | blocks - {part for run in runs for part in run.modules()}
-    return {name: module for name, module in model.named_modules() if module in chosen}
+    known = {half for half in halves.values() if is_known(half)}
+    blocks = set(repeated_blocks(model).values()) - {part for half in known for part in half.modules()}
+    runs = set(convolutional_runs(model, blocks)) - {model}  # whose `decode` is called, and not its `forward`
+    chosen = known | runs | blocks - {part for run in runs for part in run.modules()}
+    return {name: module for name, module in model.named_modules() if module in chosen} or halves

@@ -1,11 +1,11 @@
-"""What a graph sees of ComfyUI's layers. The names of `comfy.ops` are used here alone.
+"""What a graph, or deferred work, sees of ComfyUI's layers. The names of `comfy.ops` are used here alone.
 
 A layer's weight may be on another device, in fp8 or quantised, and may come with functions that add a LoRA on each
 call. Dynamo cannot follow that. So a linear layer is one operator, and so is the cast of any other layer's weights.
 Each calls ComfyUI's code at the point where the block's Python would.
 
-No weight is hidden or replaced, so code that reads one itself gets what it gets stock. And a stand-in differs from what
-it stands for only while Dynamo traces it, so a graph is checked against ComfyUI's own code.
+No weight is hidden or replaced, so code that reads one itself gets what it gets stock. And in a compiled block, a
+stand-in differs from what it stands for only while Dynamo traces it. So a graph is checked against ComfyUI's own code.
 """
 
 from __future__ import annotations
@@ -21,17 +21,25 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..patching.deferred.scope import OPEN
 from ..runtime import waiting
+from ..runtime.private import without_function_modes
 from ..sites import slots
 from . import operators
 from .overlay import Overlay
 
 _OPS = "comfy.ops"
+_NAMES = "run_every_op", "cast_bias_weight", "uncast_bias_weight", "linear_input_act", "INPUT_ACT_EAGER"
 _PLAIN = (Tensor, nn.Parameter)
 _OVERWRITING = "fp8_ops."  # its linear layer clamps its input in place
 
-_stock: dict[str, Any] = {}  # the functions of `comfy.ops` that have stand-ins
+_stock: dict[str, Any] = {}  # what `comfy.ops` has under those names
 _applied = weakref.WeakSet[Any]()  # dynamic VRAM's patches. ComfyUI makes new ones whenever it loads a model
+
+
+def obstacle() -> str | None:
+    ops = vars(sys.modules[_OPS])
+    return next((f"this release of ComfyUI has no {_OPS}.{name}" for name in _NAMES if name not in ops), None)
 
 
 def raise_if_cancelled() -> None:
@@ -54,6 +62,11 @@ def traceable(block: nn.Module) -> Iterator[None]:
             yield
     finally:
         operators.running_layers.reset(token)
+
+
+def deferrable() -> contextlib.AbstractContextManager[None]:
+    """Around a call whose work is deferred."""
+    return _functions
 
 
 def _repeats_itself(module: nn.Module) -> bool:
@@ -87,10 +100,10 @@ class _Layer:
         self.is_plain = type(weight) in _PLAIN
         if self.features is not None:
             self.overwrites = type(module).__qualname__.startswith(_OVERWRITING)
-            self.keeps_activation_apart = self.is_plain or state.get("layout_type", "").startswith("TensorCoreFP8")
+            self.keeps_activation_apart = self.is_plain or str(state.get("layout_type")).startswith("TensorCoreFP8")
         elif weight is not None and self.is_plain:
             self.layout = tuple(weight.shape), weight.stride(), None if bias is None else tuple(bias.shape)
-            is_stored = not (module.weight_function or module.bias_function or "_v" in state)
+            is_stored = not (state.get("weight_function") or state.get("bias_function") or "_v" in state)
             self.stored_on = weight.device if is_stored and (bias is None or bias.device == weight.device) else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -121,19 +134,25 @@ def _is_traced(x: Any) -> bool:
     return is_dynamo_compiling() and type(x) is Tensor and not torch.is_autocast_enabled(x.device.type)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """In a trace, the graph ends here."""
+    return _outside_the_graph(function, args, kwargs) if is_dynamo_compiling() else function(*args, **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
 def _run_every_op() -> None:
     """It takes a lock, to ask whether the user has cancelled."""
     if not is_dynamo_compiling():
-        _untraced(_stock["run_every_op"])
+        _stock["run_every_op"]()
 
 
 def _cast_bias_weight(s: Any, input: Any = None, *args: Any, offloadable: bool = False, **kwargs: Any) -> Any:
+    if not is_dynamo_compiling() and threading.get_ident() in OPEN:
+        return _cast_for_later(s, input, *args, offloadable=offloadable, **kwargs)
     layer = getattr(s, "fusenorm_layer", None) if is_dynamo_compiling() and type(input) is Tensor else None
     if layer is None or args or kwargs or layer.features is not None or not layer.is_plain:
         return _untraced(_stock["cast_bias_weight"], s, input, *args, offloadable=offloadable, **kwargs)
@@ -145,6 +164,17 @@ def _cast_bias_weight(s: Any, input: Any = None, *args: Any, offloadable: bool =
     return (weight, bias, None) if offloadable else (weight, bias)
 
 
+def _cast_for_later(s: Any, *args: Any, **kwargs: Any) -> Any:
+    """A deferred norm or bias is applied after ComfyUI has its loan back. Only a product reads its weight at once.
+
+    The scope must not see the cast, since at each write to a buffer it would do all the work that it has put off.
+    """
+    with without_function_modes():
+        weight, bias, *loan = _stock["cast_bias_weight"](s, *args, **kwargs)
+        weight = weight if weight.ndim > 1 or weight is s.weight else weight.clone()
+        return weight, bias if bias is None or bias is s.bias else bias.clone(), *loan
+
+
 def _uncast_bias_weight(s: Any, weight: Any, bias: Any, offload_stream: Any) -> None:
     if offload_stream is not None:
         _untraced(_stock["uncast_bias_weight"], s, weight, bias, offload_stream)
@@ -153,7 +183,7 @@ def _uncast_bias_weight(s: Any, weight: Any, bias: Any, offload_stream: Any) -> 
 def _linear_input_act(linear: Any, x: Any, input_act: str) -> Any:
     """An int8 layer's kernel computes the activation itself, and rounds it in its own way."""
     layer = getattr(linear, "fusenorm_layer", None) if _is_traced(x) else None
-    if layer is None:
+    if layer is None or layer.features is None:
         return _untraced(_stock["linear_input_act"], linear, x, input_act)
     if layer.keeps_activation_apart:
         return linear(_stock["INPUT_ACT_EAGER"][input_act](x))
@@ -173,7 +203,7 @@ class _Functions:
         with self._lock:
             if not self._users:
                 ops = sys.modules[_OPS]
-                _stock.update({name: getattr(ops, name) for name in (*self._named, "INPUT_ACT_EAGER")})
+                _stock.update({name: getattr(ops, name) for name in _NAMES})
                 self._overlay.put(ops, **self._named)
             self._users += 1
 

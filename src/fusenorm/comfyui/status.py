@@ -11,10 +11,11 @@ from typing import Any
 from ..sites.choosing import Group
 from ..sites.outcomes import History
 
-NOTHING = "it has nothing to compile"
+NOTHING = "it has nothing to fuse"
 FIRST_CALL = "its first call ran the stock code, and compiling begins with the next"
 COMPILING = "compiling, while the stock code runs"
-TIMING = "compiled, and being checked and timed"
+TIMING = "being checked and timed"
+UNTIMED = "fused"
 NO_GAIN = "stock code, which is as quick"
 
 _log = logging.getLogger("fusenorm")
@@ -24,7 +25,7 @@ _log = logging.getLogger("fusenorm")
 class Progress:
     """Of one kind of block in one model. The last two fields are of that model's latest call."""
 
-    history: History
+    history: History | None  # None if its work is deferred, and not compiled
     group: Group
     kinds_of_call: set[Any] = field(default_factory=set)
     refusal: str = ""
@@ -43,11 +44,11 @@ def text(blocks: Sequence[Progress]) -> str:
 def _states(blocks: Sequence[Progress]) -> Iterator[str]:
     gains = []
     for each in blocks:
-        graphs = each.history.outcomes
+        graphs = each.history.outcomes if each.history else []
         reasons = [each.refusal] if each.refusal else [graph.reason for graph in graphs if graph.cause]
-        is_compiled = any(graph.state in ("equal", "close") for graph in graphs)
+        is_compiled = not each.history or any(graph.state in ("equal", "close") for graph in graphs)
         for trial in (each.group.trials.get(kind) for kind in each.kinds_of_call):
-            if trial and trial.choice.way == "compiled" and not trial.asleep:
+            if trial and trial.choice.way not in (None, "stock") and not trial.asleep:
                 gains.append(trial.choice.gain)
             elif reasons:
                 continue
@@ -59,9 +60,9 @@ def _states(blocks: Sequence[Progress]) -> Iterator[str]:
                 yield NO_GAIN if trial.choice.way and not trial.choice.reason else TIMING
         yield from (f"stock code, since {reason}" for reason in reasons)
     if known := sorted(filter(None, gains)):
-        yield f"compiled, {' to '.join(dict.fromkeys(f'{gain:.2f}' for gain in (known[0], known[-1])))}x as fast"
+        yield f"{' to '.join(dict.fromkeys(f'{gain:.2f}' for gain in (known[0], known[-1])))}x as fast"
     elif gains:
-        yield "compiled"
+        yield UNTIMED
 
 
 class Display:
