@@ -33,6 +33,7 @@ from fusenorm.bench import timing, workers
 from fusenorm.bench.environment import environment
 from fusenorm.comfyui import blocks, status
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
+from fusenorm.ops.convolution import plan as convolutions
 from fusenorm.runtime import waiting
 from fusenorm.runtime import workers as compilers
 
@@ -198,9 +199,10 @@ def compare(name, options):
             print(f"{name}, {label}, after {time.perf_counter() - began:.0f} s: {found[label]}", flush=True)
     real.management.unload_all_models()
     real.management.soft_empty_cache()
+    has_kernels = name in MODELS or DEVICE.type == "cuda"  # on a CPU, a VAE's work is not deferred
     return {
         "case": name,
-        "exact": all(each["differing"] == 0 and is_fused(each["paths"]) for each in found.values()),
+        "exact": all(each["differing"] == 0 and is_fused(each["paths"]) == has_kernels for each in found.values()),
         "dynamic_vram": dynamic,
         "graphs": [f"{graph.name}: {graph.reason or graph.state}" for graph in blocks.graphs()],
         "breaks": sorted({" ".join(each) for history in blocks.histories() for each in history.breaks}),
@@ -213,6 +215,7 @@ def compare(name, options):
 def measure(name):
     """The node chooses its ways anew for each variant, as it would for a user who has only that."""
     found = {}
+    convolutions._choices.clear()  # they were timed while other processes used the GPU
     for label, variant in _variants.items():
         for kind in blocks._kinds.values():
             kind.group.trials.clear()
