@@ -283,13 +283,12 @@ def test_another_nodes_forward_is_kept(stock, shown):
 @pytest.mark.timed
 def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("fusenorm.compiler.background.cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(inductor, "compiled", None)  # this process compiles nothing
     monkeypatch.setattr(timing, "costs", lambda laps: [1, 2])
     for worker in workers._pool.workers:  # on a CPU, a worker's compiler must see the device as users' do
         worker.stop()
     stand_in.dynamic_vram(stock.model)
     fast, x = through_the_node(stock, "7"), tokens()
-    with caplog.at_level(logging.INFO, "fusenorm"):
+    with caplog.at_level(logging.INFO, "fusenorm"), mock.patch.object(inductor, "compiled", None):  # a worker does
         for _ in range(40):
             with fusenorm.trace() as calls:
                 assert_same_bits(fast.denoise(x), stock.denoise(x))
