@@ -150,17 +150,17 @@ def check_vae(run, vae):
     return {call.op for call in calls}
 
 
-# The norm that each one's kernels take.
-NORMS = {"image": "group_norm", "hunyuan": "group_norm", "ltx2": "channel_norm"}
+# The others have a norm over the channels.
+NORMS = {"image": "group_norm", "hunyuan": "group_norm"}
 
 
 @pytest.mark.parametrize("name", real.VAES)
 def test_a_vae_decodes_and_encodes(name):
     build, shape = real.VAES[name]
     vae, latent, pixels = build(), torch.randn(shape), torch.rand({"image": 1, "hunyuan": 5}.get(name, 9), 16, 16, 3)
-    assert NORMS.get(name, "pointwise") in check_vae(lambda vae: vae.decode(latent), vae)
-    if name != "ltx2":
-        assert NORMS.get(name, "pointwise") in check_vae(lambda vae: torch.manual_seed(0) and vae.encode(pixels), vae)
+    assert NORMS.get(name, "channel_norm") in check_vae(lambda vae: vae.decode(latent), vae)
+    pixels = pixels.repeat(1, 2, 2, 1) if name == "ltx2" else pixels  # it crops to a multiple of 32
+    assert NORMS.get(name, "channel_norm") in check_vae(lambda vae: torch.manual_seed(0) and vae.encode(pixels), vae)
 
 
 @on_cpu
@@ -171,7 +171,7 @@ def test_a_vae_under_dynamic_vram(name):
     real.management.load_models_gpu([vae.patcher])
     dynamic_on_cpu.load(vae.first_stage_model, {})
     with dynamic_on_cpu.dynamic_vram(vae.patcher, fitting=0.7) as pins:
-        assert NORMS.get(name, "pointwise") in check_vae(lambda vae: vae.decode(latent), vae)
+        assert NORMS.get(name, "channel_norm") in check_vae(lambda vae: vae.decode(latent), vae)
     assert not pins
 
 

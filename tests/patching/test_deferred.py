@@ -36,6 +36,9 @@ FUSED = {
     "one frame": lambda h, conv: conv(F.pad(h[:, :, :1], (1, 1, 1, 1, 2, 0))),
     "upsampled": lambda h, conv: conv(F.interpolate((h + h).float(), scale_factor=(1, 2, 4)).to(BF16)),
     "a norm": lambda h, conv: conv(F.silu(F.normalize((h + h).float(), dim=1).to(BF16) * 3 + 0.0)),
+    "a rounded norm": lambda h, conv: conv(F.silu(F.normalize(h + h, dim=1) * 3 + 0)),
+    "in place": lambda h, conv: conv(F.dropout(F.silu(rms(h, 1), inplace=True), training=False, inplace=True)),
+    "moved nowhere": lambda h, conv: conv(F.silu(h.to(device=h.device))),
     "a norm over the last": lambda h, conv: conv(rms(h.movedim(1, -1), -1).movedim(-1, 1)),
 }
 
@@ -97,6 +100,15 @@ def after_a_clone(h, conv, other):
     return clone, later, h
 
 
+def in_place_with_aliases(h, conv, other):
+    view = (base := h + h)[:, :2]
+    F.silu(view, inplace=True)
+    later = (again := F.silu(h))[:, :2]
+    F.silu(again, inplace=True)
+    clone = F.silu((kept := F.silu(h)).clone(), inplace=True)
+    return base, later, kept, clone
+
+
 def between_two_uses(h, conv, other):
     h += 1
     first = conv(torch.cat([h, h], 2)), conv(h)
@@ -117,7 +129,16 @@ def by_out(h, conv, other):
 
 
 @pytest.mark.parametrize(
-    "program", [through_a_view, after_a_view_was_taken, after_a_clone, between_two_uses, to_an_operand, by_out]
+    "program",
+    [
+        through_a_view,
+        after_a_view_was_taken,
+        after_a_clone,
+        in_place_with_aliases,
+        between_two_uses,
+        to_an_operand,
+        by_out,
+    ],
 )
 def test_a_write_is_seen_by_views_and_not_by_earlier_results(program):
     check(program, rand(2, 8, 3, 4, 6))

@@ -22,7 +22,7 @@ _KNOWN = {
     "comfy.ldm.modules.diffusionmodules.model": ("Encoder", "Decoder"),  # SD, Flux and HunyuanVideo
     "comfy.ldm.wan.vae": ("Encoder3d", "Decoder3d"),  # Qwen-Image too
     "comfy.ldm.wan.vae2_2": ("Encoder3d", "Decoder3d"),
-    "comfy.ldm.lightricks.vae.causal_video_autoencoder": ("Decoder",),
+    "comfy.ldm.lightricks.vae.causal_video_autoencoder": ("Encoder", "Decoder"),
 }
 
 

@@ -35,7 +35,7 @@ def can_be_new(m: Memory) -> bool:
     return not m.address and 0 not in m.strides
 
 
-def outcome_of(device: torch.device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Outcome:
+def outcome_of(device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Outcome:
     """Each tensor is given as its `Memory`, each list as a tuple, and each slice as a `Span`.
 
     Raises `NotDeferred` if the call fails. So does the real one, unless only the stand-ins did not fit in memory.

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.convolution.operands import Pads
+from ...reference import ChannelKind
 from ...runtime.cache import MOST_ENTRIES
 from ...runtime.layout import Memory, Shape, layout_of
 from .layouts import can_be_new
@@ -195,9 +196,10 @@ def _normalize(
     result: Memory, x: Any, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
 ) -> Value | None:
     seen = memory_of(x)
-    if p != 2 or type(dim) is not int or seen.dtype != torch.float32 or not can_be_new(seen):
+    if p != 2 or type(dim) is not int or not can_be_new(seen):
         return None
-    return _channel_norm(value_of(x), dim, ChannelNorm("l2", eps, seen.strides))
+    kind: ChannelKind = "l2" if seen.dtype == torch.float32 else "l2_rounded"
+    return _channel_norm(value_of(x), dim, ChannelNorm(kind, eps, seen.strides))
 
 
 def _statistic(result: Memory, x: Any, after: str, **changes: Any) -> Value | None:

@@ -21,7 +21,7 @@ from ...runtime.device import DTYPES
 from ...runtime.layout import Memory, layout_of
 from .convolution import convolve
 from .layouts import NotDeferred, Outcome, Span, outcome_of
-from .rules import RULES, Rule, memory_of, value_of
+from .rules import RULES, Rule, memory_of, value_of, with_step
 from .tensor import Deferred, call_on_real, real
 from .values import Stored, Value, View
 
@@ -92,20 +92,28 @@ class Scope(TorchFunctionMode):
         kwargs = kwargs or {}
         rule = RULES.get(func)
         try:
+            if func is F.dropout and not kwargs.get("training", True):
+                return args[0]
+            if func is F.silu and kwargs.get("inplace") and self._has_no_alias(args[0]):
+                args[0].value = with_step(args[0].value, "silu")
+                return args[0]
             if (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)) or (not rule and _writes(func)):
                 self._realise_all()  # pending work may read what is about to change, and a view must see the change
             elif rule:
                 return self._defer(func, rule, args, kwargs)
             elif func in _CONVOLUTIONS:
                 return self.convolution(*args, **kwargs)()
-            elif func is F.dropout and not kwargs.get("training", True):
-                return args[0]
             elif func is in_one_call:
                 return args[0](self, *args[1:])
         except NotDeferred:
             if func is in_one_call:
                 return None
         return call_on_real(func, args, kwargs)
+
+    def _has_no_alias(self, x: Any) -> bool:
+        """The latest result has none, unless it is a view itself or has been made real."""
+        is_latest = bool(self._made) and self._made[-1]() is x
+        return is_latest and x.made is None and x.view_of is None
 
     def _defer(self, func: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         signature, starts = [self._device, func, *kwargs], rule.starts
