@@ -31,6 +31,7 @@ from .sites.objects import models_of, modules_of
 from .sites.pacing import Pacing
 from .sites.report import Report
 from .sites.site import AS_STOCK, Site
+from .sites.steps import Steps
 from .sites.way import Way
 
 
@@ -173,7 +174,7 @@ class _Ways:
         self._report, self._pacing, self._strict, self._cuda_graphs = report, pacing, strict, cuda_graphs
         self._groups: dict[Any, Group] = {}
         self._compiled: dict[Any, Any] = {}
-        report._pacing = pacing
+        report._pacing, pacing.steps = pacing, Steps(report._choices)
 
     def install(self, module: nn.Module, is_rewritten: bool, is_compiled: bool, is_replayed: bool) -> None:
         """A copy or a pickle of the module is only patched."""

@@ -4,11 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import written_operators
-from compiling import arithmetic, back_end, check_compiled
-from support import BF16, DTYPES, FP32, GPU, assert_same_bits, rand
+from compiling import check_compiled, check_gradients
+from support import DTYPES, FP32, GPU, assert_same_bits, rand
 from written_orders import tensor
 
-from fusenorm.compiler.backend import Backend
 from fusenorm.ops.chain import trial
 from fusenorm.ops.chain.program import Step
 
@@ -58,15 +57,5 @@ def test_the_steps_around_it_join_it_and_the_weights_gradient_stays_atens(norm):
     def block(x, weight, scale):
         return (norm(x.float(), (72,), weight) * (1 + scale)).to(x.dtype)
 
-    inputs = [t.requires_grad_() for t in (rand(2, ROWS, 72), rand(72, dtype=FP32), rand(2, 1, 72, dtype=FP32))]
-    seed, backend = rand(2, ROWS, 72, dtype=BF16), Backend(strict=True)
-    with arithmetic():
-        want = torch.autograd.grad(block(*inputs), inputs, seed)
-    with back_end() as graphs:
-        y = torch.compile(block, backend=backend, dynamic=False)(*inputs)
-        with arithmetic():
-            got = torch.autograd.grad(y, inputs, seed)
-    for each in zip(got, want, strict=True):
-        assert_same_bits(*each)
-    assert [outcome.state for outcome in backend.outcomes] == ["equal"]
-    assert CHAIN in graphs[1] and sum("norm_backward" in name for name in graphs[1]) == 1
+    backward, _ = check_gradients(block, rand(2, ROWS, 72), rand(72, dtype=FP32), rand(2, 1, 72, dtype=FP32))
+    assert CHAIN in backward and sum("norm_backward" in name for name in backward) == 1

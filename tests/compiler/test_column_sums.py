@@ -4,10 +4,10 @@ import offline
 import pytest
 import sanitize
 import torch
-from compiling import arithmetic, back_end, check_compiled
-from support import BF16, DTYPES, FP32, GPU, assert_same_bits, rand
+import torch.nn.functional as F
+from compiling import check_compiled, check_gradients
+from support import BF16, DTYPES, FP32, GPU, rand
 
-from fusenorm.compiler.backend import Backend
 from fusenorm.eager.reductions import column_order
 
 SUM, CHAIN = "fusenorm.column_sum.default", "fusenorm.chain.default"
@@ -26,6 +26,7 @@ FORMS = {
     "a shift": lambda g, x, scale: g.float().sum(1),
     "a gate in 16 bits": lambda g, x, scale: (g * x).sum((0, 1)),
     "a norm's weight": lambda g, x, scale: (g.float() * (x.float() * scale)).sum((0, 1), keepdim=True),
+    "a modulation's scale": lambda g, x, scale: (g * ((x - scale.neg()) * scale)).sum(1),
     "a norm that rounds first": lambda g, x, scale: (g * (scale * x).to(x.dtype)).sum((1, 0)),
 }
 
@@ -33,7 +34,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_no_term_is_stored(name):
     operators = check_compiled(FORMS[name], *rand(2, 2, 70, 64), rand(2, 70, 1, dtype=FP32))
-    assert [name for name in operators if "squeeze" not in name] == [SUM]
+    assert [name for name in operators if "squeeze" not in name and "neg" not in name] == [SUM]
 
 
 OTHERS = {
@@ -66,15 +67,15 @@ def test_the_backward_of_a_norm_that_is_written_out_is_one_chain_and_one_sum():
         wide = x.float()
         return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6) * weight).to(x.dtype)
 
-    inputs = [t.requires_grad_() for t in (rand(2, 35, 128), rand(128, dtype=FP32))]
-    seed, backend = rand(2, 35, 128, dtype=BF16), Backend(strict=True)
-    with arithmetic():
-        want = torch.autograd.grad(norm(*inputs), inputs, seed)
-    with back_end() as graphs:
-        y = torch.compile(norm, backend=backend, dynamic=False)(*inputs)
-        with arithmetic():
-            got = torch.autograd.grad(y, inputs, seed)
-    for each in zip(got, want, strict=True):
-        assert_same_bits(*each)
-    assert [outcome.state for outcome in backend.outcomes] == ["equal"]
-    assert sorted(graphs[1]) == ["aten.pow.Tensor_Scalar", CHAIN, SUM]
+    backward, _ = check_gradients(norm, rand(2, 35, 128), rand(128, dtype=FP32))
+    assert sorted(backward) == ["aten.pow.Tensor_Scalar", CHAIN, SUM]
+
+
+@pytest.mark.parametrize("dtype", [FP32, pytest.param(BF16, marks=pytest.mark.gpu)])
+def test_a_modulation_saves_no_normalised_input(dtype):
+    def modulated(x, scale):
+        return (F.layer_norm((x + 1).to(dtype), (128,)) * scale).to(x.dtype)
+
+    backward, saved = check_gradients(modulated, x := rand(2, 35, 128), rand(2, 1, 128, dtype=dtype))
+    assert sorted(backward) == [CHAIN, SUM]
+    assert {t.dtype for t in saved if t.shape == x.shape} == {BF16} and sum(t.shape == x.shape for t in saved) == 1

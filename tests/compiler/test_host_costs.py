@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import back_end, check_compiled
+from compiling import back_end, check_compiled, check_gradients
 from programs import Block, as_stock, randn, warmed
 from support import BF16, DEVICE, FP16, FP32, assert_same_bits, rand, tensor
 from torch import nn
@@ -57,6 +57,20 @@ def test_adapters_and_their_gradients_are_each_cast_in_one_call(dynamic):
     assert_same_bits(got, want := adapted(x, *weights))
     for pair in zip(gradients, torch.autograd.grad(want, weights, seed), strict=True):
         assert_same_bits(*pair)
+
+
+def test_large_weights_that_are_trained_are_cast_together_up_to_a_limit(monkeypatch):
+    def layers(x, *weights):
+        with torch.autocast(DEVICE, BF16):
+            for weight, bias in zip(weights[::2], weights[1::2], strict=True):
+                x = F.linear(x, weight, bias).relu()
+        return x
+
+    monkeypatch.setattr(casts, "_MOST_ELEMENTS", 0)
+    monkeypatch.setattr(casts, "_MOST_TOGETHER", 2 * (16 * 16 + 16))
+    weights = [nn.Parameter(rand(*shape, dtype=FP32) / 8) for shape in [(16, 16), (16,)] * 4]
+    backward, _ = check_gradients(layers, rand(20, 16), *weights)
+    assert backward.count(CASTS) == 2 and CAST not in backward
 
 
 def test_a_cast_that_can_be_fused_is_not_grouped():

@@ -14,7 +14,6 @@ import written_operators
 import written_orders as written
 from support import GPU, assert_same_bits
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -136,7 +135,7 @@ def _without_inductor(graph, inputs):
     return aot_autograd(
         fw_compiler=rewritten,
         decompositions=inductor.decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=inductor.Partition(),
         keep_inference_input_mutations=True,
     )(graph, inputs)
 
@@ -197,3 +196,20 @@ def check_compiled(function, *args, real=GPU, dynamic=False, paths=("kernel",), 
     assert {call.path for call in calls[:-1]} <= set(paths), calls
     tree_map(assert_same_bits, got, want)
     return seen[0]
+
+
+def check_gradients(function, *inputs):
+    """Compare the compiled backward with eager's. Returns its operators, and the tensors that it saved."""
+    inputs, backend = [t.requires_grad_() for t in inputs], Backend(strict=True)
+    with arithmetic():
+        want = torch.autograd.grad(y := function(*inputs), inputs, seed := torch.randn_like(y))
+    with back_end() as graphs:
+        compiled = torch.compile(function, backend=backend, dynamic=False)
+        for _ in range(2):  # the first backward is watched, and is eager's
+            saved = getattr((y := compiled(*inputs)).grad_fn, "saved_tensors", None)
+            with arithmetic():
+                got = torch.autograd.grad(y, inputs, seed)
+    for each in zip(got, want, strict=True):
+        assert_same_bits(*each)
+    assert saved is not None and [outcome.state for outcome in backend.outcomes] == ["equal"]
+    return graphs[1], saved

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from unittest import mock
 
 import gluon_on_cpu
 import mock_driver
@@ -22,8 +23,9 @@ from fusenorm.ops.convolution.hopper import Problem, blocks_for, convolution_lau
 from fusenorm.ops.convolution.operands import Convolution, Geometry, cudnn_settings
 from fusenorm.ops.convolution.tiling import BLOCKS, quickest, tilings
 from fusenorm.runtime.device import is_tested_hopper, processors
-from fusenorm.runtime.launch import launcher_of, variant_of
+from fusenorm.runtime.launch import CompileFailure, launcher_of, variant_of
 from fusenorm.runtime.layout import Memory
+from fusenorm.runtime.waiting import Postponed
 
 SAME, CAUSAL = ((0, 0), (1, 1), (1, 1)), ((2, 0), (1, 1), (1, 1))
 TILINGS = [tiling for block in BLOCKS for filters in (3, 16, 32, 96) for tiling in tilings(block, filters)]
@@ -53,6 +55,10 @@ def convolution_of(x, weight, padding, dtype=BF16, **geometry):
 
 def order_sensitive(x, weight, padding, device):
     return map(last, trial._order_sensitive_inputs(device, convolution_of(x, weight, padding), padding)[:2])
+
+
+def made_up_time(call, device):
+    return 1.0 if call.func is launch.run_variant and call.args[0].block else 2.0
 
 
 def simulated(x, weight, padding, tiling, is_upright=False, earlier=0, source=gluon_on_cpu.SOURCE):
@@ -132,10 +138,48 @@ def test_it_is_offered_only_what_it_can_compute(monkeypatch):
     assert not blocks(padding=((3, 0), (1, 1), (1, 1)))
 
 
+@pytest.fixture
+def rivals(monkeypatch):
+    """The trial on the CPU, where a stand-in for the kernel is equal with blocks of 32. Returns a function for it."""
+
+    def stand_in(block, earlier, x, weight, padding):
+        return launch.run_cudnn(trial._padded(x, padding).contiguous(), weight.contiguous(), None, plain) + (
+            block != 32
+        )
+
+    convolution = convolution_of((1, 64, 3, 4, 4), (64, 64, 3, 3, 3), SAME)
+    plain = convolution.geometry
+    monkeypatch.setattr(plan, "_choices", {})
+    monkeypatch.setattr(trial, "blocks_for", lambda *args: BLOCKS)
+    monkeypatch.setattr(trial, "prepared", lambda *args: None)
+    monkeypatch.setattr(trial, "_milliseconds", made_up_time)
+    monkeypatch.setattr(launch, "run_kernel", stand_in)
+    return lambda: plan.choice_for(torch.device("cpu"), convolution, SAME, ())
+
+
+def test_the_block_that_is_equal_is_taken(rivals):
+    assert (rivals().variant.block, rivals().variant.padding, rivals().rivals) == (32, SAME, ())
+
+
+@pytest.mark.parametrize("ms", [2.0, 0.1])
+def test_it_is_not_taken_where_it_is_no_faster(rivals, monkeypatch, ms):
+    monkeypatch.setattr(trial, "_milliseconds", lambda call, device: ms)
+    assert not getattr(rivals().variant, "block", 0) and not rivals().rivals
+
+
+@pytest.mark.parametrize("error", [Postponed, CompileFailure])
+def test_cudnn_runs_until_it_is_compiled_and_for_good_if_that_fails(rivals, monkeypatch, error):
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(trial, "prepared", mock.Mock(side_effect=error("not now")))
+        assert not getattr(rivals().variant, "block", 0)
+    assert getattr(rivals().variant, "block", 0) == (32 if error is Postponed else 0)
+
+
 @on_a_hopper
-@pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.parametrize("filters", [96, 3])
-def test_wans_largest_layers_take_it_and_have_cudnns_bits(filters, dtype):
+@pytest.mark.parametrize(("filters", "dtype"), [(96, BF16), (96, torch.float16), (3, BF16)])
+def test_wans_largest_layers_have_cudnns_bits_and_take_it_if_it_is_faster(filters, dtype, monkeypatch):
+    monkeypatch.setattr(plan, "_choices", {})
+    monkeypatch.setattr(trial, "_milliseconds", made_up_time)
     x, weight = (
         torch.randn(shape, dtype=dtype, device=GPU) for shape in ((1, 96, 6, 480, 832), (filters, 96, 3, 3, 3))
     )

@@ -171,7 +171,7 @@ def test_a_call_that_needs_a_gradient_is_not_timed(clock):
 
 
 def test_the_stock_code_is_not_timed_where_it_might_not_fit(clock, monkeypatch):
-    monkeypatch.setattr(choosing, "_has_room_for_stock", lambda *args: False)
+    monkeypatch.setattr(timing, "has_room_for_stock", lambda *args: False)
     clock.costs["rewrite"] = lambda rows: 150
     report = fusenorm.patch(model := norms())
     assert ways_of(clock, model, 4) == {"rewrite": 4} and report.choices[0].gain is None

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._inductor import config, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -38,6 +39,7 @@ from .lowerings import constants, floats, integers
 from .passes import sequence, verdicts
 from .passes.allow_list import DECOMPOSED, is_move
 from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, value, viewed
+from .passes.recomputing import recompute
 from .tracing import composites
 
 _SETTINGS = {
@@ -76,13 +78,15 @@ _SHORTCUTS = {
     aten.addmm.default: "torch.addmm",
     aten.bmm.default: "torch.bmm",
     aten._scaled_mm.default: "torch._scaled_mm",
+    aten.sum.dim_IntList: "torch.sum",
 }
 
 
 def compiled(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if missing := _SETTINGS.keys() - config.get_config_copy().keys():
         raise LookupError(f"this release of Inductor has no setting {min(missing)}")
-    patches = _SETTINGS | floats.KEEPING_SUBNORMALS | {"post_grad_custom_post_pass": _Pass()}
+    passes = {"post_grad_custom_post_pass": _Pass(), "custom_partitioner_fn": Partition()}
+    patches = _SETTINGS | floats.KEEPING_SUBNORMALS | passes
     floats_left_alone = replaced(graph_compile, "tensorify_python_scalars", lambda *_: None)  # see `strengths`
     with composites.as_aten_has_them(), generators_left_alone(), floats_left_alone, parallel_build.building(inputs):
         run: Any = compile_fx(graph, inputs, _without_donation, config_patches=patches, decompositions=decompositions())
@@ -133,6 +137,15 @@ def _without_donation(*args: Any, **kwargs: Any) -> Any:
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: written for op, written in select_decomp_table().items() if op in DECOMPOSED}
+
+
+class Partition(CustomPartitionerFn):
+    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        recompute(gm.graph)
+        return min_cut_rematerialization_partition(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> bytes:
+        return source_hash()
 
 
 class _Pass(CustomGraphPass):

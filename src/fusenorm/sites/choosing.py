@@ -18,12 +18,13 @@ from torch.utils._pytree import tree_leaves
 
 from ..dispatch.sharded import has_dtensor
 from ..runtime import waiting, workers
-from ..runtime.device import capturing, has_room
+from ..runtime.device import capturing
 from ..runtime.private import checkpointing, interception, running_transform
 from ..runtime.trace import Call, Tally, listeners
 from . import slots, timing
 from .idle import Idle
 from .outcomes import Choice
+from .pacing import running
 from .timing import Lap, kind_of
 from .way import CHOOSE, FIRST, LEAST_GPU_TIME, STOCK, Declined, Way, inner, inner_sites
 
@@ -35,7 +36,6 @@ _FIRST_REVIEW, _GROWTH = 4096, 8  # in calls
 _REPEATS = 31
 _MOST_DECLINED = 8  # calls, after which a way is left out of a trial
 _MOST_STALLED = 16  # calls that did one-off work and are not counted. If every call has a new size, that is its cost
-_BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
 
 class Trial:
@@ -64,7 +64,7 @@ class Trial:
         entered = [i for i in range(self.stock) if i not in self.asleep and self._declined[i] < _MOST_DECLINED]
         laps, lacking = self._laps, [i for i in reversed(entered) if not timing.are_enough(self._laps[i])]
         if entered and self._has_room is None and len(first := laps[entered[-1]]) > 1 and first[0].is_over():
-            self._has_room = _has_room_for_stock(device, first[0])
+            self._has_room = timing.has_room_for_stock(device, first[0])
         lacking += [self.stock] * bool(entered and self._has_room and not timing.are_enough(laps[self.stock]))
         if lacking:
             return min(lacking, key=lambda i: max(len(laps[i]), 1))  # by turns, since the host's speed drifts
@@ -96,14 +96,6 @@ class Trial:
         self.choice.reason = NOT_READY if self.asleep else ""
 
 
-def _has_room_for_stock(device: torch.device, way: Lap) -> bool:
-    """It can take twice a way's memory, and a model may fit only because of that way."""
-    if device.type != "cuda":
-        return True
-    peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-    return has_room(device, int(2 * min(peak, _BYTES_PER_S * way.whole)))
-
-
 class Group:
     """Modules of one class whose weights have the same shapes. It holds none of them."""
 
@@ -129,6 +121,7 @@ class Fastest:
         self._in_order = range(len(ways))
         self._latest: tuple[Any, Way] = None, _stock_way  # the shape of a call's first argument, and its way
         self._repeats = 0  # further calls of that shape that take it without a look at their kind
+        self._is_sharded: bool | None = None  # in training
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
         """Every patched call comes through here, so it is written for speed."""
@@ -156,7 +149,7 @@ class Fastest:
             if idle is not None:
                 idle.saw(self, _WITH_GRADIENTS)
                 idle.was_idle(self, module)
-            return self._in_step(call)
+            return _stock_throughout(*call) if self._is_in_a_stock_step(module, args, kwargs) else self._in_step(call)
         if (kind := kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
         is_lookout = idle is not None and idle.saw(self, _WITH_GRADIENTS if grad_enabled else kind)
@@ -183,6 +176,13 @@ class Fastest:
             self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
             trial.calls += _REPEATS
         return result
+
+    def _is_in_a_stock_step(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if (steps := running.steps) is None:
+            return False
+        if self._is_sharded is None:
+            self._is_sharded = is_sharded(module, args, kwargs)
+        return not self._is_sharded and steps.takes_stock(module, args, kwargs)
 
     def _add_trial(self, kind: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         trial = None

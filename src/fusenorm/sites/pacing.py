@@ -10,6 +10,7 @@ import torch
 
 from ..runtime import waiting, workers
 from ..runtime.trace import record_fallback
+from .steps import Steps
 from .way import STOCK, inner_sites
 
 _FIRST_CALL = "a model's first call runs its stock code, so that it waits for nothing"
@@ -18,6 +19,7 @@ _CAUGHT_UP = 2  # calls in a row that leave nothing undone
 
 class _Running(threading.local):
     at_end: list[Callable[[], None]] | None = None  # None outside a call
+    steps: Steps | None = None
 
 
 running = _Running()
@@ -29,6 +31,7 @@ class Pacing:
     def __init__(self, waits: bool) -> None:
         self._waits, self._is_first = waits, True
         self._catching_up = 0
+        self.steps: Steps | None = None  # if it can train
 
     def wait(self, timeout: float | None) -> bool:
         """For the workers. The calls that follow then wait too, until they leave nothing undone."""
@@ -40,6 +43,7 @@ class Pacing:
         waited, outer = thread.waits, thread.notes
         thread.waits, thread.stalled, thread.notes = self._waits or thread.insists or self._catching_up > 0, 0.0, 0
         running.at_end = at_end = list[Callable[[], None]]()
+        running.steps = self.steps
         try:
             if thread.waits or not is_first or (torch.is_grad_enabled() and wants_gradient()):
                 return call()
@@ -48,6 +52,9 @@ class Pacing:
             with inner_sites(STOCK):
                 return call()
         finally:
+            running.steps = None
+            if self.steps is not None and thread.notes & ~waiting.TIMED:
+                self.steps.disturbed()
             if self._catching_up:
                 self._catching_up = _CAUGHT_UP if thread.notes else self._catching_up - 1
             thread.waits, thread.notes, running.at_end = waited, thread.notes | outer, None

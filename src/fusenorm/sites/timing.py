@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ..runtime import waiting
-from ..runtime.device import facts
+from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
+_BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
 
 def now() -> float:
@@ -80,6 +81,14 @@ def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
 
 def typical(laps: Sequence[Lap]) -> Lap:
     return sorted(laps, key=Lap.seconds)[len(laps) // 4]
+
+
+def has_room_for_stock(device: torch.device, way: Lap) -> bool:
+    """It can take twice a way's memory, and a model may fit only because of that way."""
+    if device.type != "cuda":
+        return True
+    peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    return has_room(device, int(2 * min(peak, _BYTES_PER_S * way.whole)))
 
 
 def can_time(device: torch.device) -> bool:

@@ -54,26 +54,27 @@ def _summed_rows(node: Node) -> tuple[int, int] | None:
 
 
 def _factors(terms: Node, end: int) -> tuple[list[Node], Node]:
-    """As many of x, y and a scale for each row as can be read in place of the terms, and the node of y * scale."""
+    """As many of `ColumnOperands` as can be read in place of the terms, and the node of the second factor."""
     shape = sizes(terms)
     whole, column = shape, (*shape[:end], *[1] * len(shape[end:]))
-    if len(terms.users) > 1 or not (pair := _product(terms, whole, whole)):
+    if len(terms.users) > 1 or not (pair := _operands(terms, "mul", whole, whole)):
         narrow = _narrowest(terms)
         return [narrow if _is_contiguous(narrow) else terms], terms
     for x, y in (pair, pair[::-1]):
         use = elementwise(y)
         rounded = use.operands[0] if use and use.op == "cast" and is_tensor(use.operands[0]) else y
-        if (rounded is y or value(rounded).dtype.itemsize == 4) and (inner := _product(rounded, whole, column)):
-            return [x, *inner], y
+        if (rounded is y or value(rounded).dtype.itemsize == 4) and (inner := _operands(rounded, "mul", whole, column)):
+            centred = _operands(inner[0], "sub", whole, column) if value(inner[0]).dtype.itemsize == 4 else None
+            return [x, centred[0], inner[1], centred[1]] if centred else [x, *inner], y
     return [*pair], terms
 
 
-def _product(node: Node, first: tuple[int, ...], second: tuple[int, ...]) -> tuple[Node, Node] | None:
-    """Its factors, if they are contiguous and have these shapes in either order."""
-    if (use := elementwise(node)) is None or use.op != "mul" or not all(map(is_tensor, use.operands)):
+def _operands(node: Node, op: str, first: tuple[int, ...], second: tuple[int, ...]) -> tuple[Node, Node] | None:
+    """If it is this entry, and they are contiguous and have these shapes. A product's may come in either order."""
+    if (use := elementwise(node)) is None or use.op != op or not all(map(is_tensor, use.operands)):
         return None
     a, b = map(_narrowest, use.operands)
-    a, b = (a, b) if sizes(a) == first else (b, a)
+    a, b = (b, a) if op == "mul" and sizes(a) != first else (a, b)
     return (a, b) if (sizes(a), sizes(b)) == (first, second) and _is_contiguous(a) and _is_contiguous(b) else None
 
 

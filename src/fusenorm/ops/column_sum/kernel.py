@@ -12,7 +12,7 @@ from .spec import ColumnTiling
 
 @triton.jit
 def column_sum_kernel(
-    x: "View", y: "View | None", scale: "View | None", out: "View",
+    x: "View", y: "View | None", scale: "View | None", mean: "View | None", out: "View",
     rows: tensor, blocks: tensor, width: tl.constexpr, tiling: "ColumnTiling",
 ) -> None:  # fmt: skip
     """A program takes some columns of one of PyTorch's blocks. `out` is [groups, blocks, width]."""
@@ -28,7 +28,7 @@ def column_sum_kernel(
     for start in range(block % blocks * tiling.lanes, rows, loads * stride):
         for i in tl.static_range(loads):
             row = start + i * stride + lanes
-            term = _terms(x, y, scale, block // blocks * rows + row, row < rows, columns, width, tiling)
+            term = _terms(x, y, scale, mean, block // blocks * rows + row, row < rows, columns, width, tiling)
             totals = totals[1:] + (totals[0] + term,)
     total = totals[0]
     for i in tl.static_range(1, len(totals)):
@@ -38,7 +38,7 @@ def column_sum_kernel(
 
 @triton.jit
 def _terms(
-    x: "View", y: "View | None", scale: "View | None",
+    x: "View", y: "View | None", scale: "View | None", mean: "View | None",
     row: tensor, live: tensor, columns: tensor, width: tl.constexpr, tiling: "ColumnTiling",
 ) -> tensor:  # fmt: skip
     """In fp32, with zeros past the end."""
@@ -48,6 +48,8 @@ def _terms(
     term = widen(tl.load(x.pointer + offsets, inside, 0.0))
     if y is not None:
         factor = widen(tl.load(y.pointer + offsets, inside, 0.0))
+        if mean is not None:
+            factor -= widen(tl.load(mean.pointer + row, live, 0.0))
         if scale is not None:
             factor = _rounded(factor * widen(tl.load(scale.pointer + row, live, 0.0)), scaled)
         term = _rounded(term * factor, dtype)

@@ -13,11 +13,12 @@ from ...runtime.device import processors, resident_threads
 from ...runtime.launch import Integer, Kernel, Launch, launcher_of
 from ...runtime.layout import Memory
 from ..chain.program import name_of
-from .operands import ColumnOptions
+from .operands import ColumnOperands, ColumnOptions
 from .spec import ColumnTiling
 
 _KERNEL = Kernel.beside(__name__, "column_sum_kernel")
 _TILE, _WARPS = 512, 2  # so each thread has eight columns
+_OUT = len(ColumnOperands._fields)  # its place among the kernel's arguments
 
 Run = Callable[[Tensor, list[int]], Tensor]  # takes the first operand, and the addresses of all
 
@@ -39,8 +40,8 @@ def prepared(options: ColumnOptions, operands: Sequence[Memory], device: torch.d
             (Integer(rows), Integer(blocks), width, tiling),
             groups * blocks * -(-width // tiling.columns),
         )
-        launch = Launch(_KERNEL, (*views[:-1], *[None] * (3 - len(read)), views[-1]), arguments, programs, _WARPS)
-        return launcher_of(launch, device, [*range(len(read)), 3])
+        launch = Launch(_KERNEL, (*views[:-1], *[None] * (_OUT - len(read)), views[-1]), arguments, programs, _WARPS)
+        return launcher_of(launch, device, [*range(len(read)), _OUT])
 
     tiling = ColumnTiling(lanes, 4, _TILE // lanes, 4, name_of(options.scaled), name_of(options.dtype))
     first = launcher(operands, sums, rows, blocks, tiling)

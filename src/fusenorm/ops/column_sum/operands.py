@@ -15,18 +15,19 @@ ROLES = Roles()
 
 
 class ColumnOperands(NamedTuple):
-    """The terms are x * (y * scale). All are contiguous."""
+    """The terms are x * ((y - mean) * scale). All are contiguous."""
 
     x: Tensor
     y: Tensor | None = None  # of x's shape
     scale: Tensor | None = None  # likewise, but 1 in each dimension after the summed ones
+    mean: Tensor | None = None  # of the scale's shape
 
 
 class ColumnOptions(NamedTuple):
     op: str
     first: int  # of the summed dimensions
     end: int
-    scaled: torch.dtype  # what y * scale is rounded to
+    scaled: torch.dtype  # what the second factor is rounded to
     dtype: torch.dtype  # of the terms and the result
     given: tuple[torch.dtype, ...]  # of the operands
 

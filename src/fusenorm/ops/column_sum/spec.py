@@ -11,5 +11,5 @@ class ColumnTiling:
     totals: int  # that each of them keeps, and adds to in turn
     columns: int  # of one program
     loads: int  # rows that each lane has in flight. A multiple of `totals`
-    scaled: str = "float32"  # what y * scale is rounded to
+    scaled: str = "float32"  # what the second factor is rounded to
     term: str = "float32"

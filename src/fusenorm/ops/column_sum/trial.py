@@ -16,10 +16,10 @@ from .operands import ColumnOperands, ColumnOptions
 
 
 def in_pytorch(options: ColumnOptions, operands: ColumnOperands) -> Tensor:
-    x, y, scale = operands
+    x, y, scale, mean = operands
     with torch.autocast(x.device.type, enabled=False):
         if y is not None and scale is not None:
-            y = (y.float() * scale).to(options.scaled)
+            y = ((y.float() if mean is None else y.float() - mean) * scale).to(options.scaled)
         terms = (x if y is None else x.float() * y).to(options.dtype).contiguous()
         return terms.sum([*range(options.first, options.end)], keepdim=True)
 

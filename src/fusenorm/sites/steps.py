@@ -1,0 +1,102 @@
+"""Timing whole training steps with and without the ways, since a call's own time leaves out its backward.
+
+Where the host limits a step, compiled code can lose to eager's backward, which runs in C++. A step lasts from one call
+of its first block to the next. Steps vary with their data, so they are compared in neighbouring pairs.
+"""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..runtime import waiting
+from ..runtime.device import capturing
+from ..runtime.private import backward_number, checkpoint_pass
+from . import timing
+from .outcomes import Choice
+from .timing import Lap
+
+_CALM = 2  # steps in a row with no one-off work, before the first that is timed
+_PAIRS, _FEWEST_WINS = 6, 5  # so many of these the stock code must win
+_MARGIN = 1.01
+_MOST_UNPAIRED = 24  # steps of a trial that match no neighbour, after which it is given up
+_FIRST_REVIEW, _GROWTH = 1024, 8  # in steps
+
+_stock_checkpoints = WeakKeyDictionary[Any, bool]()
+
+
+class _Step(NamedTuple):
+    kind: Any
+    is_stock: bool
+    lap: Lap
+
+
+class Steps:
+    """Of one `compile`."""
+
+    def __init__(self, choices: list[Choice]) -> None:
+        self._choices, self._choice = choices, Choice("", "a training step")
+        self._first: int | None = None
+        self._is_stock, self._count, self._review = False, 0, _FIRST_REVIEW
+        self._running: _Step | None = None
+        self._reopen()
+
+    def takes_stock(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call, which needs a gradient, runs its stock code. A recomputation goes as its forward did."""
+        if self._first in (None, id(module)) and backward_number() < 0:
+            self._first, self._choice.name = id(module), type(module).__name__
+            self._next_step(timing.kind_of(args, kwargs))
+        checkpoint, _ = checkpoint_pass()
+        return self._is_stock if checkpoint is None else _stock_checkpoints.setdefault(checkpoint, self._is_stock)
+
+    def disturbed(self) -> None:
+        """The running step has done one-off work."""
+        self._calm, self._running = 0, None
+
+    def _next_step(self, kind: tuple[Any, ...]) -> None:
+        self._count += 1
+        if self._count == self._review:
+            self._review *= _GROWTH
+            self._reopen()
+        if self._is_open and kind[0] is not None and timing.can_time(kind[0]) and not capturing(kind[0]):
+            self._end_step()
+            self._begin_step(kind)
+
+    def _reopen(self) -> None:
+        self._is_open, self._calm, self._unpaired = True, 0, 0
+        self._running = None
+        self._single: _Step | None = None
+        self._pairs: list[tuple[Lap, Lap]] = []  # the stock code's lap comes second
+
+    def _end_step(self) -> None:
+        step, self._running, self._calm = self._running, None, self._calm + 1
+        if step is None or step.lap.end().stalled:
+            return
+        other, self._single = self._single, step
+        if other is not None and other.kind == step.kind and other.is_stock != step.is_stock:
+            self._pairs.append((other.lap, step.lap) if step.is_stock else (step.lap, other.lap))
+            self._single = None
+        elif other is not None:
+            self._unpaired += 1
+
+    def _begin_step(self, kind: tuple[Any, ...]) -> None:
+        gains = [stock.whole / ways.whole for ways, stock in self._pairs if ways.is_over() and stock.is_over()]
+        losses = sum(gain * _MARGIN > 1 for gain in gains)  # of the stock code
+        if losses > _PAIRS - _FEWEST_WINS or len(gains) - losses >= _FEWEST_WINS or self._unpaired > _MOST_UNPAIRED:
+            return self._decide(len(gains) - losses >= _FEWEST_WINS, gains)
+        single = self._single
+        # Each way goes first in every other pair, in case only some steps end with the optimiser's.
+        self._is_stock = self._calm > _CALM and (not single.is_stock if single else len(self._pairs) % 2 == 1)
+        if self._is_stock and single and not timing.has_room_for_stock(kind[0], single.lap):
+            return self._decide(False, gains)
+        waiting.note(waiting.TIMED)
+        if self._calm > _CALM:
+            self._running = _Step(kind, self._is_stock, Lap(kind[0]))
+
+    def _decide(self, is_stock: bool, gains: list[float]) -> None:
+        self._is_stock, self._is_open = is_stock, False
+        self._choice.way = "stock" if is_stock else "compiled"
+        self._choice.gain = statistics.median(gains) if gains else None
+        if all(choice is not self._choice for choice in self._choices):
+            self._choices.append(self._choice)

@@ -1,0 +1,79 @@
+"""Training takes the stock code where whole steps are quicker so. The clock here moves only as each test says."""
+
+import copy
+import itertools
+import types
+
+import pytest
+import torch
+from programs import Block, assert_same
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusenorm
+from fusenorm.sites import timing
+
+pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
+
+
+class Model(nn.Module):
+    def __init__(self, is_checkpointed):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            Block(lambda block, x: block.linear(block.norm(x)) + x, norm=nn.LayerNorm(8)) for _ in range(2)
+        )
+        self.is_checkpointed = is_checkpointed
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.is_checkpointed else block(x)
+        return x.sum()
+
+
+@pytest.fixture
+def train(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def run(seconds, steps=24, is_checkpointed=False):
+        """Whether each step took the compiled way, and the choice. A backward follows the next step's forward."""
+        model = copy.deepcopy(stock := Model(is_checkpointed).cpu().float())
+        report, compiled, pending = fusenorm.compile(model, cuda_graphs=False), [], None
+        for _ in range(steps):
+            x = torch.randn(3, 8)
+            with fusenorm.trace() as calls:
+                losses = model(x), stock(x)
+            compiled.append(any(call.op == "graph" for call in calls))
+            clock.now += seconds(compiled[-1])
+            if pending:
+                got, want = (torch.autograd.grad(y, [*m.parameters()]) for y, m in zip(pending, (model, stock)))  # noqa: B905
+                assert_same(got, want)
+            pending = losses
+        assert len(report.compiled) == 2 and {graph.state for graph in report.graphs} == {"equal"}
+        return compiled, next((choice for choice in report.choices if choice.kind == "a training step"), None)
+
+    return run
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_steps_that_are_slower_compiled_run_stock(train, is_checkpointed):
+    compiled, choice = train(lambda compiled: 1.2 if compiled else 1.0, is_checkpointed=is_checkpointed)
+    assert sum(compiled) >= 5 and not any(compiled[-5:]) and choice.way == "stock"
+
+
+def test_steps_that_are_quicker_compiled_lose_only_two_to_the_trial(train):
+    compiled, choice = train(lambda compiled: 1.0 if compiled else 1.5)
+    assert compiled.count(False) == 2 and (choice.way, choice.gain) == ("compiled", 1.5)
+
+
+def test_an_optimisers_step_after_every_second_pass_does_not_decide(train):
+    for lengths in ([0, 3], [3, 0]):
+        extra = itertools.cycle(lengths)
+        compiled, choice = train(lambda compiled, extra=extra: next(extra) + (1.0 if compiled else 1.1))
+        assert all(compiled[-5:]) and choice.way == "compiled"
+
+
+def test_with_little_memory_no_step_runs_stock(train, monkeypatch):
+    monkeypatch.setattr(timing, "has_room_for_stock", lambda *args: False)
+    compiled, choice = train(lambda compiled: 2.0 if compiled else 1.0, steps=12)
+    assert all(compiled) and (choice.way, choice.gain) == ("compiled", None)
