@@ -14,7 +14,7 @@ from .case import tensors_in
 from .example import Example
 from .inputs import Inputs, Sizes
 from .vae_zoo import UNETS
-from .zoo import FLUX
+from .zoo import FLUX, WAN_1_3B
 
 
 def _graphed(model: Any) -> None:
@@ -137,4 +137,24 @@ FIELD = [
     ),
     _case("Flux in GGUF, 2 + 4 blocks", *_FLUX, stored_as=_in_q4_k, best=_by_blocks, needs=("gguf",)),
     _case("Flux in torchao's fp8, 2 + 4 blocks", *_FLUX, stored_as=_in_fp8, best=_by_blocks, needs=("torchao",)),
+]
+# A model that is cut overstates the work between its blocks. For images, SDXL above is whole.
+WHOLE = [
+    InTheField(
+        "Wan 1.3B, all 30 blocks",
+        WAN_1_3B.cls,
+        WAN_1_3B.config | {"num_layers": 30},
+        WAN_1_3B.sizes,
+        exact="exact",
+        best=_by_blocks,
+    ),
+    InTheField(
+        "Qwen3 0.6B, all 28 blocks, 16 tokens",
+        "transformers.Qwen3ForCausalLM",
+        QWEN3 | {"num_hidden_layers": 28},
+        Sizes(text=16),
+        new_tokens=16,
+        exact="exact",
+        best=_static_cache,
+    ),
 ]

@@ -22,7 +22,7 @@ from ..runtime.waiting import settled
 from .any_zoo import ANY_MODEL, HOST_BOUND
 from .contenders import OWN, as_contender, each_of
 from .example import Example
-from .field import FIELD, InTheField
+from .field import FIELD, WHOLE, InTheField
 from .timing import FEWEST_ROUNDS, Work, differing_share, passes_ms, peak_bytes
 from .zoo import DIFFUSION, LANGUAGE
 
@@ -34,6 +34,7 @@ CASES = [
     *ANY_MODEL,
     *LANGUAGE,
     *FIELD,
+    *WHOLE,
 ]
 _NOT_GLUE = re.compile(
     r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|fprop|conv(?!ert)|winograd|fft\dd|(im|vol)2col",
