@@ -4,8 +4,10 @@ import functools
 import multiprocessing
 import os
 import shutil
+import threading
+import traceback
 from collections import Counter, defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -45,6 +47,17 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A machine with a GPU may be cut off from the Hub. Elsewhere that is a failure."""
+    try:
+        return (yield)
+    except (Exception, SystemExit) as error:
+        if torch.cuda.is_available() and "LocalEntryNotFoundError" in "".join(traceback.format_exception(error)):
+            pytest.skip("the Hub cannot be reached")
+        raise
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -122,6 +135,22 @@ def imitate(fresh, monkeypatch):
 def plain_cpu(fresh, monkeypatch):
     """CPU tensors take the "torch" path, as they do for users."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def device_thread(monkeypatch):
+    """A backward runs on a thread of its own, as a GPU's does. That has its own locals and node numbers."""
+    run, caller = torch.autograd._engine_run_backward, threading.current_thread()
+
+    def elsewhere(*args, **kwargs):
+        if threading.current_thread() is not caller or not torch.autograd.is_multithreading_enabled():
+            return run(*args, **kwargs)
+        return thread.submit(run, *args, **kwargs).result()
+
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[torch.get_num_threads()]) as thread:
+        if not torch.cuda.is_available():
+            monkeypatch.setattr(torch.autograd, "_engine_run_backward", elsewhere)
+        yield
 
 
 @pytest.fixture(scope="session")

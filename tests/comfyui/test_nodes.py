@@ -133,7 +133,10 @@ def test_a_weight_is_cast_to_the_dtype_of_its_layers_own_input(stock):
 
 
 @pytest.mark.parametrize("layout", ["TensorCoreFP8Layout", "TensorWiseINT8Layout"])
-def test_an_activation_is_left_to_the_layer_that_computes_it_itself(stock, layout):
+def test_an_activation_is_left_to_the_layer_that_computes_it_itself(stock, layout, monkeypatch):
+    monkeypatch.setattr(
+        "fusenorm.compiler.passes.sequence.fuse_chains", lambda graph: None
+    )  # which would hide the tanh
     for block in blocks_of(stock):
         block.linear.weight = stand_in.Quantised(block.linear.weight, requires_grad=False)
         block.linear.layout_type = layout

@@ -149,7 +149,7 @@ def proven():
 def test_the_self_check_passes_all_but_erf_and_pow_and_fails_a_wrong_formula(fresh, monkeypatch):
     """Triton 3.6 has another erf and another pow than PyTorch 2.11."""
     monkeypatch.setitem(ENTRIES, "sigmoid", ENTRIES["sigmoid"]._replace(formula=ENTRIES["silu"].formula))
-    assert set(ENTRIES) - proven() - {"gelu", "erf", "pow"} == {"sigmoid"}
+    assert set(ENTRIES) - proven() - {"gelu", "gelu_backward", "erf", "pow"} == {"sigmoid"}
 
 
 def test_every_entry_has_a_case():
@@ -162,7 +162,7 @@ def test_entries_in_inductor(dtypes, monkeypatch):
     with back_end(real=True):
         compiled, used = unchecked(lambda *inputs: [f(*inputs) for _, f in cases], monkeypatch)
         assert faults(cases, compiled(*inputs), [f(*inputs) for _, f in cases]) == []
-    looked_up = {name for name in ENTRIES if dtypes[0] != FP32}
+    looked_up = {name for name in ENTRIES if dtypes[0] != FP32} - {"gelu_backward"}  # which has two operands
     fused = proven() | looked_up if GPU else [name for name in ENTRIES if ENTRIES[name].on_cpu]
     assert set(used) == {name for name, _ in cases if name in fused}
 

@@ -150,6 +150,18 @@ def test_a_private_name_that_is_gone_ends_in_eagers_result(name, monkeypatch):
         assert_same_bits(compiled(product)[0](x, y), product(x, y))
 
 
+def test_inductor_keeps_the_draws_in_their_order():
+    """It fuses the first step with the last, which reads the later draw."""
+
+    def function(a, b):
+        return (a * a) @ b, torch.native_dropout(b, 0.5, True)[0], a + torch.native_dropout(b @ b, 0.5, True)[0]
+
+    with back_end(real=True, emulated=False):
+        ours, outcomes = compiled(function, strict=True)
+        ours(rand(8, 8, dtype=FP32), rand(8, 8, dtype=FP32))
+    assert [outcome.state for outcome in outcomes] == ["equal"]
+
+
 def test_the_check_draws_and_writes_nothing_twice():
     def function(x, total, norm):
         total += x.sum()

@@ -5,8 +5,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import check_compiled
+from compiling import back_end, check_compiled
 from support import BF16, FP16, FP32, GPU, rand
+
+from fusenorm.compiler.backend import Backend
 
 CHAIN, CLONE = "fusenorm.chain.default", "aten.clone.default"
 B, L, TEXT, H, D = (2, 77, 19, 6, 128) if GPU else (2, 3, 2, 2, 16)
@@ -229,6 +231,33 @@ def test_a_concatenation_with_a_part_that_has_no_norm():
         return torch.cat([written_rms(a, weight).transpose(1, 2), b.transpose(1, 2)], 2)
 
     assert check_compiled(function, rand(B, L, H, D), rand(B, TEXT, H, D), rand(D)) == [CHAIN]
+
+
+def dropped(x):
+    return torch.native_dropout(x, 0.5, True)[0]
+
+
+def after_the_norm(a, b):
+    y = layer(a)
+    return dropped(y), y + dropped(b)
+
+
+def before_the_norm(a, b):
+    h = a + b
+    return dropped(h), dropped(b), layer(h)
+
+
+def before_a_concatenation(a, b):
+    y = layer(h := a + b)
+    return dropped(h), dropped(b), torch.cat([y, layer(b)])
+
+
+@pytest.mark.parametrize("function", [after_the_norm, before_the_norm, before_a_concatenation])
+def test_no_draw_of_random_numbers_is_moved_past_another(function):
+    a, b, backend = rand(L, W), rand(L, W), Backend(strict=True)
+    with back_end() as graphs:
+        torch.compile(function, backend=backend, dynamic=False)(a, b)
+    assert [outcome.state for outcome in backend.outcomes] == ["equal"] and CHAIN in graphs[0]
 
 
 def test_a_chain_stops_at_what_waits_for_it():

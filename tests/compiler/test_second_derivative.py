@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*in this one step")  # no first
 
 
 @pytest.fixture(autouse=True)
-def as_for_users(request):
+def as_for_users(request, device_thread):
     if not GPU:
         request.getfixturevalue("plain_cpu")
     with back_end(real=GPU or "real_inductor" in request.node.name, emulated=False):

@@ -110,12 +110,14 @@ def test_interpolation_of_other_ranks():
 
 @EVERY_MAP
 def test_moves(dtype, layout):
+    # Before 2.13, tracing gives a padding on the CPU other strides than it has.
+    paddable = torch.Tensor.contiguous if not GPU and torch.__version__ < "2.13" else torch.Tensor.detach
     functions = [
         lambda x, i: x.roll((3, -1), (2, -1)) if GPU else x.contiguous().roll((3, -1), (2, -1)),
         lambda x, i: F.pixel_shuffle(x, 2),
         lambda x, i: F.pixel_unshuffle(x[:, :, :6], 2),
-        lambda x, i: F.pad(x, (1, 2, 3, 0), "reflect"),
-        lambda x, i: F.pad(x, (1, 2, 3, 0), "replicate"),
+        lambda x, i: F.pad(paddable(x), (1, 2, 3, 0), "reflect"),
+        lambda x, i: F.pad(paddable(x), (1, 2, 3, 0), "replicate"),
         lambda x, i: x.index_select(1, i[0]),
         lambda x, i: F.embedding(i.int(), x[0, 0]),
         lambda x, i: x.gather(-1, i.expand(1, 2, -1, -1)),

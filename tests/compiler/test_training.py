@@ -22,7 +22,7 @@ import fusenorm
 from fusenorm.bench.runs import repeatable_attention
 from fusenorm.compiler.autograd import layouts, terms, uses
 
-pytestmark = pytest.mark.usefixtures("plain_cpu")
+pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 STEPS = 4
 WAITING = {uses.UNWATCHED, "its checkpoint's forward ran the stock code"}
 

@@ -1,5 +1,6 @@
 """The self-check. On the interpreter, where it is normally off, it is turned on against the written-down orders."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -175,3 +176,12 @@ def test_nothing_synchronises_after_it():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert calls[0].path == "kernel"
+
+
+def test_a_check_on_another_thread_leaves_autocasts_cached_casts():
+    weight, x = torch.randn(4, 4, device=DEVICE, requires_grad=True), torch.randn(4, 4, device=DEVICE)
+    check = selfcheck.Check("any", "any", lambda random: "it ran")
+    with torch.autocast(DEVICE), ThreadPoolExecutor(1) as thread:
+        before = x @ weight
+        assert thread.submit(selfcheck.verdict_of, check, x.device).result() == "it ran"
+        assert (x @ weight).grad_fn.next_functions[1] == before.grad_fn.next_functions[1]

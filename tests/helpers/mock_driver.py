@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import functools
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -17,6 +19,9 @@ from triton.backends.nvidia import driver as nvidia
 
 from fusenorm.runtime import device, launch
 
+mocks_the_driver = pytest.mark.skipif(
+    torch.cuda.is_available() or not shutil.which("cc"), reason="builds a mock of the GPU's driver"
+)
 FUNCTION, STREAM = 0xF00D, 0x57EA
 _LAUNCH = """
 void (*on_launch)(void *, void *, void **);

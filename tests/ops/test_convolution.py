@@ -118,6 +118,7 @@ def test_its_code_fits_a_hopper_and_has_no_way_to_race(compiler, compiling_proce
 
 
 @needs_gluon
+@mock_driver.mocks_the_driver
 def test_the_driver_gets_its_descriptors_and_its_twelve_warps(compiling_process):
     each = widest_launch(TILINGS[0])
     [seen] = compiling_process(mock_driver.launched, each, {slot: 4096 * (slot + 1) for slot in range(7)})

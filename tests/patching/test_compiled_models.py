@@ -12,6 +12,7 @@ from offline import launches_of
 from support import BF16, DEVICE, GPU, assert_same_bits, rand
 from tiny import DIFFUSION, TINY, assert_same_results, changed
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fusenorm
@@ -128,20 +129,16 @@ def test_inductor_runs_the_kernels_and_a_second_length_compiles_none(family):
         torch.testing.assert_close(got, want, rtol=0.05, atol=0.1)  # Inductor rounds the rest in its own way
 
 
-@pytest.mark.gpu
-def test_a_training_step_under_inductor(monkeypatch):
-    monkeypatch.setattr("fusenorm.patching.leaves.norm.LEAST_UNTIMED", 0)
-    (model, inputs), losses = patched("wan"), []
-    twin = copy.deepcopy(model.requires_grad_())
-    model.compile_repeated_blocks(fullgraph=True)
-    for each in (model, twin):
-        with fusenorm.trace() as calls, torch.autograd.set_multithreading_enabled(False):
-            losses.append(each(**inputs).sample.float().square().mean())
-            losses[-1].backward()
-        assert {call.path for call in calls} == {"kernel"}
-        assert sum(call.op.endswith("_backward") for call in calls) == len(calls) / 2
-    got, want = (torch.cat([p.grad.float().flatten() for p in each.parameters()]) for each in (model, twin))
-    assert (got - want).norm() < 0.05 * want.norm()
+def test_a_training_step_is_traced_from_the_stock_code():
+    (model, inputs), graphs = patched("wan"), Graphs()
+    stock = copy.deepcopy(model.requires_grad_())
+    fusenorm.unpatch(stock)
+    model.compile_repeated_blocks(fullgraph=True, backend=graphs)
+    with sdpa_kernel(SDPBackend.MATH):
+        for each in (model, stock):
+            each(**inputs).sample.float().square().mean().backward()
+    assert graphs and not any("ops.fusenorm" in graph.code for graph in graphs)
+    assert_same_results(*([weight.grad for weight in each.parameters()] for each in (model, stock)))
 
 
 class Holder(nn.Module):

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -58,12 +57,6 @@ def test_t5_small(dtype):
 def test_verify_gives_ddpms_images(capsys):
     """The checkpoint has the old layout, with every file in one folder. It runs in bf16, which NumPy lacks."""
     name = "google/ddpm-cifar10-32"
-    try:
-        huggingface_hub.hf_hub_download(name, "model_index.json")
-    except OSError:
-        if not GPU:
-            raise
-        pytest.skip("this GPU machine cannot reach the Hub")
     assert main(["verify", name, "--steps", "1"]) == (0 if GPU else 3)
     shown = capsys.readouterr().out
     assert f"equal: True (0 of {3072 * (256 if GPU else 1)} output values differ)" in shown

@@ -4,7 +4,6 @@ import importlib.util
 import inspect
 import os
 import pkgutil
-import shutil
 import sys
 from types import FunctionType, SimpleNamespace
 
@@ -17,6 +16,7 @@ import triton_changes
 from accelerate.hooks import ModelHook as AccelerateHook
 from accelerate.hooks import add_hook_to_module
 from diffusers.hooks import HookRegistry, ModelHook
+from mock_driver import mocks_the_driver
 from support import BF16, DEVICE, FP32, GPU, check, rand
 from tiny import TINY, assert_same_results, run
 from torch import nn
@@ -31,8 +31,6 @@ from fusenorm.recognition import attributes
 from fusenorm.runtime import device, dynamo, private
 from fusenorm.runtime.launch import CompileFailure, Integer, Pointer
 from fusenorm.sites import slots
-
-mocks_the_driver = pytest.mark.skipif(GPU or not shutil.which("cc"), reason="builds a mock of the GPU's driver")
 
 
 def a_launch():

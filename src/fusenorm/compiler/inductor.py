@@ -20,7 +20,7 @@ from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch._inductor import config, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
@@ -38,7 +38,7 @@ from . import parallel_build
 from .lowerings import constants, floats, integers
 from .passes import sequence, verdicts
 from .passes.allow_list import DECOMPOSED, is_move
-from .passes.nodes import aten, calls, eager_arguments, is_tensor, strides, value, viewed
+from .passes.nodes import aten, calls, eager_arguments, is_draw, is_tensor, strides, value, viewed
 from .passes.recomputing import recompute
 from .tracing import composites
 
@@ -154,6 +154,8 @@ class _Pass(CustomGraphPass):
         _keep_results_out_of_inputs(graph)
         parallel_build.build_chains(graph)
         lowerings = {node: _lowering_of(node) for node in list(graph.nodes) if node.op == "call_function"}
+        drawn: list[Any] = []
+        lowerings |= {n: functools.partial(_in_turn, drawn, f) for n, f in lowerings.items() if f and is_draw(n)}
         if verdicts.lacking:
             raise Postponed("the worker lacks the verdict of a self-check")
         for node, lower in lowerings.items():
@@ -230,6 +232,16 @@ def _restore_output_strides(graph: Graph) -> None:
             restored.meta["val"] = fake
             _retarget(restored, functools.partial(lowering.constrain_to_fake_tensor, fake_arg=fake), "restride")
             output.replace_input_with(node, restored)
+
+
+def _in_turn(drawn: list[Any], lower: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inductor's scheduler would move one draw of random numbers ahead of another, to fuse their readers."""
+    earlier = len(V.graph.operations)
+    results = lower(*args, **kwargs)
+    kernel = [each for each in V.graph.operations[earlier:] if isinstance(each, ir.FallbackKernel)][-1]
+    V.graph.additional_buffer_deps[kernel.get_operation_name()].update(each.get_name() for each in drawn[-1:])
+    drawn.append(kernel)
+    return results
 
 
 def _in_aten(target: Any, fakes: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Any:

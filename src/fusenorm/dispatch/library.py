@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..runtime.autocast import autocast_to
 from ..runtime.cache import MOST_ENTRIES, remember
 from ..runtime.layout import Memory
 from ..runtime.private import switched_off
@@ -98,20 +99,7 @@ def _autocast(device: str, dtype: torch.dtype | None) -> contextlib.AbstractCont
     """Restore autocast as it was when the call was traced. The "split" and "torch" paths can depend on it."""
     if autocast_dtype(device) == dtype or not torch.amp.is_autocast_available(device):
         return contextlib.nullcontext()
-    return _switched_autocast(device, dtype)
-
-
-@contextlib.contextmanager
-def _switched_autocast(device: str, dtype: torch.dtype | None) -> Iterator[None]:
-    """Unlike `torch.autocast`, it leaves no mark in a graph that is being traced, and keeps the cache of casts."""
-    was_enabled, old = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    torch.set_autocast_enabled(device, dtype is not None)
-    torch.set_autocast_dtype(device, dtype or old)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device, was_enabled)
-        torch.set_autocast_dtype(device, old)
+    return autocast_to(device, dtype)
 
 
 def _compute(results: Any, text: str, inputs: list[Tensor]) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.autocast import autocast_to
 from ..runtime.device import capturing, facts
 from ..runtime.launch import Launch, launcher_of
 from ..runtime.overrides import overridden
@@ -77,8 +78,7 @@ def verdict_of(check: Check, device: torch.device) -> Any:
             if is_worker() or not may_stall():
                 raise Postponed(f"the self-check of {check.name} is left to a later call")
             shapes = nullcontext() if check.tuned else trying({})
-            plain = torch.autocast(device.type, enabled=False)
-            with suppress(torch.OutOfMemoryError), torch.no_grad(), plain, shapes, stall():
+            with suppress(torch.OutOfMemoryError), torch.no_grad(), autocast_to(device.type, None), shapes, stall():
                 _verdicts[key] = check.trial(Random(device))
             if key not in _verdicts:
                 raise Postponed(f"the self-check of {check.name} waits for free memory")

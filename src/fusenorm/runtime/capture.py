@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from .autocast import autocast_to
 from .private import current_device
 from .replacing import replaced
 
@@ -77,7 +78,7 @@ def recording_on(stream: Any) -> Iterator[None]:
     They are in a pool that is never released: Inductor may free them under a recording.
     """
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        with allocating_in(_lasting_pool(), stream.device), torch.autocast("cuda", enabled=False):
+        with allocating_in(_lasting_pool(), stream.device), autocast_to("cuda", None):
             x = torch.empty(16, 16, dtype=torch.float16, device=stream.device)
             F.linear(x @ x, x, x[0])
             del x

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+from ...runtime.autocast import autocast_to
 
 
 def edge_of(t: Tensor) -> tuple[Any, int]:
@@ -26,7 +27,7 @@ def outside_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Where a user's backward runs."""
     with contextlib.ExitStack() as stack:
         for kind in {t.device.type for t in tensors} - {"meta"}:
-            stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(autocast_to(kind, None))
         yield
 
 

@@ -96,6 +96,7 @@ class KeptCall:
     def __init__(self, graph: Rerun, inputs: Sequence[Any], watcher: Watcher | None, layouts: Layouts) -> None:
         self._graph, self._obstacle, self._watcher, self._layouts = graph, graph.obstacle, watcher, layouts
         self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other
+        self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
         self._weights = {i: (weakref.ref(inputs[i]), version_of(inputs[i])) for i in graph.weights}
@@ -130,6 +131,7 @@ class KeptCall:
         if saved is None or (watcher := self._watcher) is None:
             return None
         if watcher.saw(incoming) and self._lie_as_expected(incoming, watcher):
+            self._unpacked = None
             return None
         self._under_way = saved, incoming
         return tuple(None if g is None or not is_plain_gradient(g) else g.detach() for g in incoming)
@@ -211,10 +213,14 @@ class KeptCall:
             if weight is None or version_of(weight) != version:
                 raise changed
         try:
-            tensors = save.saved_tensors
+            unpacked = self._unpacked or [(t, version_of(t)) for t in save.saved_tensors]
         except RuntimeError as error:
             raise changed from error
-        for i, t in zip(self._graph.saved, tensors, strict=True):
+        # A second derivative goes through `save`, and on a device's thread may free it before it reaches this call.
+        self._unpacked = unpacked if torch.is_grad_enabled() else None
+        for i, (t, version) in zip(self._graph.saved, unpacked, strict=True):
+            if version_of(t) != version:
+                raise changed
             inputs[i] = t
         return inputs
 

@@ -14,7 +14,21 @@ from ...ops.chain.program import Chain, Loop, Result, chain_of
 from .allow_list import Use, elementwise
 from .chains import emit, outputs_of
 from .frames import Axis, Frame
-from .nodes import arguments, aten, call, calls, dependents, memory_order, replace, results, size_at, sizes, sort, value
+from .nodes import (
+    arguments,
+    aten,
+    call,
+    calls,
+    dependents,
+    holds_up_a_draw,
+    memory_order,
+    replace,
+    results,
+    size_at,
+    sizes,
+    sort,
+    value,
+)
 from .reductions import reduction
 from .region import Region
 from .spellings import is_normalised
@@ -62,7 +76,7 @@ def write_into_concatenations(graph: Graph) -> None:
         if None in sources or len(set(sources)) < len(sources) or sum(len(s.args[1]) for s in sources) > MOST_OPERANDS:
             continue
         waiting = dependents(sources) | set(sources)
-        if all(waiting.isdisjoint(source.all_input_nodes) for source in sources):
+        if all(waiting.isdisjoint(source.all_input_nodes) for source in sources) and not holds_up_a_draw(waiting, node):
             _merge(node, parts, sources, Result(chain_of(sources[0].args[0]).results[parts[0].args[1]][0], order, dim))
     graph.eliminate_dead_code()
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
+from ...runtime.generators import draws
+
 aten: Any = torch.ops.aten
 _EAGER = "fusenorm_eager"
 END = 2**63 - 1  # of an open slice
@@ -164,6 +166,16 @@ def dependents(nodes: Iterable[Node]) -> set[Node]:
         found.update(fresh)
         pending += fresh
     return found
+
+
+def is_draw(node: Node) -> bool:
+    """Whether it draws random numbers. Such nodes must stay in their order, which no edge of the graph says."""
+    return hasattr(node.target, "tags") and draws(node.target, node.args, node.kwargs)
+
+
+def holds_up_a_draw(waiting: Iterable[Node], place: Node) -> bool:
+    """Whether one would have to move, if these nodes waited for a new one at `place`."""
+    return any(is_draw(node) and node < place for node in waiting)
 
 
 def _evaluate(node: Node) -> None:

@@ -15,7 +15,19 @@ from torch.fx import Node
 from ...ops.chain.program import BACKWARDS, ROWWISE
 from .allow_list import Use, elementwise, is_widening
 from .frames import Axis, Frame, flat, frame_for, leaves, of_operand, refined, reshaped, size_of
-from .nodes import END, RESHAPES, arguments, aten, dependents, is_tensor, quotient, sizes, value
+from .nodes import (
+    END,
+    RESHAPES,
+    arguments,
+    aten,
+    dependents,
+    holds_up_a_draw,
+    is_draw,
+    is_tensor,
+    quotient,
+    sizes,
+    value,
+)
 from .reductions import reduction
 
 _MOST_MEMBERS = 96
@@ -69,6 +81,8 @@ class Region:
         reached = {user for member in self.members for user in member.users}
         while reached and node.op != "output":
             if node in reached and node not in self.members:
+                if is_draw(node):
+                    return  # a later member would hold it up
                 if outside.isdisjoint(node.all_input_nodes) and self._take_user(node):
                     if up and (elementwise(node) or self.members[node][0].op in BACKWARDS):
                         self.grow_up(node)
@@ -115,6 +129,8 @@ class Region:
         if self._descending:
             return False
         waiting = dependents([*self.members, node])
+        if holds_up_a_draw(waiting, max(self.members)):
+            return False
         return all(waiting.isdisjoint(member.all_input_nodes) for member in self.members)
 
     def _take_user(self, node: Node) -> bool:

@@ -20,6 +20,7 @@ from ...dispatch.selfcheck import Check, Random
 from ...eager import spelled_out as spelled
 from ...eager.equality import same_bits
 from ...eager.strides import suggests_channels_last
+from ...runtime.autocast import autocast_to
 from ...runtime.device import DTYPES
 from ...runtime.private import example_of
 from .allow_list import has_cuda_arithmetic, is_overridden
@@ -84,7 +85,7 @@ def spell_out(graph: Graph) -> None:
         result = node if is_tensor(node) else results(node)[0] if results(node).keys() == {0} else None
         if result is None or not _is_served(node, result):
             continue
-        with value(result).fake_mode, torch.no_grad(), torch.autocast(value(result).device.type, enabled=False):
+        with value(result).fake_mode, torch.no_grad(), autocast_to(value(result).device.type, None):
             if (steps := _traced(node)) and _is_proven(node):
                 (copy := _inlined(steps, node)).meta["val"] = value(result)  # later passes go by eager's strides
                 replace(result, copy)

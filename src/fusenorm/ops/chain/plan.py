@@ -19,6 +19,7 @@ from ...dispatch.selfcheck import Check
 from ...dispatch.steps import torch_plan
 from ...eager.elementwise import ENTRIES
 from ...eager.orders import NoKernelOrder, is_misaligned
+from ...runtime.autocast import autocast_to
 from ...runtime.device import capturing, facts
 from ...runtime.launch import Launch, compiled_for, launcher_of
 from ...runtime.layout import Memory
@@ -139,7 +140,7 @@ def _reference(options: ChainOptions, operands: Any) -> list[Tensor]:
     results = allocated(extents.results, operands[0])
     for loop, sizes, starts in zip(chain.loops, extents.sizes, extents.starts, strict=True):
         values: list[Any] = []
-        with torch.autocast(operands[0].device.type, enabled=False):
+        with autocast_to(operands[0].device.type, None):
             for step in loop.steps:
                 values.append(_in_pytorch(step, values, loop, sizes, operands))
         for i, result, frame in loop.stores:

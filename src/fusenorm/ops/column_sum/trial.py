@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...dispatch.selfcheck import Check, Random
 from ...eager.equality import same_bits
+from ...runtime.autocast import autocast_to
 from ...runtime.layout import Memory
 from .launch import order_on, prepared
 from .operands import ColumnOperands, ColumnOptions
@@ -17,7 +18,7 @@ from .operands import ColumnOperands, ColumnOptions
 
 def in_pytorch(options: ColumnOptions, operands: ColumnOperands) -> Tensor:
     x, y, scale, mean = operands
-    with torch.autocast(x.device.type, enabled=False):
+    with autocast_to(x.device.type, None):
         if y is not None and scale is not None:
             y = ((y.float() if mean is None else y.float() - mean) * scale).to(options.scaled)
         terms = (x if y is None else x.float() * y).to(options.dtype).contiguous()
