@@ -62,6 +62,7 @@ def test_the_contenders_leave_the_stock_model_as_it_is(monkeypatch):
         ("triton_poi_fused_convolution_silu_3", True),
         ("channel_norm_kernel", True),
         ("conv_input_kernel", True),
+        ("convolution_kernel", False),
     ],
 )
 def test_which_kernels_are_glue(kernel, glue):

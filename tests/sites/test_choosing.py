@@ -99,6 +99,14 @@ def test_sites_that_gain_nothing_take_themselves_out_but_for_one(clock):
     assert not ways_of(clock, model, 400)
 
 
+def test_that_one_is_seldom_asked_until_another_size_comes(clock):
+    clock.costs = {"stock": lambda rows: 10 + rows, "rewrite": lambda rows: 50 + rows / 4}
+    fusenorm.patch(model := norms())
+    ways_of(clock, model, 400), ways_of(clock, model, 4, passes=20)
+    assert sum(bool(ways_of(clock, model, 4, passes=1)) for _ in range(64)) == 2
+    assert ways_of(clock, model, 400, passes=1) == {"rewrite": 4}
+
+
 def test_sites_stay_out_while_the_kinds_that_they_are_idle_on_take_turns(clock):
     clock.costs = {"stock": lambda rows: 10 + rows, "rewrite": lambda rows: 50 + rows / 4}
     fusenorm.patch(model := norms())
@@ -229,7 +237,7 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
 
     calls, clock.costs = itertools.count(), {"stock": lambda rows: 100_000, "rewrite": rewrite}
     report = fusenorm.patch(model := norms(1))
-    assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
+    assert ("rewrite" in ways_of(clock, model, 4, passes=30)) == (way == "rewrite") and report.choices[0].way == way
 
 
 @pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])

@@ -40,8 +40,8 @@ _NOT_GLUE = re.compile(
     r"gemm|gemv|nvjet|cutlass|xmma|splitk|fmha|flash|sdpa|attention|fprop|conv(?!ert)|winograd|fft\dd|(im|vol)2col",
     re.IGNORECASE,
 )
-# Inductor's kernels, fusenorm's and cuDNN's changes of layout, whatever else their names hold.
-_GLUE = re.compile(r"^triton_|^[a-z_]+_kernel$|nchwToNhwc|nhwcToNchw|tensorTransform|nhwcAddPadding")
+# Inductor's kernels, fusenorm's but for its convolution, and cuDNN's changes of layout, whatever their names hold.
+_GLUE = re.compile(r"^triton_|^(?!convolution)[a-z_]+_kernel$|nchwToNhwc|nhwcToNchw|tensorTransform|nhwcAddPadding")
 _DEPTHS = ("num_layers", "num_single_layers", "num_hidden_layers", "n_layers")
 _TOKEN_BYTES = 120e3  # about what the widest examples' activations take
 

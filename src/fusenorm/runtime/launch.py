@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +38,7 @@ _building: dict[tuple[Variant, torch.device], threading.Lock] = {}
 _requested: dict[tuple[Variant, torch.device, str | None], Future[None]] = {}
 _front_end = threading.RLock()  # for the parts of Triton that keep state in globals
 
+_MOST_ADDRESSES = 32
 _NOT_READY = "its kernel is still being compiled"
 _TYPES = {
     torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "i1",
@@ -300,7 +301,12 @@ def _placing(operand: View | Descriptor) -> Callable[[int], Any]:
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     rest = list(operand.shape), list(operand.strides), list(operand.box), operand.layout()
-    return lambda address: TensorDescriptor(SimpleNamespace(data_ptr=lambda: address, dtype=operand.dtype), *rest)
+
+    @lru_cache(maxsize=_MOST_ADDRESSES)  # making them is half of a launch's time, and the allocator repeats itself
+    def descriptor(address: int) -> Any:
+        return TensorDescriptor(SimpleNamespace(data_ptr=lambda: address, dtype=operand.dtype), *rest)
+
+    return descriptor
 
 
 def _compile_and_load(variant: Variant, device: torch.device) -> Any:

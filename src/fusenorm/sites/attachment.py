@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..runtime.trace import Tally
@@ -30,6 +31,7 @@ class Attachment:
         self.ways: Sequence[Way] = ()
         self.pacing: Pacing | None = None
         self.idle_forward: Any = None  # that of a site which has taken itself out
+        self.naps, self.nap_shape = 0, torch.Size()  # so many calls with an input of that shape ask no way
 
     @staticmethod
     def of(module: nn.Module) -> Attachment | None:

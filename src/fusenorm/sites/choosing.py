@@ -172,7 +172,11 @@ class Fastest:
         else:
             result = self._noting(trial, kind[0], call, began)
         is_settled = best is not None and best == trial.best and not trial.asleep
-        if is_settled and not (is_lookout or (is_idle and idle)) and timing.is_told_by(x, args, kwargs):
+        if not (is_settled and timing.is_told_by(x, args, kwargs)):
+            return result
+        if idle is not None and is_idle:
+            trial.calls += idle.nap(module, x) if is_lookout else 0
+        elif not is_lookout:
             self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
             trial.calls += _REPEATS
         return result

@@ -7,12 +7,14 @@ import threading
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 
+from . import slots
 from .attachment import Attachment
 
 _BUSY = sys.maxsize
 _FIRST_RETURN, _GROWTH = 256, 8  # in calls of the lookout
+_CALM, _NAP = 16, 32  # likewise
 
 
 class Idle:
@@ -26,7 +28,7 @@ class Idle:
         self._out, self._lock = WeakKeyDictionary[Attachment, int](), threading.Lock()
         self._lookout: int | None = None  # a site goes by its id
         self._kind: Any = None  # of the lookout's latest call
-        self._calls, self._return = 0, _FIRST_RETURN
+        self._calls, self._return, self._changed_at = 0, _FIRST_RETURN, 0
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
 
     def saw(self, site: object, kind: Any) -> bool:
@@ -39,9 +41,21 @@ class Idle:
         if self._calls >= self._return:
             self._return, self._kind, self._idle_since = self._return * _GROWTH, None, {}
         if kind != self._kind:
-            self._kind = kind
+            self._kind, self._changed_at = kind, self._calls
             self._bring_back()
         return True
+
+    def nap(self, lookout: nn.Module, x: Tensor) -> int:
+        """Let an idle lookout skip some calls like this one, if nothing has changed lately. Returns how many.
+
+        Its path is long and runs once in a pass, so the host has none of it cached.
+        """
+        attachment = Attachment.of(lookout)
+        if self._calls < self._changed_at + _CALM or attachment is None or slots.children(lookout):
+            return 0
+        attachment.naps, attachment.nap_shape = _NAP, x.shape
+        self._calls += _NAP
+        return _NAP
 
     def was_busy(self, site: object) -> None:
         self._idle_since[self._kind, id(site)] = _BUSY

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.trace import Tally, counted_in
@@ -52,7 +52,7 @@ class Site(slots.Patch):
     ) -> None:
         self.module, self._stored, self._traced = weakref.ref(module), stored, traced
         self.attachment = attached(module) if stored else Attachment(module)
-        self.attachment.ways, self.attachment.tally.undone = ways, False
+        self.attachment.ways, self.attachment.tally.undone, self.attachment.naps = ways, False, 0
         self.attachment.pacing = self.attachment.idle_forward = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -123,6 +123,10 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
             return traced(module, args, kwargs)
         if (attachment := Attachment.of(module) if rebound else self.attachment) is None:
             return type(module).forward(module, *args, **kwargs)  # it has been unpatched
+        if attachment.naps and args and type(x := args[0]) is Tensor and not (x.is_nested or is_grad_enabled()):
+            attachment.naps = attachment.naps - 1 if x.shape == attachment.nap_shape else 0
+            if attachment.naps:
+                return type(module).forward(module, *args, **kwargs)
         if attachment.pacing is None or running.at_end is not None:
             return ask(attachment.ways, module, args, kwargs, attachment.tally)
         call = functools.partial(ask, attachment.ways, module, args, kwargs, attachment.tally)
