@@ -1,4 +1,4 @@
-"""The README's code and commands, read from the file and run."""
+"""The README's code and commands, read from the file and run, and the manual's links."""
 
 import json
 import os
@@ -19,7 +19,8 @@ import fusenorm
 from fusenorm.bench.suites import SUITES
 from fusenorm.cli import main
 
-README = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", README, re.DOTALL | re.MULTILINE)
 LINES = [line for language, block in BLOCKS if language == "sh" for line in block.splitlines()]
 # A comment can offer another command, after a colon.
@@ -46,6 +47,14 @@ def run(command, folder):
 def test_every_block_and_command_is_of_a_kind_that_is_run():
     assert {language for language, _ in BLOCKS} - {"text"} == {"python", "sh"}
     assert {words[0] for words in COMMANDS} == {"fusenorm", "make", "pip"}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / (file or page.name)).read_text(encoding="utf-8")
+        headings = [re.sub(r"[^\w -]", "", line.lower()) for line in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], f"{file}#{anchor}"
 
 
 def test_the_python_blocks_compile_a_pipeline_and_keep_its_bits():

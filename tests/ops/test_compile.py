@@ -58,7 +58,7 @@ def test_the_benchmarks_kernels(compiler, case, arch):
     arguments = case.make(new)
     for launch in offline.launches_of(case.fused, arch, **arguments):
         code = compiler(arch, launch)
-        known_spill = 48 * (arch == 100 and case.name.startswith("Transposed norm + modulate"))  # see docs/numerics.md
+        known_spill = 48 * (arch == 100 and case.name.startswith("Transposed norm + modulate"))  # see docs/hardware.md
         assert code.spilled_bytes <= offline.TOLERATED_SPILL + known_spill
         assert not code.uses_fp64
         assert not code.flushes_subnormals

@@ -1,4 +1,4 @@
-"""The tuning file: launch shapes that `fusenorm tune` measured to beat the rules. docs/api.md gives its format."""
+"""The tuning file: launch shapes that `fusenorm tune` measured to beat the rules. docs/cli.md gives its format."""
 
 from __future__ import annotations
 
