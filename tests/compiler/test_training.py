@@ -209,6 +209,24 @@ def test_a_weight_that_is_read_twice_under_autocast_is_refused():
         assert training(program).states == {"eager"}
 
 
+@pytest.mark.parametrize("dtype", [FP32, None], ids=str)
+@pytest.mark.parametrize("from_step", [0, 3])
+def test_a_weights_gradient_is_not_rounded_if_it_has_a_dtype_of_its_own(dtype, from_step):
+    def program(use):
+        model = use(blocks(lambda block, x: (x * block.linear.bias).sin()).to(BF16))
+
+        def loss_of(x, step):
+            for weight in model.parameters() if step == from_step else ():
+                weight.grad_dtype = dtype
+            return model(x).square().sum()
+
+        return gradients(model, loss_of, 5)
+
+    ran = training(program)
+    assert_compiled_once_watched(ran)
+    assert len(ran.graphs) == 1 + bool(from_step)
+
+
 def test_a_language_model_under_autocast_is_compiled_whole():
     def program(use):
         model, inputs = MODELS["qwen3"]()

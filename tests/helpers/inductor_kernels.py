@@ -86,8 +86,8 @@ def written():
 
 def erased(arch):
     """With Inductor's own options, which let the compiler fuse."""
-    (types,) = re.findall(r"'signature': (\{.*?\})", written())
-    ((source, name),) = re.findall(r"(@triton\.jit\ndef (\w+).*\n(?:    .*\n)+)", written())
+    *_, types = re.findall(r"'signature': (\{.*?\})", written())  # an earlier kernel has only the batch norm's factors
+    *_, (source, name) = re.findall(r"(@triton\.jit\ndef (\w+).*\n(?:    .*\n)+)", written())
     assert source.count("mul.rn.f32") > 10
     types = ast.literal_eval(types)
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types) - 1)}

@@ -359,6 +359,7 @@ def test_group_norm_is_fused_where_it_needs_no_gradient():
     assert [call.path for call in calls] == ["kernel"] + ["torch"] * 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_patched_layer_norm_can_be_traced():
     fusenorm.patch(model := nn.Sequential(nn.LayerNorm(8)).to(DEVICE))

@@ -162,7 +162,9 @@ class Backend:
         from .autograd.wiring import wiring_of
         from .graph import CompiledGraph
         from .strengths import as_tensors
+        from .tracing.guards import guard_on_grad_dtypes
 
+        guard_on_grad_dtypes(graph, inputs)
         wiring = wiring_of(graph, inputs, effects.written, settings.is_complete)
         if wiring.obstacle:
             frame.refusal = wiring.obstacle

@@ -24,6 +24,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from ..dispatch.autograd import grad_dtype_of
 from ..dispatch.selfcheck import adopt
 from ..runtime.replacing import replaced
 from ..sites.settings import restored
@@ -69,8 +70,28 @@ def compiled_on_fakes(graph: Any, fakes: Sequence[Any], mode: Any, called: Seque
         tracing(TracingContext(mode)),
         torch.set_grad_enabled(torch.is_grad_enabled()),
         config.patch(unsafe_marked_cacheable_functions=config.unsafe_marked_cacheable_functions | known),
+        _keeping_grad_dtypes() if any(map(_has_own_grad_dtype, fakes)) else contextlib.nullcontext(),
     ):
         return compiled_here(graph, fakes)
+
+
+def _has_own_grad_dtype(t: Any) -> bool:
+    return isinstance(t, torch.Tensor) and t.requires_grad and grad_dtype_of(t) != t.dtype
+
+
+@contextlib.contextmanager
+def _keeping_grad_dtypes() -> Iterator[None]:
+    """PyTorch traces on copies that lack them, and leaves them out of its cache's key."""
+    usual = vars(torch)["_mirror_autograd_meta_to"]
+
+    def mirror(source: torch.Tensor, copy: torch.Tensor) -> None:
+        if _has_own_grad_dtype(source):
+            copy.requires_grad_().grad_dtype = source.grad_dtype
+        else:
+            usual(source, copy)
+
+    with replaced(torch, "_mirror_autograd_meta_to", mirror), autograd_config.patch(enable_autograd_cache=False):
+        yield
 
 
 def compiled_from(description: Description, sizes: Sequence[int]) -> Code:

@@ -36,6 +36,18 @@ class _Recorded(torch.autograd.Function):
         return None, None, *ctx.gradients(ctx, incoming)[: len(ctx.needs_input_grad) - 2]
 
 
+def grad_dtype_of(t: Tensor) -> torch.dtype | None:
+    """What autograd casts its gradient to, if anything. A leaf can choose, as FSDP2 has its weights do."""
+    return t.grad_dtype if t.is_leaf else t.dtype
+
+
+def new_leaf(values: Tensor, grad_dtype: torch.dtype | None) -> Tensor:
+    leaf = values.detach().requires_grad_()
+    if grad_dtype != leaf.dtype:
+        leaf.grad_dtype = grad_dtype
+    return leaf
+
+
 def recomputed_gradients(
     function: Callable[..., Any], inputs: Sequence[Any], needed: Sequence[bool], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
@@ -44,7 +56,7 @@ def recomputed_gradients(
     with torch.enable_grad():
         # Aliases keep a gradient from flowing on where one operand was computed from another, or is another.
         aliases = {
-            slot: t.view_as(t) if again and t.requires_grad else t.detach().requires_grad_()
+            slot: t.view_as(t) if again and t.requires_grad else new_leaf(t, grad_dtype_of(t))
             for slot, t in enumerate(inputs)
             if needed[slot]
         }

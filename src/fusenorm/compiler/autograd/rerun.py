@@ -201,7 +201,8 @@ class KeptCall:
             return found
 
         found = recomputed_gradients(results, inputs, [i in wanted for i in range(len(inputs))], [*given.values()])
-        return tuple(None if i is None else found[i] for i in wanted)
+        own_gradients = zip((None if i is None else found[i] for i in wanted), gradients, strict=True)
+        return tuple(g if g is None or like is None else g.to(like.dtype) for g, like in own_gradients)
 
     def _inputs(self, save: Any) -> list[Any]:
         if obstacle := self._obstacle or (self._graph.has_a_function and torch.is_grad_enabled() and _TRACED_FUNCTION):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from ...dispatch.autograd import grad_dtype_of, new_leaf
 from ..inductor import base_of
 from ..tracing import graphs
 from .edges import edge_of, is_differentiable, nodes_behind
@@ -58,7 +59,7 @@ def fakes_for(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int])
     with graphs.on_fakes(graph), torch.enable_grad():
         for i, real in enumerate(inputs):
             if isinstance(real, Tensor):
-                fakes[i] = leaf = fakes[i].detach().requires_grad_(real.requires_grad)
+                fakes[i] = leaf = new_leaf(fakes[i], grad_dtype_of(real)) if real.requires_grad else fakes[i].detach()
                 if real.requires_grad and not isinstance(real, nn.Parameter):
                     fakes[i] = leaf.clone() if i in written else torch.ops.aten.alias(leaf)
     return fakes

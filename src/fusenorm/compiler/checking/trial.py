@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ...dispatch.autograd import grad_dtype_of, new_leaf
 from ...eager.equality import as_numbers, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.trace import untraced
@@ -69,6 +70,7 @@ class Trial:
         self.inputs, self._effects, self._recording = inputs, effects, recording
         self._tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         self._before = {i: (t.detach(), t.requires_grad, t.is_leaf) for i, t in self._tensors.items()}
+        self._grad_dtypes = {i: grad_dtype_of(t) for i, t in self._tensors.items() if t.requires_grad}
         self._states, self._memory = random_states(effects.drawn_on), Saved()
         for i, t in self._tensors.items():
             if has_storage(t) and (i in effects.written or t.untyped_storage().nbytes() <= _SMALL):
@@ -179,7 +181,7 @@ class Trial:
             elif i in self._effects.written:
                 t = t.clone()
             if requires_grad:
-                leaves[i] = t = t.detach().requires_grad_()
+                leaves[i] = t = new_leaf(t, self._grad_dtypes[i])
                 if not is_leaf:  # autocast casts a leaf only once, which changes how its gradients are added
                     t = t.clone() if i in self._effects.written else t.view_as(t)
             inputs[i] = t

@@ -1,4 +1,4 @@
-"""A guard on what Dynamo takes to be fixed: the methods that it traced, the environment and the kernels' settings."""
+"""Guards on what Dynamo takes to be fixed: the traced methods, the environment, and some of PyTorch's settings."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from types import CodeType
 from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch.fx import GraphModule
+from torch.nn import Parameter
 
 from ...sites.settings import kernel_settings
+from .graphs import inputs_of
 from .refusals import Trace
 
 # The prefixes of the variables that change while a frame compiles.
@@ -35,6 +38,15 @@ def guard_on_surroundings(trace: Trace) -> None:
         )
 
     install_guard(GlobalStateSource().make_guard(guard))
+
+
+def guard_on_grad_dtypes(graph: GraphModule, inputs: Sequence[Any]) -> None:
+    """Those of the weights. FSDP2 changes them between the passes of one step."""
+    for node, weight in zip(inputs_of(graph), inputs, strict=True):
+        if isinstance(weight, Parameter) and weight.requires_grad:
+            install_guard(
+                AttrSource(vars(node)["_dynamo_source"], "grad_dtype").make_guard(GuardBuilder.CONSTANT_MATCH)
+            )
 
 
 def _traced_methods(trace: Trace) -> list[tuple[type, str, Any, Any, CodeType]]:
