@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext, tracing
@@ -32,7 +33,7 @@ from . import inductor
 from .description import Description
 from .passes.verdicts import lacking
 
-_BUNDLING = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True, "enable_autograd_cache": True}
+_BUNDLING = {"bundled_autograd_cache": True, "enable_autograd_cache": True}
 _GUARDING = (
     "__getitem__",
     "__setitem__",
@@ -111,6 +112,7 @@ def build(description: Description, sizes: Sequence[int], verdicts: Mapping[Any,
             restored(description.settings),
             config.patch(_IN_ONE_PROCESS | {"fx_graph_cache": True}),
             autograd_config.patch(_BUNDLING),
+            _even_without_a_key(),
         ):
             code = compiled_from(description, sizes)
             content = Bundled.serialize_compile_artifacts(Bundled(code.run)), *code[1:]
@@ -119,6 +121,13 @@ def build(description: Description, sizes: Sequence[int], verdicts: Mapping[Any,
             raise
         content = Lacking(*lacking.values())
     write_atomic(str(path), pickle.dumps(content), make_dirs=True)
+
+
+def _even_without_a_key() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch bundles a graph's code on the way into its cache. This has it do so for a graph that it cannot cache."""
+    if hasattr(autograd_config, "bypass_autograd_cache_key"):  # from PyTorch 2.11
+        return autograd_config.patch(bypass_autograd_cache_key=True)  # type: ignore[no-any-return]
+    return dynamo_config.patch(enable_aot_compile=True)  # type: ignore[no-any-return]
 
 
 def loaded(path: Path) -> Code:

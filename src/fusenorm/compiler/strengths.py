@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from ..runtime.device import DTYPES
@@ -47,7 +48,7 @@ def make_tensors(graph: GraphModule, inputs: list[Any]) -> dict[int, torch.devic
             product.replace_all_uses_with(narrow)
             graph.graph.erase_node(product)
             found[position := placeholders.index(given)] = example(x).device
-            inputs[position] = example(given)
+            inputs[position] = TracingContext.get().fake_mode.from_tensor(example(given))  # type: ignore[union-attr]
         graph.graph.erase_node(item)
     graph.recompile()
     return found
