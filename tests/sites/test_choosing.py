@@ -227,7 +227,7 @@ def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, s
 
 
 @pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])
-def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, way, clock):
+def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, way, clock, monkeypatch):
     def rewrite(rows):
         """As a video's decoder, whose first chunks each need kernels of their own."""
         if next(calls) >= stalled_calls:
@@ -236,8 +236,9 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
             return 1_000_000
 
     calls, clock.costs = itertools.count(), {"stock": lambda rows: 100_000, "rewrite": rewrite}
+    monkeypatch.setattr("fusenorm.sites.idle._CALM", 30)  # the clock does not see a napping site's calls
     report = fusenorm.patch(model := norms(1))
-    assert ("rewrite" in ways_of(clock, model, 4, passes=30)) == (way == "rewrite") and report.choices[0].way == way
+    assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
 
 
 @pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])

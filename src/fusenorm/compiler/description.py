@@ -27,6 +27,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..dispatch.graph_operators import HOMES
+from ..runtime.layout import span
 from ..runtime.overrides import overridden
 from ..sites.settings import Snapshot, snapshot
 from .tracing.graphs import example, inputs_of
@@ -194,6 +195,6 @@ def _fake(x: Any, number: Callable[[Any], Any]) -> Any:
     elif plain.offset == 0:
         t = torch.empty_strided(shape, strides, dtype=plain.dtype, device=plain.device)
     else:
-        span = (offset := number(plain.offset)) + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        t = torch.empty(span + 1, dtype=plain.dtype, device=plain.device).as_strided(shape, strides, offset).detach()
+        length = (offset := number(plain.offset)) + span(shape, strides)
+        t = torch.empty(length, dtype=plain.dtype, device=plain.device).as_strided(shape, strides, offset).detach()
     return nn.Parameter(t, plain.requires_grad) if plain.is_parameter else t.requires_grad_(plain.requires_grad)
