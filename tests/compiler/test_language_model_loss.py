@@ -59,3 +59,12 @@ def test_a_loss_function_of_the_users_own_gets_the_real_logits(pair):
         got, calls = step(pair[1])
         assert_same(got, step(pair[0])[0])
         assert not calls
+
+
+def test_a_second_derivative_that_begins_late_says_so_and_then_runs_stock(pair):
+    model, ids = pair[1], torch.arange(6, device=DEVICE).view(2, 3)
+    step(model)
+    with sdpa_kernel(SDPBackend.MATH), pytest.warns(UserWarning, match="in this one step"):
+        torch.autograd.grad(model(ids, labels=ids).loss, model.lm_head.weight, create_graph=True)
+    ((path, reason),) = step(model)[1]
+    assert path == "torch" and "differentiated again" in reason

@@ -241,6 +241,17 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
     assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
 
 
+def test_an_idle_lookout_naps_until_another_shape_comes(clock):
+    clock.costs = {"stock": lambda rows: 100 * rows, "rewrite": lambda rows: 1000}
+    fusenorm.patch(model := norms(1))
+    ways_of(clock, model, 4, passes=40)
+    clock.ran.clear()
+    for x in torch.randn(64, 4, 8):
+        assert_same(model(x), clock.stock(model, x))
+    assert clock.ran == {"stock": 2}  # the clock does not see a napping site's calls
+    assert ways_of(clock, model, 1000) == {"rewrite": 1}
+
+
 @pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])
 def test_a_replay_is_kept_only_if_it_is_faster(replay_s, is_kept, clock, monkeypatch):
     def timed(lap):

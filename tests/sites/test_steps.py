@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusenorm
-from fusenorm.sites import timing
+from fusenorm.sites import steps, timing
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
 
@@ -59,6 +59,22 @@ def train(monkeypatch):
 def test_steps_that_are_slower_compiled_run_stock(train, is_checkpointed):
     compiled, choice = train(lambda compiled: 1.2 if compiled else 1.0, is_checkpointed=is_checkpointed)
     assert sum(compiled) >= 5 and not any(compiled[-5:]) and choice.way == "stock"
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_once_the_stock_code_has_won_one_block_asks_until_the_review(train, is_checkpointed, monkeypatch):
+    def seconds(compiled):
+        counts.append(len(asking))
+        asking.clear()
+        return 1.2 if compiled == (len(counts) < 30) else 1.0
+
+    asking, counts, takes_stock = set(), [], steps.Steps.takes_stock
+    monkeypatch.setattr(steps.Steps, "takes_stock", lambda *call: asking.add(id(call[1])) or takes_stock(*call))
+    monkeypatch.setattr(steps, "_FIRST_REVIEW", 36)
+    monkeypatch.setattr(steps, "_NOTICE", 4)
+    compiled, choice = train(seconds, steps=56, is_checkpointed=is_checkpointed)
+    assert set(counts[22:30]) == {1} and set(counts[32:]) == {2} and not any(compiled[22:35])
+    assert all(compiled[-5:]) and choice.way == "compiled"
 
 
 def test_steps_that_are_quicker_compiled_lose_only_two_to_the_trial(train):

@@ -78,6 +78,16 @@ HOST_BOUND = [
     # `patch` has next to nothing to gain here, and must cost next to nothing.
     Example("GPT-2, 1 x 64", "transformers.GPT2Model", {}, Sizes(text=64), exact="exact"),
     Example("ViT, batch 8", "transformers.ViTModel", {}, Sizes(8), exact="exact"),
+    Example(
+        "DDPM for CIFAR-10, batch 16",
+        "diffusers.UNet2DModel",
+        {"block_out_channels": (128, 256, 256, 256), "attention_head_dim": None}
+        | {"down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D")}
+        | {"up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D")},
+        Sizes(16, (1, 32, 32)),
+        compiled=False,
+        exact="exact",
+    ),
     WithStaticCache(
         "Llama 8B, 8 blocks, 32 steps with a static cache",
         LANGUAGE[0].cls,

@@ -29,6 +29,10 @@ def _by_blocks(model: Any) -> None:
     model.compile_repeated_blocks(dynamic=False)
 
 
+def _tuned_by_blocks(model: Any) -> None:
+    model.compile_repeated_blocks(dynamic=False, options={"coordinate_descent_tuning": True})
+
+
 def _channels_last(model: Any) -> None:
     _graphed(model.to(memory_format=torch.channels_last))
 
@@ -75,8 +79,10 @@ def _is_in_a_block(layer: nn.Module, name: str) -> bool:
 
 
 def _in_fp8(model: Any) -> None:
+    """torchao would turn on Inductor's tuning for the whole process, and so for later cases too."""
     ao = importlib.import_module("torchao.quantization")
-    ao.quantize_(model, ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()), _is_in_a_block)
+    config = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
+    ao.quantize_(model, config, _is_in_a_block)
 
 
 def _in_q4_k(model: Any) -> None:
@@ -136,7 +142,7 @@ FIELD = [
         best=_decoder,
     ),
     _case("Flux in GGUF, 2 + 4 blocks", *_FLUX, stored_as=_in_q4_k, best=_by_blocks, needs=("gguf",)),
-    _case("Flux in torchao's fp8, 2 + 4 blocks", *_FLUX, stored_as=_in_fp8, best=_by_blocks, needs=("torchao",)),
+    _case("Flux in torchao's fp8, 2 + 4 blocks", *_FLUX, stored_as=_in_fp8, best=_tuned_by_blocks, needs=("torchao",)),
 ]
 # A model that is cut overstates the work between its blocks. For images, SDXL above is whole.
 WHOLE = [

@@ -58,7 +58,8 @@ def warm_ups(example: Example) -> dict[str, float]:
 
 
 def warm(example: Example, name: str, device: str) -> None:
-    rehearse(prepare(shortened(example), name, device))
+    is_whole = name == "compile" and isinstance(example, InTheField)  # its graph may hold every block
+    rehearse(prepare(example if is_whole else shortened(example), name, device))
     release()
 
 

@@ -68,6 +68,7 @@ _SETTINGS = {
     "keep_output_stride": True,
     "assert_indirect_indexing": True,
     "cpp_wrapper": False,
+    "coordinate_descent_tuning": False,  # torchao turns it on, and it takes minutes
     "triton.cudagraphs": False,
     "post_grad_custom_pre_pass": None,
 }

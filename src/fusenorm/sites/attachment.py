@@ -14,6 +14,7 @@ from torch import nn
 from ..runtime.trace import Tally
 from . import slots
 from .pacing import Pacing
+from .steps import Steps
 from .way import Way
 
 _REDUCE = "__reduce_ex__"
@@ -32,6 +33,7 @@ class Attachment:
         self.pacing: Pacing | None = None
         self.idle_forward: Any = None  # that of a site which has taken itself out
         self.naps, self.nap_shape = 0, torch.Size()  # so many calls with an input of that shape ask no way
+        self.follows: Steps | None = None  # while they stay stock, nor does a call that needs a gradient
 
     @staticmethod
     def of(module: nn.Module) -> Attachment | None:

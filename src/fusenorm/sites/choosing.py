@@ -22,6 +22,7 @@ from ..runtime.device import capturing
 from ..runtime.private import checkpointing, interception, running_transform
 from ..runtime.trace import Call, Tally, listeners
 from . import slots, timing
+from .attachment import Attachment
 from .idle import Idle
 from .outcomes import Choice
 from .pacing import running
@@ -186,7 +187,11 @@ class Fastest:
             return False
         if self._is_sharded is None:
             self._is_sharded = is_sharded(module, args, kwargs)
-        return not self._is_sharded and steps.takes_stock(module, args, kwargs)
+        if self._is_sharded or not steps.takes_stock(module, args, kwargs):
+            return False
+        if not steps.counts(module) and (attachment := Attachment.of(module)) is not None:
+            attachment.follows = steps
+        return True
 
     def _add_trial(self, kind: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         trial = None

@@ -53,7 +53,7 @@ class Site(slots.Patch):
         self.module, self._stored, self._traced = weakref.ref(module), stored, traced
         self.attachment = attached(module) if stored else Attachment(module)
         self.attachment.ways, self.attachment.tally.undone, self.attachment.naps = ways, False, 0
-        self.attachment.pacing = self.attachment.idle_forward = None
+        self.attachment.pacing = self.attachment.idle_forward = self.attachment.follows = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert self._stored
@@ -126,6 +126,9 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
         if attachment.naps and args and type(x := args[0]) is Tensor and not (x.is_nested or is_grad_enabled()):
             attachment.naps = attachment.naps - 1 if x.shape == attachment.nap_shape else 0
             if attachment.naps:
+                return type(module).forward(module, *args, **kwargs)
+        if attachment.follows and attachment.follows.stays_stock and is_grad_enabled() and args:  # noqa: SIM102
+            if type(x := args[0]) is Tensor and x.requires_grad:
                 return type(module).forward(module, *args, **kwargs)
         if attachment.pacing is None or running.at_end is not None:
             return ask(attachment.ways, module, args, kwargs, attachment.tally)

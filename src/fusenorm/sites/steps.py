@@ -22,8 +22,7 @@ _PAIRS, _FEWEST_WINS = 6, 5  # so many of these the stock code must win
 _MARGIN = 1.01
 _MOST_UNPAIRED = 24  # steps of a trial that match no neighbour, after which it is given up
 _FIRST_REVIEW, _GROWTH = 1024, 8  # in steps
-
-_stock_checkpoints = WeakKeyDictionary[Any, bool]()
+_NOTICE = 64  # steps before a review, from which every block asks again. No checkpoint waits so long for its backward
 
 
 class _Step(NamedTuple):
@@ -40,15 +39,21 @@ class Steps:
         self._first: int | None = None
         self._is_stock, self._count, self._review = False, 0, _FIRST_REVIEW
         self._running: _Step | None = None
+        self._stock_checkpoints = WeakKeyDictionary[Any, bool]()
+        self.stays_stock = False  # so no block need ask but the one that `counts`. Asking costs a small model 2%
         self._reopen()
 
     def takes_stock(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call, which needs a gradient, runs its stock code. A recomputation goes as its forward did."""
-        if self._first in (None, id(module)) and backward_number() < 0:
+        if self.counts(module) and backward_number() < 0:
             self._first, self._choice.name = id(module), type(module).__name__
             self._next_step(timing.kind_of(args, kwargs))
         checkpoint, _ = checkpoint_pass()
-        return self._is_stock if checkpoint is None else _stock_checkpoints.setdefault(checkpoint, self._is_stock)
+        return self._is_stock if checkpoint is None else self._stock_checkpoints.setdefault(checkpoint, self._is_stock)
+
+    def counts(self, module: object) -> bool:
+        """Whether its calls mark the steps."""
+        return self._first in (None, id(module))
 
     def disturbed(self) -> None:
         """The running step has done one-off work."""
@@ -62,6 +67,8 @@ class Steps:
         if self._is_open and kind[0] is not None and timing.can_time(kind[0]) and not capturing(kind[0]):
             self._end_step()
             self._begin_step(kind)
+        is_settled = self._is_stock and not self._is_open and self._count < self._review - _NOTICE
+        self.stays_stock = is_settled and all(self._stock_checkpoints.values())
 
     def _reopen(self) -> None:
         self._is_open, self._calm, self._unpaired = True, 0, 0

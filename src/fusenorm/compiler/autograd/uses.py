@@ -59,7 +59,7 @@ class Watcher:
     """Of one call, whether it ran compiled or not."""
 
     def __init__(self, use: Use, cached: Collection[int], is_compiled: bool = False) -> None:
-        self.use, self._is_compiled = use, is_compiled
+        self.use, self.is_compiled = use, is_compiled
         self.cached = cached  # the ids of the weights that autocast may have cast for another call too
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
@@ -82,7 +82,7 @@ class Watcher:
     def too_late(self, reason: str) -> None:
         """No `rerun` can give eager's order of adding in these cases."""
         is_new, self.use.reason = self.use.reason != reason, reason
-        if is_new and self._is_compiled:
+        if is_new and self.is_compiled:
             warnings.warn(f"fusenorm: {_LATE}: {reason}", stacklevel=1)
 
 
