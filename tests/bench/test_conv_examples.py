@@ -77,6 +77,13 @@ def test_only_a_short_pass_is_led_in_by_another(monkeypatch):
     assert calls == [5000, 300, 300]
 
 
+def test_each_run_follows_eager_equally_often(monkeypatch):
+    calls = []
+    monkeypatch.setattr(timing, "event_ms", lambda work: calls.append(work) or 5000)
+    timing.passes_ms({name: name for name in "eabc"})
+    assert "".join(calls) == "eabc" + "ebca" + "ecab"
+
+
 @pytest.mark.parametrize(("times", "rounds"), [([100], 6), ([100, 100, 110, 110], 15)])
 def test_an_unsteady_pass_is_timed_more_often(times, rounds, monkeypatch):
     calls, given = [], itertools.cycle(times)

@@ -7,8 +7,9 @@
 
 With no caching each tensor is an allocation of its own, so a step outside it is seen. The excluded kernels
 are PyTorch's own for weight norm, which give the expected values here and read past their operands.
-racecheck reports one hazard in the convolution: the byte of shared memory by which Triton gives each warp its role. In
-the machine code, a barrier of the whole program lies between each write of it and each read.
+racecheck reports one false hazard in the convolution: the byte of shared memory by which Triton gives each warp its
+role. In the machine code, a barrier of the whole program lies between each write of it and each read. Four roles that
+only store a number get the same report, once the first role's warps meet at a barrier of their own.
 `sanitize.py I N` runs the I-th of N parts, counted from 0.
 """
 

@@ -168,6 +168,11 @@ def test_it_is_not_taken_where_it_is_no_faster(rivals, monkeypatch, ms):
     assert not getattr(rivals().variant, "block", 0) and not rivals().rivals
 
 
+def test_it_is_not_taken_for_less_than_its_launch_costs_the_host(rivals, monkeypatch):
+    monkeypatch.setattr(trial, "_milliseconds", lambda *call: 0.5 + 0.02 * made_up_time(*call))
+    assert not getattr(rivals().variant, "block", 0) and not rivals().rivals
+
+
 @pytest.mark.parametrize("error", [Postponed, CompileFailure])
 def test_cudnn_runs_until_it_is_compiled_and_for_good_if_that_fails(rivals, monkeypatch, error):
     with monkeypatch.context() as meanwhile:

@@ -1,5 +1,7 @@
 """The rope kernel."""
 
+import functools
+
 import pytest
 import torch
 from support import (
@@ -168,3 +170,17 @@ def test_tables_with_an_entry_per_channel(size, rotated, table_heads, interleave
                 assert_same_bits(general_rope(x, cos, sin, norm, widened=widened, per_channel=True, **options), want)
             assert calls[0].path == path
             monkeypatch.setenv("FUSENORM_DISABLE", "1")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_tables_that_are_first_rounded_to_xs_dtype(per_channel, dtype, monkeypatch):
+    x, (cos, sin) = rand(2, TOKENS, 3, 64).to(dtype), torch.randn(2, TOKENS, 1, 24, device=DEVICE)
+    rotate = functools.partial(general_rope, x, interleaved=False, per_channel=per_channel)
+    want = rotate(cos.to(dtype), sin.to(dtype))
+    assert not torch.equal(rotate(cos, sin), want)
+    for path in ("kernel", "torch"):
+        with fusenorm.trace() as calls:
+            assert_same_bits(rotate(cos, sin, narrowed=True), want)
+        assert calls[0].path == path
+        monkeypatch.setenv("FUSENORM_DISABLE", "1")

@@ -19,6 +19,7 @@ from fusenorm.replay.recording import Recording
 from fusenorm.runtime import waiting, workers
 from fusenorm.runtime.trace import Tally
 from fusenorm.sites import choosing, timing
+from fusenorm.sites.idle import Idle
 from fusenorm.sites.way import Declined
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
@@ -125,6 +126,27 @@ def test_stock_code_that_has_won_runs_as_it_was_timed_with_no_part_fused(clock):
         clock.ran.clear()
         whole(model, (torch.randn(4, 8),), {}, Tally())
     assert dict(clock.ran) == {"stock": 1}
+
+
+@pytest.mark.parametrize("has_a_way", [True, False])
+def test_the_parts_of_an_idle_lookout_leave_with_it_unless_it_has_no_way_of_its_own(has_a_way, clock, monkeypatch):
+    def rewritten(module, args, *_):
+        if type(module) is nn.LayerNorm:
+            return clock.way("rewrite")(module, args, *_)
+        if not has_a_way:
+            return Declined("it has an obstacle")
+        clock.spend("whole", *args)
+        return clock.stock(module, *args)
+
+    clock.costs |= {"rewrite": lambda rows: 10, "whole": lambda rows: 1000 if rows < 100 else 1}
+    monkeypatch.setattr(installed, "rewritten", rewritten)
+    fusenorm.patch(model := norms())
+    model.forward = installed.Site(model, idle=Idle()).forward
+    ways_of(clock, model, 4, passes=40)
+    assert ways_of(clock, model, 4, passes=1) == ({} if has_a_way else {"rewrite": 4})
+    assert sum("forward" in vars(norm) for norm in model) == (0 if has_a_way else 4)
+    assert ways_of(clock, model, 400, passes=20) == ({"whole": 1} if has_a_way else {"rewrite": 4})
+    assert all("forward" in vars(norm) for norm in model)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -239,17 +261,6 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
     monkeypatch.setattr("fusenorm.sites.idle._CALM", 30)  # the clock does not see a napping site's calls
     report = fusenorm.patch(model := norms(1))
     assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
-
-
-def test_an_idle_lookout_naps_until_another_shape_comes(clock):
-    clock.costs = {"stock": lambda rows: 100 * rows, "rewrite": lambda rows: 1000}
-    fusenorm.patch(model := norms(1))
-    ways_of(clock, model, 4, passes=40)
-    clock.ran.clear()
-    for x in torch.randn(64, 4, 8):
-        assert_same(model(x), clock.stock(model, x))
-    assert clock.ran == {"stock": 2}  # the clock does not see a napping site's calls
-    assert ways_of(clock, model, 1000) == {"rewrite": 1}
 
 
 @pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])

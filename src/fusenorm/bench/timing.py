@@ -106,19 +106,21 @@ def _side_stream() -> Any:
 def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, float]:
     """Each run's median time, over as many rounds as make it steady, and as fit in a few seconds.
 
-    A GPU's clock follows its load. So each timed pass follows one of its own kind, unless it is very long, and the runs
-    take turns.
+    A GPU's clock follows its recent load. So each timed pass follows one of its own kind, unless it is very long, and
+    the runs take turns. The first leads every round, and the others follow it equally often: eager draws the least
+    power, and leaves some to spare for what comes next.
     """
-    names, spent = list(runs), 0.0
-    times: dict[str, list[float]] = {name: [] for name in names}
+    (leader, *others), spent = runs, 0.0
+    times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(_MOST_ROUNDS):
         enough = spent > _MOST_MS or (spent > _LEAST_MS and all(map(_is_steady, times.values())))
         if turn >= fewest_rounds and enough:
             break
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        for name in (leader, *others):
             first = event_ms(runs[name])
             times[name].append(first if first > _SETTLED_MS else event_ms(runs[name]))
             spent += 2 * times[name][-1]
+        others = others[1:] + others[:1]
     return {name: statistics.median(own) for name, own in times.items()}
 
 

@@ -30,6 +30,7 @@ class Rope(NamedTuple):
     arithmetic: Arithmetic = "separate"
     widened: bool = False
     per_channel: bool = False
+    narrowed: bool = False
 
     def of_tokens(self, tokens: slice) -> Rope:
         return self._replace(cos=self.cos[..., tokens, :, :], sin=self.sin[..., tokens, :, :])
@@ -61,10 +62,10 @@ def rotated(y: Normed, rope: Rope | None, heads: int = -1, out: Tensor | None = 
     x = y.x.unflatten(2, (heads, -1)) if across else y.x
     if rope is None:
         return x
-    cos, sin, interleaved, arithmetic, widened, per_channel = rope
+    cos, sin, interleaved, arithmetic, widened, per_channel, narrowed = rope
     return general_rope(
         x, cos, sin, y.norm, out, interleaved=interleaved, across_heads=across,
-        arithmetic=arithmetic, widened=widened, per_channel=per_channel,
+        arithmetic=arithmetic, widened=widened, per_channel=per_channel, narrowed=narrowed,
     )  # fmt: skip
 
 

@@ -176,7 +176,7 @@ class Fastest:
         if not (is_settled and timing.is_told_by(x, args, kwargs)):
             return result
         if idle is not None and is_idle:
-            trial.calls += idle.nap(module, x) if is_lookout else 0
+            trial.calls += idle.nap(module, x, trial.stock_way is _stock_throughout) if is_lookout else 0
         elif not is_lookout:
             self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
             trial.calls += _REPEATS

@@ -45,14 +45,18 @@ class Idle:
             self._bring_back()
         return True
 
-    def nap(self, lookout: nn.Module, x: Tensor) -> int:
+    def nap(self, lookout: nn.Module, x: Tensor, with_its_parts: bool) -> int:
         """Let an idle lookout skip some calls like this one, if nothing has changed lately. Returns how many.
 
-        Its path is long and runs once in a pass, so the host has none of it cached.
+        Its path is long and runs once in a pass, so the host has none of it cached. `with_its_parts` says that the
+        sites inside it are asked nothing on such a call, so they leave.
         """
         attachment = Attachment.of(lookout)
-        if self._calls < self._changed_at + _CALM or attachment is None or slots.children(lookout):
+        if self._calls < self._changed_at + _CALM or attachment is None:
             return 0
+        for part in filter(None, map(Attachment.of, slots.descendants(lookout) if with_its_parts else ())):
+            self._idle_since[self._kind, id(part)] = self._calls
+            self._take_out(part, id(part))
         attachment.naps, attachment.nap_shape = _NAP, x.shape
         self._calls += _NAP
         return _NAP
@@ -64,9 +68,12 @@ class Idle:
         """It leaves once it has been so for a whole pass."""
         has_passed = self._idle_since.setdefault((self._kind, id(site)), self._calls) < self._calls
         if has_passed and id(site) != self._lookout and (attachment := Attachment.of(module)) is not None:
-            with self._lock:
-                attachment.take_site_out()
-                self._out[attachment] = id(site)
+            self._take_out(attachment, id(site))
+
+    def _take_out(self, attachment: Attachment, site: int) -> None:
+        with self._lock:
+            attachment.take_site_out()
+            self._out[attachment] = site
 
     def _bring_back(self) -> None:
         with self._lock:

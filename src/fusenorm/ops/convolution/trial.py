@@ -28,7 +28,8 @@ _LARGE = 2.0**10  # beside its square, an fp32 sum keeps about three bits of a p
 _SLOWEST, _NOISE_MS = 1.5, 0.2
 _TIMINGS = 3  # other work on the GPU only ever adds to one
 _COPIES = 4  # of the input and of the result that the trial may hold at once, cuDNN's workspace included
-_SHORTEST_MS = 0.25  # fusenorm's kernel takes the host longer to launch, so it is not tried on a quicker convolution
+# fusenorm's kernel takes the host longer to launch. So it must save this much, and is not tried on a quick convolution.
+_LEAST_GAIN_MS, _SHORTEST_MS = 0.04, 0.25
 
 
 class Choice(NamedTuple):
@@ -109,7 +110,7 @@ def challenge(device: torch.device, convolution: Convolution, pads: Pads, choice
         return None
     except CompileFailure:
         return choice._replace(rivals=())
-    return Choice(rival if ms < to_beat else choice.variant, choice.result)
+    return Choice(rival if ms + _LEAST_GAIN_MS < to_beat else choice.variant, choice.result)
 
 
 def _can_try(device: torch.device, convolution: Convolution) -> bool:

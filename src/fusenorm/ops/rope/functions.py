@@ -36,13 +36,15 @@ def norm_rope(
 def general_rope(
     x: Tensor, cos: Tensor, sin: Tensor, norm: Norm | None = None, out: Tensor | None = None, *, interleaved: bool,
     across_heads: bool = False, arithmetic: Arithmetic = "separate", widened: bool = False, per_channel: bool = False,
+    narrowed: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`norm_rope` with two more options.
+    """`norm_rope` with three more options.
 
     If `widened`, the rotation is in fp32 and rounded once, whatever the tables' dtype. If `per_channel`, the tables are
-    [..., 2P] and laid out like the channels. Models repeat each entry, but the result does not depend on that.
+    [..., 2P] and laid out like the channels. Models repeat each entry, but the result does not depend on that. If
+    `narrowed`, they are first rounded to x's dtype.
     """
     form, weight, bias = norm_parts(norm, x)
-    options = ("norm_rope", form, interleaved, across_heads, arithmetic, widened, per_channel)
+    options = ("norm_rope", form, interleaved, across_heads, arithmetic, widened, per_channel, narrowed)
     result: Tensor = dispatch(ROPE, options, (x, cos, sin, weight, bias, out))
     return result

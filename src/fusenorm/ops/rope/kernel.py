@@ -171,7 +171,8 @@ def _normalised(
 @triton.jit
 def _rotate(a: tensor, b: tensor, angles: "Angles", rotation: "Rotation") -> "tuple[tensor, tensor]":
     cos_a, sin_a, cos_b, sin_b = [
-        tl.broadcast_to(t, a.shape).to(tl.float32 if rotation.widened else t.dtype) for t in angles
+        tl.broadcast_to(t, a.shape).to(tl.float32 if rotation.widened else a.dtype if rotation.narrowed else t.dtype)
+        for t in angles
     ]
     if rotation.arithmetic == "complex, a*sin fused":
         wide = b.to(tl.float32)

@@ -40,6 +40,7 @@ class RopeOptions(NamedTuple):
     arithmetic: Arithmetic
     widened: bool = False  # rotate in fp32, whatever the dtypes
     per_channel: bool = False  # the tables are [..., 2P], laid out like the channels. Only with "separate"
+    narrowed: bool = False  # the tables are first rounded to x's dtype. Only with "separate", and not `widened`
 
 
 def check_rope(options: RopeOptions, operands: RopeOperands) -> None:

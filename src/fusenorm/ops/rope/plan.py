@@ -59,7 +59,7 @@ def _describe(options: RopeOptions, o: RopeOperands, form: str) -> tuple[Launch,
         seen = seen.flatten(2) if across else seen
         formula = formula_of(NormOptions(*options.norm), o, NormInput([seen], tuple(seen.shape), fresh=copied))
     rotation = rotation_of(o.x, o.cos, o.sin, bool(options.interleaved), across, options.per_channel)
-    rotation = replace(rotation, arithmetic=form, widened=options.widened)
+    rotation = replace(rotation, arithmetic=form, widened=options.widened, narrowed=options.narrowed)
     result = Memory.dense(tuple(o.x.shape), o.x.dtype) if o.out is None else Memory.of(o.out)
     return rope_launch(o, result, formula, rotation, norm.eps if norm else 0.0), {"out": result}
 
@@ -74,6 +74,8 @@ def _split(options: RopeOptions, tensors: Sequence[Any], addresses: list[int]) -
 
 def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
     cos, sin = (t.to(torch.promote_types(t.dtype, torch.float32)) if options.widened else t for t in (o.cos, o.sin))
+    if options.narrowed:
+        cos, sin = cos.to(o.x.dtype), sin.to(o.x.dtype)
     if not options.per_channel:
         return reference.norm_rope(
             o.x, cos, sin, interleaved=options.interleaved, norm=norm_of(options, o),
@@ -90,6 +92,6 @@ def _reference(options: RopeOptions, o: RopeOperands) -> Tensor:
 
 ROPE = Operation(
     "rope", RopeOptions, RopeOperands, ROLES, check_rope, _reference, _plan,
-    layouts=rope_layouts, backward=FusedBackward(keeper, gradients), dimensions=rope_dimensions,
-    replaces=differentiated_norm, shrunk=keeping(HEADS, -1),
+    layouts=rope_layouts, backward=FusedBackward(keeper, gradients, lambda options, _: not options.narrowed),
+    dimensions=rope_dimensions, replaces=differentiated_norm, shrunk=keeping(HEADS, -1),
 )  # fmt: skip

@@ -29,3 +29,4 @@ class Rotation:
     widened: bool = False  # compute in fp32, whatever the dtypes
     axes: Axes | None = None
     per_channel: bool = False  # the tables have an entry for each channel of a pair, and not one for both
+    narrowed: bool = False  # the tables are first rounded to x's dtype

@@ -31,9 +31,9 @@ def attention(self: Any, hidden_states: Tensor, rotary_emb: Any = None) -> Any:
     q, k, v = [layer(hidden_states).unflatten(2, (self.heads, -1)) for layer in (self.to_q, self.to_k, self.to_v)]
     q, k = _normed_heads(q, self.norm_q), _normed_heads(k, self.norm_k)
     rope = None
-    if rotary_emb is not None:
-        cos, sin = rotary_emb
-        rope = Rope(cos.to(q.x.dtype), sin.to(q.x.dtype), interleaved=False, per_channel=True)
+    if rotary_emb is not None:  # the host limits this decoder, so the kernel casts the tables where it can
+        cos, sin = rotary_emb if (alike := q.x.dtype == k.x.dtype) else (t.to(q.x.dtype) for t in rotary_emb)
+        rope = Rope(cos, sin, interleaved=False, per_channel=True, narrowed=alike)
     return self.to_out[0](attend(self, rotated(q, rope), rotated(k, rope), v, None))
 
 
