@@ -39,9 +39,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    def is_usual(item):
+        """A GPU's time is not spent on the offline compiler, whose tests are the same without one."""
+        is_offline = torch.cuda.is_available() and "compiling_process" in item.fixturenames
+        return not (is_offline or item.get_closest_marker("whole_matrix"))
+
     if not config.getoption("--whole-matrix"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("whole_matrix")])
-        items[:] = [item for item in items if not item.get_closest_marker("whole_matrix")]
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,7 @@ from .runtime.trace import trace
 from .sites.report import Report
 from .verification import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Norm",
     "Report",

@@ -17,10 +17,11 @@ from support import DEVICE, assert_same_bits
 from torch import nn
 
 import fusenorm
-from fusenorm.comfyui import arguments, blocks, finding, status
+from fusenorm.comfyui import arguments, blocks, finding, nodes, status
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
 from fusenorm.compiler import inductor
 from fusenorm.runtime import workers
+from fusenorm.runtime.device import has_room
 from fusenorm.sites import choosing, timing
 from fusenorm.sites.outcomes import Cause
 
@@ -351,3 +352,13 @@ def test_a_vae_with_nothing_to_fuse_says_so(shown):
 def test_bad_input(node, given, error, text):
     with pytest.raises(error, match=text):
         node().compile(given)
+
+
+def test_comfyui_says_whether_there_is_room_while_a_node_runs(monkeypatch):
+    device, answers = torch.device(DEVICE), []
+    monkeypatch.setattr(stand_in.Patcher, "get_free_memory", lambda patcher, device: 100)
+    monkeypatch.setattr(stand_in.VAE, "decode", lambda vae, size: answers.append(has_room(device, size)))
+    monkeypatch.setattr(nodes, "_compiled_class", nodes._compiled_class.__wrapped__)
+    (vae,) = CompileVAE().compile(stand_in.VAE())
+    vae.decode(100), vae.decode(101)
+    assert answers == [True, False] and has_room(device, 101)

@@ -48,7 +48,7 @@ WITHOUT_A_GPU = ["plain_dit", "sd3", "cogvideox", "wan", "qwen3"]
 
 
 def case(name, dtype):
-    marks = [] if GPU or (dtype == BF16 and name in WITHOUT_A_GPU) else [pytest.mark.whole_matrix]
+    marks = [] if dtype == BF16 and (GPU or name in WITHOUT_A_GPU) else [pytest.mark.whole_matrix]
     return pytest.param(name, dtype, marks=marks, id=f"{name}-{dtype}")
 
 

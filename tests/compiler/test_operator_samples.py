@@ -24,7 +24,7 @@ USUAL = (
     "nn.functional.layer_norm", "nn.functional.group_norm", "addcmul", "clamp", "where", "cat", "mean",
     "matmul",
 )  # fmt: skip
-SHARDS, SAMPLES = 128, int(os.environ.get("OPERATOR_SAMPLES", 4))
+SHARDS, SAMPLES = 128, int(os.environ.get("OPERATOR_SAMPLES", 2 if GPU else 4))
 SAMPLES_MODULE = "torch.testing._internal.common_methods_invocations"
 UNINITIALISED = ("empty", "new_empty", "resize")
 

@@ -2,11 +2,12 @@
 
 | Variable | Meaning | With a GPU | Without |
 |---|---|---|---|
-| PROPERTY_CONFIGURATIONS | How many are drawn. Each compiles a kernel or two | 440 | 50 |
+| PROPERTY_CONFIGURATIONS | How many are drawn. Each compiles a kernel or two | 110 | 50 |
 | PROPERTY_CASES | Calls for each | 16 | 2 |
 | PROPERTY_SEED | Another one draws others | 0 | 0 |
 
 Gradients get an eighth as many configurations again. The run ends with the number of cases that took each path.
+After a change to what the kernels share, run 440 on a GPU.
 """
 
 import itertools
@@ -29,7 +30,7 @@ from fusenorm import Norm, reference
 from fusenorm.eager import aten
 from fusenorm.ops.weight.functions import weight_norm_backward
 
-CONFIGURATIONS = int(os.environ.get("PROPERTY_CONFIGURATIONS", 440 if GPU else 50))
+CONFIGURATIONS = int(os.environ.get("PROPERTY_CONFIGURATIONS", 110 if GPU else 50))
 CASES = int(os.environ.get("PROPERTY_CASES", 16 if GPU else 2))
 SEED = int(os.environ.get("PROPERTY_SEED", 0))
 PER_SHARD = 5

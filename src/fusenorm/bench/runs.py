@@ -48,11 +48,12 @@ _MODELS = {
     "Wan 1.3B, 4 blocks, 17 frames": (WAN_1_3B.cls, WAN_1_3B.config, Sizes(grid=(5, 30, 52))),
     "Flux, 1 + 2 blocks": (FLUX.cls, FLUX.config | {"num_layers": 1, "num_single_layers": 2}, FLUX.sizes),
     "SD 1.5": (UNETS[1].cls, UNETS[1].config, UNETS[1].sizes),
-    "ViT-B, 6 blocks, batch 64": ("transformers.ViTModel", {"num_hidden_layers": 6}, Sizes(64)),
+    "ViT-B, 6 blocks, batch 64": ("transformers.ViTModel", {"num_hidden_layers": 6}, Sizes(64, text=197)),
     "Qwen3 0.6B, 8 blocks": ("transformers.Qwen3ForCausalLM", QWEN3 | {"use_cache": False}, Sizes(2, text=2048)),
 }
+# A whole UNet and its backward would take `torch.compile` many minutes.
 CASES = [
-    Run(f"{kind}: {name}", *model, exact="exact", has_lora=kind == "LoRA")
+    Run(f"{kind}: {name}", *model, compiled=name != "SD 1.5", exact="exact", has_lora=kind == "LoRA")
     for kind in ("Full fine-tuning", "LoRA")
     for name, model in _MODELS.items()
 ]

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..runtime.device import free_memory
 from .status import Display
 
 _KEY = "fusenorm"
@@ -34,15 +35,24 @@ class CompileModel:
             raise TypeError(f"fusenorm: this {type(model.model).__name__} has no diffusion_model to compile")
         clone = model.clone()
         clone.remove_wrappers_with_key(_AROUND, _KEY)
-        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, Display(unique_id)))
+        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, model, Display(unique_id)))
         return (clone,)
 
 
-def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _denoise(patcher: Any, display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = functools.partial(executor, *args, **kwargs)
+    return _run(call, patcher, executor.class_obj.diffusion_model, display, denoises=True)
+
+
+def _run(call: Callable[[], Any], patcher: Any, model: nn.Module, display: Display, denoises: bool) -> Any:
+    """Under dynamic VRAM the driver has next to no memory free, so trials would wait for it for ever."""
     from . import blocks  # it imports Dynamo
 
-    call = functools.partial(executor, *args, **kwargs)
-    return blocks.run(call, executor.class_obj.diffusion_model, display, denoises=True)
+    token = free_memory.set(lambda device: patcher.get_free_memory(device))
+    try:
+        return blocks.run(call, model, display, denoises)
+    finally:
+        free_memory.reset(token)
 
 
 class CompileVAE:
@@ -80,9 +90,7 @@ def _compiled_class(stock: type) -> type:
 def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(vae: Any, /, *args: Any, **kwargs: Any) -> Any:
-        from . import blocks
-
         call = functools.partial(method, vae, *args, **kwargs)
-        return blocks.run(call, vae.first_stage_model, vae.fusenorm_display, denoises=False)
+        return _run(call, vae.patcher, vae.first_stage_model, vae.fusenorm_display, denoises=False)
 
     return run

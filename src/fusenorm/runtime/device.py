@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +15,9 @@ import torch
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 NO_TRITON = "Triton is not installed"
 _TESTED = {((9, 0), "3.6")}  # the compute capabilities and releases of Triton with which the GPU tests have passed
+
+# For a program that fills the GPU with weights and drops them on demand: what it says can be allocated.
+free_memory: ContextVar[Callable[[torch.device], int] | None] = ContextVar("fusenorm_free_memory", default=None)
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ def _property(device: torch.device, name: str, default: int) -> int:
 
 def has_room(device: torch.device, size: int) -> bool:
     """Whether this many more bytes can be allocated, within any limit that the process has set itself."""
+    if (ask := free_memory.get()) is not None:
+        return size <= ask(device)
     if device.type != "cuda":
         return True
     free, total = torch.cuda.mem_get_info(device)
