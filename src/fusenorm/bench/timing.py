@@ -107,8 +107,8 @@ def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> d
     """Each run's median time, over as many rounds as make it steady, and as fit in a few seconds.
 
     A GPU's clock follows its recent load. So each timed pass follows one of its own kind, unless it is very long, and
-    the runs take turns. The first leads every round, and the others follow it equally often: eager draws the least
-    power, and leaves some to spare for what comes next.
+    the runs take turns. The first leads every round, and the others follow it equally often, since that is eager,
+    whose load is unlike theirs.
     """
     (leader, *others), spent = runs, 0.0
     times: dict[str, list[float]] = {name: [] for name in runs}
