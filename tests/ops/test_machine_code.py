@@ -23,6 +23,7 @@ from fusenorm.ops.chain.functions import chain
 from fusenorm.ops.group import trial
 from fusenorm.ops.group.spec import FORMS
 from fusenorm.ops.loss.functions import cross_entropy
+from fusenorm.ops.rope.functions import general_rope
 from fusenorm.runtime import launch
 
 new = Maker("cpu", fill=False)
@@ -72,6 +73,14 @@ def test_a_kernel_keeps_its_roundings(compiler, kernels, arch):
     launches = offline.launches_of(CALLS[kernels], arch)
     assert ", ".join(each.kernel.name for each in launches) == kernels
     assert [compiler(arch, each).erased_roundings for each in launches] == [[]] * len(launches)
+
+
+@pytest.mark.parametrize("arch", [75, 90, 120])
+def test_a_rotation_keeps_the_rounding_of_its_tables(compiler, arch):
+    operands = new(1, 8, 2, 64), wide(8, 1, 48), wide(8, 1, 48)
+    call = functools.partial(general_rope, *operands, interleaved=False, per_channel=True, narrowed=True)
+    (only,) = offline.launches_of(call, arch)
+    assert compiler(arch, only).erased_roundings == []
 
 
 @pytest.fixture(scope="module")
