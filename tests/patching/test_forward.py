@@ -152,8 +152,17 @@ def kernelize(module):
         kernels.kernelize(module, mode=kernels.Mode.INFERENCE, device="cuda")
 
 
+def test_a_layer_that_kernels_has_no_kernel_for_stays_patched(monkeypatch):
+    monkeypatch.setattr(LlamaRMSNorm, "kernel_layer_name", "RMSNorm", raising=False)
+    module, report = patched_norm()
+    for _ in range(2):
+        kernelize(module)
+        assert traced(module, rand(3, D))[1] == [PATH] and "No longer patched" not in str(report)
+    fusenorm.unpatch(module)
+    assert "forward" not in vars(module)
+
+
 REMOVALS = {
-    "kernelize": kernelize,
     "deleted": lambda module: delattr(module, "forward"),
     "replaced": lambda module: setattr(module, "forward", MethodType(_doubled, module)),
 }
@@ -161,7 +170,7 @@ REMOVALS = {
 
 @pytest.mark.parametrize("name", REMOVALS)
 def test_a_patch_is_not_undone_in_silence(name, monkeypatch):
-    monkeypatch.setattr(LlamaRMSNorm, "kernel_layer_name", "RMSNorm", raising=False)
+    monkeypatch.delattr(LlamaRMSNorm, "kernel_layer_name", raising=False)
     module, report = patched_norm()
     with pytest.warns(UserWarning, match="LlamaRMSNorm was removed or replaced"):
         REMOVALS[name](module)

@@ -70,7 +70,9 @@ class Site(slots.Patch):
         """Only the module's `forward` holds a site. So if the module is still there, that has been overwritten."""
         if (module := self.module()) is None or Attachment.of(module) is not self.attachment:
             return
-        if slots.is_original(module, vars(module).get("forward")):  # as `kernels` does where it has none, at `train()`
+        # At `train()`, `kernels` resets each layer that it has no kernel for. Its newer releases do so by deleting.
+        forward = module.forward if hasattr(module, "kernel_layer_name") else vars(module).get("forward")
+        if slots.is_original(module, forward):
             pacing, site = self.attachment.pacing, Site(module, self.attachment.ways, self._stored, self._traced)
             site.attachment.pacing, vars(module)["forward"] = pacing, site.forward
         elif self._stored is not AS_STOCK and not slots.runs_a_patch(module):
