@@ -1,6 +1,7 @@
 """Training under `fusenorm.compile`: whole runs end with eager's weights, and autograd behaves as it does stock."""
 
 import contextlib
+import functools
 import gc
 
 import peft
@@ -159,54 +160,108 @@ def test_the_check_notices_terms_that_are_added_in_another_order(monkeypatch):
         assert training(shared_run).states == {"eager"}
 
 
-def test_two_passes_in_one_autocast_region_run_stock():
-    def program(use):
-        model = use(blocks(lambda block, x: block.linear(x).sin()))
+SHARERS = {
+    "a second pass": lambda model, x: model(x) * model(2 * x),
+    "three passes": lambda model, x: model(x) * model(2 * x) + model(x.cos()),
+    "a later reader": lambda model, x: F.linear(model(x), model[0].linear.weight),
+    "readers on both sides": lambda model, x: model[1].linear.forward(model(model[1].linear.forward(x))),
+    "a reader in fp32 too": lambda model, x: model(x) * model(2 * x) * model[0].linear.weight.sum(0),
+}
 
-        def loss_of(x, _):
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("from_step", [0, 3])
+@pytest.mark.parametrize("name", SHARERS)
+def test_a_weights_cast_is_shared_with_all_that_read_it_under_autocast(name, from_step, checkpointed):
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(block.linear(x.sin()).sin()).float()))
+
+        @torch.autocast(DEVICE, BF16)
+        def loss_of(x, step):
+            run = functools.partial(SHARERS[name], model) if step >= from_step else model
+            return (checkpoint(run, x * 2, use_reentrant=False) if checkpointed else run(x * 2)).float().square().sum()
+
+        return gradients(model, loss_of, 6)
+
+    assert_compiled_once_watched(training(program))
+
+
+def test_a_weight_that_is_updated_inside_an_autocast_region_keeps_its_old_cast():
+    def program(use):
+        model, found = use(blocks(lambda block, x: block.linear(x.sin()).float())), []
+        for step in range(8):
             with torch.autocast(DEVICE, BF16):
-                return (model(x) * model(2 * x)).float().square().sum()
+                found += [model(randn(4, 8))]
+                model[1].linear.weight.data += step > 5
+                found += [model(randn(4, 8))]
+            (found[-1] * found[-2]).sum().backward()
+        return found, [weight.grad for weight in model.parameters()]
 
-        return gradients(model, loss_of)
-
-    assert any("autocast" in reason for reason in training(program).reasons)
+    assert_compiled_once_watched(training(program))
 
 
-def test_a_leaf_that_autocast_casts_once_does_not_take_the_code_for_another_tensor():
+def test_a_late_gradient_in_a_new_layout_reaches_the_shared_cast():
     def program(use):
-        model = use(Block(lambda block, x: block.linear(x) * block.other(x), other=nn.Linear(8, 8)))
+        model = use(blocks(lambda block, x: block.linear(block.linear(x.sin()).sin()).float() * x, count=2))
 
         def loss_of(x, step):
             with torch.autocast(DEVICE, BF16):
-                return model(x if step > 4 else x * 2).float().square().sum()
+                y = model[1].linear.forward(x * 2), model(x * 3)
+            return y[0].float().norm() + (AFTERWARDS["transposed"] if step > 2 else torch.norm)(y[1])
+
+        return gradients(model, loss_of, 6)
+
+    assert_compiled_once_watched(ran := training(program))
+    assert len(ran.graphs) == 2
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+def test_a_leaf_that_autocast_casts_once_does_not_take_the_code_for_another_tensor(readers):
+    def program(use):
+        steps = lambda block, x: block.linear(x) * (block.other(x) if readers > 1 else 2)  # noqa: E731
+        model = use(Block(steps, other=nn.Linear(8, 8)))
+
+        def loss_of(x, step):
+            with torch.autocast(DEVICE, BF16):
+                return (model(x if step > 4 else x * 2) * (x @ x.T @ x)).float().square().sum()
 
         return gradients(model, loss_of, 8)
 
     ran = training(program)
-    assert ran.compiled and any("a leaf twice" in reason for reason in ran.reasons)
+    assert ran.compiled and any("a leaf that autocast casts once" in reason for reason in ran.reasons)
 
 
-def test_a_weight_that_autocast_also_casts_for_other_code_runs_stock():
+def in_fp16(block, x):
+    with torch.autocast(DEVICE, torch.float16):
+        return block.linear(x)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda block, x: block.linear(x) * block.linear.bias,
+        lambda block, x: block.linear(x) * block.linear.weight.detach()[0],
+        lambda block, x: block.linear(x) * block.linear.bias.to(BF16),
+        in_fp16,
+    ],
+    ids=["in fp32", "detached", "cast by itself", "in another dtype"],
+)
+def test_a_weight_that_autocast_casts_and_that_is_also_read_otherwise_is_refused(steps):
     def program(use):
-        model = use(blocks(lambda block, x: block.linear(x).sin()))
+        model = use(Block(steps))
+        return gradients(model, torch.autocast(DEVICE, BF16)(lambda x, _: model(x * 2).float().square().sum()))
 
-        def loss_of(x, _):
-            with torch.autocast(DEVICE, BF16):
-                return F.linear(model(x), model[0].linear.weight).float().square().sum()
+    with pytest.warns(UserWarning, match="autocast casts a weight of its once"):
+        assert training(program).states == {"eager"}
 
+
+def test_a_weight_that_the_block_casts_itself_shares_no_cast():
+    def program(use):
+        model = use(Block(lambda block, x: block.linear(x) * block.gain.to(BF16), gain=nn.Parameter(randn(8))))
+        loss_of = torch.autocast(DEVICE, BF16)(lambda x, _: (model(x * 2) * model(x * 3)).float().square().sum())
         return gradients(model, loss_of)
 
-    ran = training(program)
-    assert ran.compiled and uses.CAST_ONCE in ran.reasons
-
-
-def test_a_weight_that_is_read_twice_under_autocast_is_refused():
-    def program(use):
-        model = use(Block(lambda block, x: block.linear(block.linear(x))))
-        return gradients(model, torch.autocast(DEVICE, BF16)(lambda x, _: model(x).float().square().sum()))
-
-    with pytest.warns(UserWarning, match="it reads a weight twice under autocast"):
-        assert training(program).states == {"eager"}
+    assert_compiled_once_watched(training(program))
 
 
 @pytest.mark.parametrize("dtype", [FP32, None], ids=str)

@@ -64,7 +64,7 @@ class FusedLoss:
             return type(model).forward(model, *args, **kwargs)
 
     def _loss(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        watcher = Watcher(self._use, ())
+        watcher = Watcher(self._use)
 
         def either(python: Callable[[], Any], _: Any) -> Any:
             try:

@@ -148,12 +148,12 @@ class Fastest:
         is_timed = not (grad_enabled := is_grad_enabled()) or (self._times_gradients and not checkpointing())
         if not is_timed and wants_gradient(module, args, kwargs):
             if idle is not None:
-                idle.saw(self, _WITH_GRADIENTS)
-                idle.was_idle(self, module)
+                idle.saw(module, _WITH_GRADIENTS)
+                idle.was_idle(module)
             return _stock_throughout(*call) if self._is_in_a_stock_step(module, args, kwargs) else self._in_step(call)
         if (kind := kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
-        is_lookout = idle is not None and idle.saw(self, _WITH_GRADIENTS if grad_enabled else kind)
+        is_lookout = idle is not None and idle.saw(module, _WITH_GRADIENTS if grad_enabled else kind)
         if (trial := group.trials[kind]) is None:
             return self._in_step(call) if group.is_sharded else self._first_of(self._in_order, call)
         if inner.rule is LEAST_GPU_TIME:
@@ -167,7 +167,7 @@ class Fastest:
             return self._first_of(trial.on_gpu, call)
         self._repeats, is_idle = 0, best == trial.stock
         if idle is not None and best is not None:
-            idle.was_idle(self, module) if is_idle else idle.was_busy(self)
+            idle.was_idle(module) if is_idle else idle.was_busy(module)
         if is_idle:
             result = _run_stock(NOT_READY, *call) if trial.asleep else trial.stock_way(*call)
         else:

@@ -26,16 +26,16 @@ class Idle:
 
     def __init__(self) -> None:
         self._out, self._lock = WeakKeyDictionary[Attachment, int](), threading.Lock()
-        self._lookout: int | None = None  # a site goes by its id
+        self._lookout: int | None = None  # a site goes by its module's id
         self._kind: Any = None  # of the lookout's latest call
         self._calls, self._return, self._changed_at = 0, _FIRST_RETURN, 0
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
 
-    def saw(self, site: object, kind: Any) -> bool:
-        """Whether the site is the lookout, which must then report every call."""
+    def saw(self, module: nn.Module, kind: Any) -> bool:
+        """Whether its site is the lookout, which must then report every call."""
         if self._lookout is None:
-            self._lookout = id(site)
-        if self._lookout != id(site):
+            self._lookout = id(module)
+        if self._lookout != id(module):
             return False
         self._calls += 1
         if self._calls >= self._return:
@@ -54,26 +54,27 @@ class Idle:
         attachment = Attachment.of(lookout)
         if self._calls < self._changed_at + _CALM or attachment is None:
             return 0
-        for part in filter(None, map(Attachment.of, slots.descendants(lookout) if with_its_parts else ())):
+        for part in filter(Attachment.of, slots.descendants(lookout) if with_its_parts else ()):
             self._idle_since[self._kind, id(part)] = self._calls
-            self._take_out(part, id(part))
+            self._take_out(part)
         attachment.naps, attachment.nap_shape = _NAP, x.shape
         self._calls += _NAP
         return _NAP
 
-    def was_busy(self, site: object) -> None:
-        self._idle_since[self._kind, id(site)] = _BUSY
+    def was_busy(self, module: nn.Module) -> None:
+        self._idle_since[self._kind, id(module)] = _BUSY
 
-    def was_idle(self, site: object, module: nn.Module) -> None:
-        """It leaves once it has been so for a whole pass."""
-        has_passed = self._idle_since.setdefault((self._kind, id(site)), self._calls) < self._calls
-        if has_passed and id(site) != self._lookout and (attachment := Attachment.of(module)) is not None:
-            self._take_out(attachment, id(site))
+    def was_idle(self, module: nn.Module) -> None:
+        """Its site leaves once it has been so for a whole pass."""
+        has_passed = self._idle_since.setdefault((self._kind, id(module)), self._calls) < self._calls
+        if has_passed and id(module) != self._lookout:
+            self._take_out(module)
 
-    def _take_out(self, attachment: Attachment, site: int) -> None:
-        with self._lock:
-            attachment.take_site_out()
-            self._out[attachment] = site
+    def _take_out(self, module: nn.Module) -> None:
+        if (attachment := Attachment.of(module)) is not None:
+            with self._lock:
+                attachment.take_site_out()
+                self._out[attachment] = id(module)
 
     def _bring_back(self) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ from ..tracing.graphs import Effects
 from .backward_node import earlier_nodes, node_of
 from .layouts import Layouts, expect
 from .rerun import KeptCall, Rerun
+from .shared_casts import taking_casts, with_casts
 from .terms import divert, split
 from .uses import Uses, Watcher
 from .wiring import Wiring, fakes_for
@@ -31,16 +32,18 @@ _ALIGNMENT = 16  # bytes
 class Backward:
     def __init__(self, graph: GraphModule, effects: Effects, wiring: Wiring, uses: Uses, layouts: Layouts) -> None:
         self._graph, self._effects, self._terms, self._layouts = graph, effects, wiring.terms, layouts
+        self._cast_weights = wiring.cast_weights
         self.uses, self._repeated = uses, [i for i, count in wiring.terms.items() for _ in range(count)]
         # The positions of those that the code saves for its backward, and that eager does not.
         self._exposed_inputs, self._exposed_outputs = list[int](), list[int]()
 
     def compiled(self, inputs: Sequence[Any]) -> Code:
-        fakes = fakes_for(self._graph, inputs, self._effects.written)
+        graph = taking_casts(self._graph, self._cast_weights)
+        fakes = fakes_for(graph, with_casts(inputs, self._cast_weights), self._effects.written)
         with graphs.on_fakes(self._graph):
             places = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device, requires_grad=True)
                       for t in map(fakes.__getitem__, self._repeated)]  # fmt: skip
-        graph = self._extended(graphs.copy_of(self._graph), self._terms, self._layouts)
+        graph = self._extended(graphs.copy_of(graph), self._terms, self._layouts)
         graphs.forget_real_inputs(graph)
         code = compiled_on_fakes(graph, [*fakes, *places], graphs.fake_mode_of(self._graph), _CALLED)
         self._compiled = code.run
@@ -58,7 +61,9 @@ class Backward:
             self._exposed_inputs = sorted(ours.inputs - eagers.inputs - {*effects.written})
             self._exposed_outputs = sorted(ours.outputs - eagers.outputs)
         inputs = [t.detach() if i in self._exposed_inputs else t for i, t in enumerate(self._all(trial.inputs))]
-        self._rerun = Rerun(name, self._extended(graphs.as_reference(self._graph), self._terms, ()), inputs, effects)
+        origins = [*range(len(trial.inputs)), *self._repeated]
+        graph = self._extended(graphs.as_reference(self._graph), self._terms, ())
+        self._rerun = Rerun(name, graph, inputs, effects, origins, self._cast_weights)
 
     def on_stand_ins(self, *inputs: Any) -> Sequence[Any]:
         """A check's gradients say nothing about the block's use."""
@@ -72,7 +77,7 @@ class Backward:
         inputs, saves = self._all(given), not checkpointing()
         for i in self._exposed_inputs if saves else ():
             inputs[i] = _copy(inputs[i])
-        kept = KeptCall(self._rerun, inputs, watcher, self._layouts)
+        kept = KeptCall(self._rerun, given, inputs, watcher, self._layouts)
         earlier = earlier_nodes(inputs, self._rerun.saved)
         outputs = list(self._compiled(*inputs))
         node, sources = node_of(outputs, inputs, self._effects.written, earlier)
@@ -83,7 +88,8 @@ class Backward:
         return outputs
 
     def _all(self, inputs: Sequence[Any]) -> list[Any]:
-        return [*inputs, *[inputs[i] for i in self._repeated]]
+        given = with_casts(inputs, self._cast_weights)
+        return given + [given[i] for i in self._repeated]
 
     def _extended(self, module: GraphModule, terms: dict[int, int], layouts: Layouts) -> GraphModule:
         """With an input for each term, and with the calls that prepare its backward."""

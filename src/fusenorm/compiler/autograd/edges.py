@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -31,11 +31,11 @@ def outside_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def nodes_behind(results: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
-    """Those that a backward from these results may run, short of the `ends`."""
+def nodes_behind(results: Iterable[Any]) -> set[Any]:
+    """Those that a backward from these results may run."""
     seen, waiting = set(), [edge_of(y)[0] for y in results if is_differentiable(y)]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen and node not in ends:
+        if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen

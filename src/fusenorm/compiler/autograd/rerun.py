@@ -57,13 +57,19 @@ class _Refusal(Exception):
 class Rerun:
     """A graph that can run again. It notes autocast and the attention's settings once, since Dynamo guards on them."""
 
-    def __init__(self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects) -> None:
+    def __init__(
+        self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects,
+        origins: Sequence[int], cast_weights: Sequence[int],
+    ) -> None:  # fmt: skip
+        """`origins` has each input's position in a call. For those of `cast_weights`, the input is autocast's cast."""
         self.name, self._graph, self.drawn_on = name, graph, effects.drawn_on
         self.has_a_function = graphs.has_autograd_function(graph)
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
-        self.weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
+        self.cast_to = {i: t.dtype for i, t in tensors.items() if origins[i] in cast_weights}
+        weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
+        self.weights = {i: origins[i] for i in (*weights, *self.cast_to)}
         self.saved = [i for i in tensors if i not in self.weights]
         self.writes_with_a_gradient = any(tensors[i].requires_grad for i in effects.written)
         self.obstacle = _obstacle([tensors[i] for i in self.copied])
@@ -93,13 +99,17 @@ class Rerun:
 class KeptCall:
     """What it takes to repeat one call, which is about to be made."""
 
-    def __init__(self, graph: Rerun, inputs: Sequence[Any], watcher: Watcher | None, layouts: Layouts) -> None:
+    def __init__(
+        self, graph: Rerun, given: Sequence[Any], inputs: Sequence[Any], watcher: Watcher | None, layouts: Layouts
+    ) -> None:
+        """`given` is what the call has, and `inputs` what its code gets."""
         self._graph, self._obstacle, self._watcher, self._layouts = graph, graph.obstacle, watcher, layouts
         self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other
         self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
-        self._weights = {i: (weakref.ref(inputs[i]), version_of(inputs[i])) for i in graph.weights}
+        self._weights = {i: (weakref.ref(given[own]), version_of(given[own])) for i, own in graph.weights.items()}
+        self._cast_edges = {i: (inputs[i].grad_fn, 0) for i in graph.cast_to}
         self._states: dict[torch.device, Tensor] = {}
         if any(map(capturing, graph.drawn_on)):
             self._obstacle = "it drew random numbers inside a CUDA graph capture"
@@ -180,7 +190,7 @@ class KeptCall:
         """`save` is the node of `_Save`. It and the compiled node have the same edges to the inputs."""
         inputs, positions = self._inputs(save), defaultdict[Any, list[int]](list)
         edges = dict(zip(self._graph.saved, save.next_functions[1:], strict=True))
-        edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad}
+        edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad} | self._cast_edges
         for i, edge in sorted(edges.items()):  # an input has one for each term of its gradient
             positions[edge].append(i)
         node: Any = self._node()
@@ -208,11 +218,14 @@ class KeptCall:
         if obstacle := self._obstacle or (self._graph.has_a_function and torch.is_grad_enabled() and _TRACED_FUNCTION):
             raise _Refusal(obstacle)
         changed = _Refusal("one of its inputs or weights was written to or freed after it ran")
-        inputs = list(self._numbers)
+        inputs: list[Any] = list(self._numbers)
         for i, (reference, version) in self._weights.items():
             inputs[i] = weight = reference()
             if weight is None or version_of(weight) != version:
                 raise changed
+        with torch.enable_grad():
+            for i, dtype in self._graph.cast_to.items():
+                inputs[i] = inputs[i].to(dtype)
         try:
             unpacked = self._unpacked or [(t, version_of(t)) for t in save.saved_tensors]
         except RuntimeError as error:

@@ -7,7 +7,7 @@ watched, and for good once it has had one of those.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,15 +15,14 @@ from torch import Tensor, nn
 
 from ...runtime import waiting
 from ...runtime.cache import remember
-from ...runtime.private import backward_number, is_batched
+from ...runtime.private import is_batched
 from .layouts import Layouts
 from .wiring import Wiring
 
 UNWATCHED = "its stock code runs until a backward through it has been seen"
 _AGAIN = "its gradient is differentiated again, which adds to the gradients of the tensors inside it"
 _BATCHED = "it is given batched or sparse gradients"
-_LEAF_TWICE = "it reads a leaf twice under autocast, which adds the two gradients in 16 bits"
-CAST_ONCE = "a weight of its is also read outside the call, and autocast may have cast it once for both"
+_CAST_LEAF = "it is given a leaf that autocast casts once for all readers, whose gradients are then added in 16 bits"
 _MOST_CHANGES = 7
 _CHANGING = "the layout of its gradient keeps changing"
 _LATE = "a block's gradients may differ in their last bits in this one step. It runs its stock code from now on"
@@ -49,28 +48,15 @@ class Use:
         return self.reason if self.is_watched else UNWATCHED
 
 
-class _Latest:
-    """The backward that is running, and the call through which it first reached each weight that autocast caches."""
-
-    backward, calls = -1, dict[int, "Watcher"]()
-
-
 class Watcher:
     """Of one call, whether it ran compiled or not."""
 
-    def __init__(self, use: Use, cached: Collection[int], is_compiled: bool = False) -> None:
+    def __init__(self, use: Use, is_compiled: bool = False) -> None:
         self.use, self.is_compiled = use, is_compiled
-        self.cached = cached  # the ids of the weights that autocast may have cast for another call too
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
         """Whether a compiled backward can take these gradients."""
         use, use.is_watched = self.use, True
-        if self.cached:
-            if _Latest.backward != (number := backward_number()):
-                _Latest.backward, _Latest.calls = number, {}
-            for other in {_Latest.calls.setdefault(weight, self) for weight in self.cached} - {self}:
-                self.too_late(CAST_ONCE)
-                other.too_late(CAST_ONCE)
         if torch.is_grad_enabled():
             self.too_late(_AGAIN)
         elif not all(g is None or is_plain_gradient(g) for g in incoming):
@@ -103,10 +89,10 @@ class Uses:
 
     def unfit(self, inputs: Sequence[Any]) -> str:
         """Why the code is not for these inputs, if it is not. Dynamo does not tell a leaf from another tensor."""
-        return _LEAF_TWICE if any(inputs[i].is_leaf for i in self._wiring.cast_often) else ""
+        return _CAST_LEAF if any(inputs[i].is_leaf for i in self._wiring.cast_others) else ""
 
     def why_stock(self, inputs: Sequence[Any]) -> str:
         return self.of(inputs).why_stock()
 
     def watcher(self, inputs: Sequence[Any], is_compiled: bool = False) -> Watcher:
-        return Watcher(self.of(inputs), {id(inputs[i]) for i in self._wiring.cached if inputs[i].is_leaf}, is_compiled)
+        return Watcher(self.of(inputs), is_compiled)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -10,47 +11,53 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from ...dispatch.autograd import grad_dtype_of, new_leaf
 from ..inductor import base_of
 from ..tracing import graphs
 from .edges import edge_of, is_differentiable, nodes_behind
+from .shared_casts import may_be_cast_once, shared_cast
 
 _MOST_TERMS = 32  # of one gradient. All are in memory at once
+_UNSHARED = "autocast casts a weight of its once for all readers, and it also reads that weight in another way"
 
 
 class Wiring(NamedTuple):
     terms: dict[int, int]  # by the position of each input whose gradient has several, how many
-    cached: list[int]  # the positions of the inputs that autocast casts once for all of its region, if they are leaves
-    cast_often: list[int]  # those of them that several steps read so. Compiled code casts for each
+    cast_weights: list[int]  # the positions of the weights that it reads through autocast's shared cast, and only so
+    cast_others: list[int]  # those of the other inputs that autocast would cast once, if they were leaves
     obstacle: str | None  # why one node cannot stand for these
 
 
 def wiring_of(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int], is_complete: bool) -> Wiring:
     """`is_complete` is False for a graph that ends at a graph break."""
-    fakes = fakes_for(graph, inputs, written)
+    fakes, reference = fakes_for(graph, inputs, written), graphs.as_reference(graph)
     try:
         with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
             edges = {i: edge_of(t) for i, t in enumerate(fakes) if is_differentiable(t) and i not in written}
-            outputs = [y for y in graphs.as_reference(graph)(*fakes) if is_differentiable(y)]
+            outputs = [y for y in reference(*fakes) if is_differentiable(y)]
             results = [y for y in outputs if edge_of(y) not in edges.values()]
             nodes = nodes_behind([*results, *(fakes[i] for i in written)])
+            counts = Counter(edge for node in nodes for edge in node.next_functions)
+            casts = {node.next_functions[0]: node for node in nodes if node.name() == "ToCopyBackward0"}
+            cast = {i: casts[edge] for i, edge in edges.items() if edge in casts}
+            weights = [i for i in cast if fakes[i].is_leaf]
+            shared = [i for i in weights if counts[edges[i]] == 1 and _is_read_only_as(cast[i], graph, fakes, i)]
+            shared = [i for i in shared if fakes[i].device == fakes[shared[0]].device]
             obstacle = _obstacle_among(results, is_complete)
+            if others := {edges[i] for i in weights if i not in shared}:
+                kept = nodes & nodes_behind(reference(*fakes))  # a second run has no other cast in common with it
+                obstacle = _UNSHARED if any(others & {*node.next_functions} for node in kept) else obstacle
     except Exception:  # it takes a gradient, say. The check still compares the order of the terms
         return Wiring({}, [], [], None)
-    counts = Counter(edge for node in nodes for edge in node.next_functions)
-    casts = [node for node in nodes if node.name() == "ToCopyBackward0"]
-    readers = Counter(cast.next_functions[0] for cast in casts for _ in range(counts[cast, 0]))
-    cached = [i for i in edges if readers[edges[i]] and _may_be_cast_once(inputs[i])]
-    cast_often = [i for i in cached if readers[edges[i]] > 1]
-    if any(isinstance(inputs[i], nn.Parameter) for i in cast_often):
-        obstacle = "it reads a weight twice under autocast, which adds the two gradients in 16 bits"
+    edges |= {i: (cast[i], 0) for i in shared}
     viewed = {id(base_of(y)) for y in outputs}  # behind `terms.split`, such a result could not be written to
     whole = {i for i in edges if id(base_of(fakes[i])) in viewed}
     terms = {i: counts[e] for i, e in edges.items() if counts[e] > 1 and i not in whole and graphs.is_plain(inputs[i])}
     if max(terms.values(), default=0) > _MOST_TERMS:
         obstacle = f"it reads an input more than {_MOST_TERMS} times, and each term of its gradient would be kept"
-    return Wiring(terms, cached, cast_often, obstacle)
+    return Wiring(terms, shared, [i for i in cast if i not in weights and may_be_cast_once(inputs[i])], obstacle)
 
 
 def fakes_for(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]) -> list[Any]:
@@ -65,10 +72,16 @@ def fakes_for(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int])
     return fakes
 
 
-def _may_be_cast_once(t: Tensor) -> bool:
-    kind = t.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return is_on and torch.is_autocast_cache_enabled() and t.dtype == torch.float32
+def _is_read_only_as(cast: Any, graph: GraphModule, fakes: Sequence[Any], i: int) -> bool:
+    """Whether this node is autocast's shared cast of a weight, and no step reads the weight without a gradient."""
+    readers = tree_leaves([graphs.example(user) for user in graphs.inputs_of(graph)[i].users])
+    with contextlib.suppress(RuntimeError):  # the graph's own autocast has cached another dtype
+        return (
+            may_be_cast_once(fakes[i])
+            and all(map(is_differentiable, readers))
+            and shared_cast(fakes[i]).grad_fn is cast
+        )
+    return False
 
 
 def _obstacle_among(results: Sequence[Tensor], is_complete: bool) -> str | None:

@@ -1,6 +1,6 @@
 """The pass that makes many casts in one launch, since the host takes longer over each than the GPU does.
 
-Under autocast, a block casts each of its fp32 weights for a matrix product, and its backward casts each gradient back.
+A block may cast many fp32 weights for its matrix products, and cast their gradients back.
 """
 
 from __future__ import annotations
