@@ -200,6 +200,39 @@ def test_a_weight_that_is_updated_inside_an_autocast_region_keeps_its_old_cast()
     assert_compiled_once_watched(training(program))
 
 
+def test_the_weights_of_a_convolution_and_of_pytorchs_attention_share_their_casts():
+    def steps(block, x):
+        y = block.conv(x.view(1, 2, 4, 4).sin()).reshape(4, 8).float()
+        return block.attention(y, y, y, need_weights=False)[0].float()
+
+    def program(use):
+        parts = {"conv": lambda: nn.Conv2d(2, 2, 3, padding=1), "attention": lambda: nn.MultiheadAttention(8, 2)}
+        model = use(blocks(steps, **parts))
+
+        @torch.autocast(DEVICE, BF16)
+        def loss_of(x, step):
+            return (model(x * 2) * (model(x * 3) if step > 2 else 1)).square().sum()
+
+        with sdpa_kernel(SDPBackend.MATH):
+            return gradients(model, loss_of, 6)
+
+    assert_compiled_once_watched(training(program))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_autocasts_cache_may_be_switched_midway(first):
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(block.linear(x.sin()).sin()).float()))
+
+        def loss_of(x, step):
+            with torch.autocast(DEVICE, BF16, cache_enabled=first == (step < 4)):
+                return (model(x * 2) * model(x * 3)).square().sum()
+
+        return gradients(model, loss_of, 8)
+
+    assert_compiled_once_watched(training(program))
+
+
 def test_a_late_gradient_in_a_new_layout_reaches_the_shared_cast():
     def program(use):
         model = use(blocks(lambda block, x: block.linear(block.linear(x.sin()).sin()).float() * x, count=2))

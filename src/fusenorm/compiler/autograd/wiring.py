@@ -74,13 +74,10 @@ def fakes_for(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int])
 
 def _is_read_only_as(cast: Any, graph: GraphModule, fakes: Sequence[Any], i: int) -> bool:
     """Whether this node is autocast's shared cast of a weight, and no step reads the weight without a gradient."""
-    readers = tree_leaves([graphs.example(user) for user in graphs.inputs_of(graph)[i].users])
-    with contextlib.suppress(RuntimeError):  # the graph's own autocast has cached another dtype
-        return (
-            may_be_cast_once(fakes[i])
-            and all(map(is_differentiable, readers))
-            and shared_cast(fakes[i]).grad_fn is cast
-        )
+    results = [tree_leaves(graphs.example(reader)) for reader in graphs.inputs_of(graph)[i].users]
+    if may_be_cast_once(fakes[i]) and all(any(map(is_differentiable, own)) for own in results):
+        with contextlib.suppress(RuntimeError):  # the graph's own autocast has cached another dtype
+            return shared_cast(fakes[i]).grad_fn is cast
     return False
 
 
