@@ -355,7 +355,7 @@ def test_bad_input(node, given, error, text):
 
 
 def test_comfyui_says_whether_there_is_room_while_a_node_runs(monkeypatch):
-    device, answers = torch.device(DEVICE), []
+    device, answers = torch.empty(0, device=DEVICE).device, []
     monkeypatch.setattr(stand_in.Patcher, "get_free_memory", lambda patcher, device: 100)
     monkeypatch.setattr(stand_in.VAE, "decode", lambda vae, size: answers.append(has_room(device, size)))
     monkeypatch.setattr(nodes, "_compiled_class", nodes._compiled_class.__wrapped__)

@@ -77,16 +77,24 @@ def test_once_the_stock_code_has_won_one_block_asks_until_the_review(train, is_c
     assert all(compiled[-5:]) and choice.way == "compiled"
 
 
-def test_steps_that_are_quicker_compiled_lose_only_two_to_the_trial(train):
+def test_steps_that_are_quicker_compiled_lose_only_four_to_the_trial(train):
     compiled, choice = train(lambda compiled: 1.0 if compiled else 1.5)
-    assert compiled.count(False) == 2 and (choice.way, choice.gain) == ("compiled", 1.5)
+    assert compiled.count(False) == 4 and (choice.way, choice.gain) == ("compiled", 1.5)
 
 
-def test_an_optimisers_step_after_every_second_pass_does_not_decide(train):
-    for lengths in ([0, 3], [3, 0]):
-        extra = itertools.cycle(lengths)
-        compiled, choice = train(lambda compiled, extra=extra: next(extra) + (1.0 if compiled else 1.1))
-        assert all(compiled[-5:]) and choice.way == "compiled"
+@pytest.mark.parametrize(("usual", "way"), [(1.02, "stock"), (0.99, "stock"), (0.9, "compiled")])
+def test_a_few_disturbed_steps_do_not_decide(train, usual, way):
+    first = iter([0.8 if way == "stock" else 1.2] * 6)
+    _, choice = train(lambda compiled: next(first, usual) if compiled else 1.0, steps=32)
+    assert choice.way == way
+
+
+@pytest.mark.parametrize("lengths", [[0, 3], [3, 0], [3, 0, 0, 0], [0, 3, 0, 0]], ids=str)
+@pytest.mark.parametrize(("stock", "way"), [(1.1, "compiled"), (0.95, "stock")])
+def test_an_optimisers_step_after_only_some_passes_does_not_decide(train, lengths, stock, way):
+    extra = itertools.cycle(lengths)
+    _, choice = train(lambda compiled: next(extra) + (1.0 if compiled else stock), steps=40)
+    assert choice.way == way and choice.gain == pytest.approx(stock)
 
 
 def test_with_little_memory_no_step_runs_stock(train, monkeypatch):

@@ -6,7 +6,6 @@ of its first block to the next. Steps vary with their data, so they are compared
 
 from __future__ import annotations
 
-import statistics
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,8 +17,8 @@ from .outcomes import Choice
 from .timing import Lap
 
 _CALM = 2  # steps in a row with no one-off work, before the first that is timed
-_PAIRS, _FEWEST_WINS = 6, 5  # so many of these the stock code must win
-_MARGIN = 1.01
+_LEAD, _MOST_PAIRS = 4, 12  # a trial ends once one side has won so many pairs more than the other, or else after these
+_MARGIN = 1.03  # by which the ways must win. The trial's stock steps are slowed by their asking
 _MOST_UNPAIRED = 24  # steps of a trial that match no neighbour, after which it is given up
 _FIRST_REVIEW, _GROWTH = 1024, 8  # in steps
 _NOTICE = 64  # steps before a review, from which every block asks again. No checkpoint waits so long for its backward
@@ -88,22 +87,29 @@ class Steps:
             self._unpaired += 1
 
     def _begin_step(self, kind: tuple[Any, ...]) -> None:
-        gains = [stock.whole / ways.whole for ways, stock in self._pairs if ways.is_over() and stock.is_over()]
-        losses = sum(gain * _MARGIN > 1 for gain in gains)  # of the stock code
-        if losses > _PAIRS - _FEWEST_WINS or len(gains) - losses >= _FEWEST_WINS or self._unpaired > _MOST_UNPAIRED:
-            return self._decide(len(gains) - losses >= _FEWEST_WINS, gains)
+        pairs = [(ways, stock) for ways, stock in self._pairs if ways.is_over() and stock.is_over()]
+        gain = _gain(pairs) if pairs else None
+        lead = sum(1 if stock.whole > _MARGIN * ways.whole else -1 for ways, stock in pairs)
+        if abs(lead) >= _LEAD or len(pairs) >= _MOST_PAIRS or self._unpaired > _MOST_UNPAIRED:
+            return self._decide(gain is not None and gain <= _MARGIN, gain)
         single = self._single
         # Each way goes first in every other pair, in case only some steps end with the optimiser's.
         self._is_stock = self._calm > _CALM and (not single.is_stock if single else len(self._pairs) % 2 == 1)
         if self._is_stock and single and not timing.has_room_for_stock(kind[0], single.lap):
-            return self._decide(False, gains)
+            return self._decide(False, gain)
         waiting.note(waiting.TIMED)
         if self._calm > _CALM:
             self._running = _Step(kind, self._is_stock, Lap(kind[0]))
 
-    def _decide(self, is_stock: bool, gains: list[float]) -> None:
+    def _decide(self, is_stock: bool, gain: float | None) -> None:
         self._is_stock, self._is_open = is_stock, False
         self._choice.way = "stock" if is_stock else "compiled"
-        self._choice.gain = statistics.median(gains) if gains else None
+        self._choice.gain = gain
         if all(choice is not self._choice for choice in self._choices):
             self._choices.append(self._choice)
+
+
+def _gain(pairs: list[tuple[Lap, Lap]]) -> float:
+    """A quick step stands for each side, since the optimiser's or a disturbance only ever adds."""
+    ways, stock = (sorted(lap.whole for lap in side)[len(side) // 4] for side in zip(*pairs, strict=True))
+    return float(stock / ways)

@@ -60,22 +60,25 @@ def blocks_for(device: torch.device, convolution: Convolution, padding: Pads) ->
 
 def run_kernel(block: int, earlier: Tensor | None, x: Tensor, weight: Tensor, padding: Pads) -> Tensor:
     """The input's frames are those of `earlier`, and then x's. All three are dense and channels-last."""
-    problem = Problem.of(x.dtype, 0 if earlier is None else earlier.shape[2], x.shape, weight.shape, padding)
-    launcher, shape = prepared(block, problem, x.device), problem.result()
-    shape = shape if x.ndim == 5 else (*shape[:2], *shape[3:])
-    out = allocate(Memory(shape, channels_last(shape), x.dtype), x.device)
+    frames, device = 0 if earlier is None else earlier.shape[2], x.device
+    launcher, result = prepared(block, device, x.dtype, frames, x.shape, weight.shape, padding)
+    out = allocate(result, device)
     read = [t.clone() if t.data_ptr() % ALIGNMENT else t for t in (x if earlier is None else earlier, x, weight)]
     launcher([out.data_ptr(), *[t.data_ptr() for t in read for _ in range(2)]])  # each has two descriptors
     return out
 
 
 @functools.lru_cache(maxsize=MOST_ENTRIES)
-def prepared(block: int, problem: Problem, device: torch.device) -> Launcher:
-    """Raises `Postponed` until the kernel is compiled, which does not depend on `problem.earlier`."""
-    samples, filters, frames, height, width = problem.result()
+def prepared(
+    block: int, device: torch.device, dtype: torch.dtype, earlier: int, x: Shape, weight: Shape, padding: Pads
+) -> tuple[Launcher, Memory]:
+    """With the result's layout. Raises `Postponed` until the kernel is compiled, which does not depend on `earlier`."""
+    problem = Problem.of(dtype, earlier, x, weight, padding)
+    samples, filters, frames, height, width = shape = problem.result()
+    shape = shape if len(x) == 5 else (samples, filters, height, width)
     tiling, is_upright = quickest(block, filters, samples * frames, height, width, processors(device))
     launch = convolution_launch(problem, tiling, is_upright, processors(device))
-    return launcher_of(launch, device, range(len(launch.views)))
+    return launcher_of(launch, device, range(len(launch.views))), Memory(shape, channels_last(shape), dtype)
 
 
 def convolution_launch(problem: Problem, tiling: Tiling, is_upright: bool, programs: int) -> Launch:

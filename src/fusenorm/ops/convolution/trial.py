@@ -19,7 +19,7 @@ from ...runtime.layout import Memory, Shape, allocate, channels_last, layout_of
 from ...runtime.trace import untraced
 from ...runtime.waiting import Postponed, may_stall, stall
 from . import launch
-from .hopper import Problem, blocks_for, prepared
+from .hopper import blocks_for, prepared
 from .launch import Variant, per_channel
 from .operands import Convolution, Geometry, Pads
 
@@ -98,7 +98,7 @@ def challenge(device: torch.device, convolution: Convolution, pads: Pads, choice
     if capturing(device):
         return None
     try:
-        prepared(rival.block, Problem.of(seen.dtype, 0, _unpadded(seen, pads), weight.shape, rival.padding), device)
+        prepared(rival.block, device, seen.dtype, 0, _unpadded(seen, pads), weight.shape, rival.padding)
         if not (may_stall() and _can_try(device, convolution)):
             return None
         with stall(), untraced():
