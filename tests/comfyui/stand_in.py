@@ -153,9 +153,6 @@ class Patcher:
     def __init__(self, model):
         self.model, self.wrappers = model, []
 
-    def get_free_memory(self, device):
-        return 2**34
-
     def clone(self):
         clone = copy.copy(self)
         clone.wrappers = list(self.wrappers)

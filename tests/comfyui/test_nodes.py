@@ -354,11 +354,17 @@ def test_bad_input(node, given, error, text):
         node().compile(given)
 
 
-def test_comfyui_says_whether_there_is_room_while_a_node_runs(monkeypatch):
-    device, answers = torch.empty(0, device=DEVICE).device, []
-    monkeypatch.setattr(stand_in.Patcher, "get_free_memory", lambda patcher, device: 100)
-    monkeypatch.setattr(stand_in.VAE, "decode", lambda vae, size: answers.append(has_room(device, size)))
+@pytest.mark.parametrize(("fraction", "room"), [(1.0, 110), (0.05, 50)])
+def test_weights_that_dynamic_vram_would_evict_count_as_room_while_a_node_runs(fraction, room, monkeypatch):
+    device, answers, analyze = torch.device("cuda", 0), [], mock.Mock(return_value=100)
+    monkeypatch.setitem(sys.modules, "comfy.memory_management", types.SimpleNamespace(aimdo_enabled=True))
+    monkeypatch.setitem(sys.modules, "comfy_aimdo.model_vbar", types.SimpleNamespace(vbars_analyze=analyze))
+    monkeypatch.setattr(stand_in.VAE, "decode", lambda vae, sizes: answers.extend(has_room(device, n) for n in sizes))
     monkeypatch.setattr(nodes, "_compiled_class", nodes._compiled_class.__wrapped__)
     (vae,) = CompileVAE().compile(stand_in.VAE())
-    vae.decode(100), vae.decode(101)
-    assert answers == [True, False] and has_room(device, 101)
+    facts = {"mem_get_info": (10, 1000), "memory_reserved": 0, "memory_allocated": 0, "current_device": 0}
+    facts["get_per_process_memory_fraction"] = fraction
+    with mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=value) for name, value in facts.items()}):
+        vae.decode([room, room + 1])
+        assert answers == [True, False] and not has_room(device, 11)
+    analyze.assert_called_once_with(0)

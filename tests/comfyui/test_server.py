@@ -107,7 +107,7 @@ def server(tmp_path_factory):
             assert process.poll() is None and time.perf_counter() < began + MOST_S, log.read_text()
             time.sleep(0.2)
         yield Server(port, log)
-        assert not re.search("runs eagerly|this call waits", log.read_text()), log.read_text()
+        assert not re.search("runs eagerly|this call waits|pin_count", log.read_text()), log.read_text()
     finally:
         process.kill()
         process.wait()

@@ -207,6 +207,7 @@ def test_another_order_of_taps_is_refused_with_few_channels(channels, filters, k
         return F.conv3d(F.pad(x, (1, 1, 1, 1, zero_frames, 0)), weight)
 
     x, weight = rand(1, channels, 3 - zero_frames, 4, 6, dtype=dtype), rand(filters, channels, *kernel, dtype=dtype)
+    monkeypatch.setattr("fusenorm.ops.convolution.trial._milliseconds", lambda *args: 0.0)  # the GPU may be busy
     for order in (list, reversed):
         monkeypatch.setattr(plan, "_choices", {})
         monkeypatch.setattr(

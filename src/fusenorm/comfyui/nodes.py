@@ -1,15 +1,17 @@
-"""The two nodes. The names of ComfyUI's patcher and VAE are used here alone."""
+"""The two nodes. The names of ComfyUI's patcher, its VAE and comfy-aimdo are used here alone."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..runtime.device import free_memory
+from ..runtime.device import evictable
 from .status import Display
 
 _KEY = "fusenorm"
@@ -35,24 +37,30 @@ class CompileModel:
             raise TypeError(f"fusenorm: this {type(model.model).__name__} has no diffusion_model to compile")
         clone = model.clone()
         clone.remove_wrappers_with_key(_AROUND, _KEY)
-        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, model, Display(unique_id)))
+        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, Display(unique_id)))
         return (clone,)
 
 
-def _denoise(patcher: Any, display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = functools.partial(executor, *args, **kwargs)
-    return _run(call, patcher, executor.class_obj.diffusion_model, display, denoises=True)
+    return _run(call, executor.class_obj.diffusion_model, display, denoises=True)
 
 
-def _run(call: Callable[[], Any], patcher: Any, model: nn.Module, display: Display, denoises: bool) -> Any:
-    """Under dynamic VRAM the driver has next to no memory free, so trials would wait for it for ever."""
+def _run(call: Callable[[], Any], model: nn.Module, display: Display, denoises: bool) -> Any:
     from . import blocks  # it imports Dynamo
 
-    token = free_memory.set(lambda device: patcher.get_free_memory(device))
+    token = evictable.set(_resident_weights())
     try:
         return blocks.run(call, model, display, denoises)
     finally:
-        free_memory.reset(token)
+        evictable.reset(token)
+
+
+def _resident_weights() -> int:
+    """Dynamic VRAM fills the GPU with them, and gives these bytes up on demand. Asked inside a layer, it warns."""
+    if not getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False):
+        return 0
+    return int(sys.modules["comfy_aimdo.model_vbar"].vbars_analyze(torch.cuda.current_device()))
 
 
 class CompileVAE:
@@ -91,6 +99,6 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(vae: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, vae, *args, **kwargs)
-        return _run(call, vae.patcher, vae.first_stage_model, vae.fusenorm_display, denoises=False)
+        return _run(call, vae.first_stage_model, vae.fusenorm_display, denoises=False)
 
     return run

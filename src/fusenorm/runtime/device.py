@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 NO_TRITON = "Triton is not installed"
 _TESTED = {((9, 0), "3.6")}  # the compute capabilities and releases of Triton with which the GPU tests have passed
 
-# For a program that fills the GPU with weights and drops them on demand: what it says can be allocated.
-free_memory: ContextVar[Callable[[torch.device], int] | None] = ContextVar("fusenorm_free_memory", default=None)
+# Bytes of weights that a program has filled the GPU with, and that it drops on demand.
+evictable: ContextVar[int] = ContextVar("fusenorm_evictable", default=0)
 
 
 @dataclass(frozen=True)
@@ -105,12 +104,11 @@ def _property(device: torch.device, name: str, default: int) -> int:
 
 def has_room(device: torch.device, size: int) -> bool:
     """Whether this many more bytes can be allocated, within any limit that the process has set itself."""
-    if (ask := free_memory.get()) is not None:
-        return size <= ask(device)
     if device.type != "cuda":
         return True
     free, total = torch.cuda.mem_get_info(device)
-    limit = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    most = free + torch.cuda.memory_reserved(device) + evictable.get()
+    limit = min(most, total * torch.cuda.get_per_process_memory_fraction(device))
     return torch.cuda.memory_allocated(device) + size <= limit
 
 
