@@ -149,6 +149,17 @@ def test_the_parts_of_an_idle_lookout_leave_with_it_unless_it_has_no_way_of_its_
     assert all("forward" in vars(norm) for norm in model)
 
 
+def test_a_site_that_turns_idle_while_the_lookout_naps_leaves_after_one_pass():
+    fusenorm.patch(model := norms())
+    (lookout, other, *_), idle = model, Idle()
+    while idle.saw(lookout, "a kind") and not idle.nap(lookout, torch.empty(4), False):
+        pass
+    for passes in range(2):
+        idle.was_idle(other)
+        assert ("forward" in vars(other)) == (passes == 0)
+        lookout.forward.__self__.attachment.naps -= 1
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("cost", "stays"), [(10, True), (1000, False)])
 def test_a_weight_norms_hook_is_timed_and_goes_if_it_gains_nothing(cost, stays, clock, monkeypatch):

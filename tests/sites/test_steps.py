@@ -40,7 +40,7 @@ def train(monkeypatch):
         model = copy.deepcopy(stock := Model(is_checkpointed).cpu().float())
         report, compiled, pending = fusenorm.compile(model, cuda_graphs=False), [], None
         for _ in range(steps):
-            x = torch.randn(3, 8)
+            x = torch.randn(3, 8, requires_grad=True)
             with fusenorm.trace() as calls:
                 losses = model(x), stock(x)
             compiled.append(any(call.op == "graph" for call in calls))
@@ -62,7 +62,7 @@ def test_steps_that_are_slower_compiled_run_stock(train, is_checkpointed):
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_once_the_stock_code_has_won_one_block_asks_until_the_review(train, is_checkpointed, monkeypatch):
+def test_once_the_stock_code_has_won_no_block_asks_until_the_review(train, is_checkpointed, monkeypatch):
     def seconds(compiled):
         counts.append(len(asking))
         asking.clear()
@@ -73,7 +73,7 @@ def test_once_the_stock_code_has_won_one_block_asks_until_the_review(train, is_c
     monkeypatch.setattr(steps, "_FIRST_REVIEW", 36)
     monkeypatch.setattr(steps, "_NOTICE", 4)
     compiled, choice = train(seconds, steps=56, is_checkpointed=is_checkpointed)
-    assert set(counts[22:30]) == {1} and set(counts[32:]) == {2} and not any(compiled[22:35])
+    assert set(counts[22:30]) == {0} and set(counts[32:]) == {2} and not any(compiled[22:35])
     assert all(compiled[-5:]) and choice.way == "compiled"
 
 

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from ..runtime import capture, waiting, workers
@@ -126,7 +126,8 @@ class Replay:
         self._state: State | None = None  # the latest, which the next exact call may share
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
-        if inner.rule is not CHOOSE or interception():
+        trains = args and type(args[0]) is Tensor and args[0].requires_grad and torch.is_grad_enabled()
+        if trains or inner.rule is not CHOOSE or interception():
             return PASS
         key = timing.kind_of(args, kwargs | {pauses.MASK: None} if pauses.MASK in kwargs else kwargs)  # a mask grows
         if (kind := self._kinds.get(key)) is None and (kind := self._new_kind(key, module, args, kwargs)) is None:

@@ -189,7 +189,7 @@ class Fastest:
             self._is_sharded = is_sharded(module, args, kwargs)
         if self._is_sharded or not steps.takes_stock(module, args, kwargs):
             return False
-        if not steps.counts(module) and (attachment := Attachment.of(module)) is not None:
+        if (attachment := Attachment.of(module)) is not None:
             attachment.follows = steps
         return True
 

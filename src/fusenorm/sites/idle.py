@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
 
@@ -29,6 +30,7 @@ class Idle:
         self._lookout: int | None = None  # a site goes by its module's id
         self._kind: Any = None  # of the lookout's latest call
         self._calls, self._return, self._changed_at = 0, _FIRST_RETURN, 0
+        self._napping: Callable[[], Attachment | None] = lambda: None  # the lookout's
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
 
     def saw(self, module: nn.Module, kind: Any) -> bool:
@@ -58,7 +60,7 @@ class Idle:
             self._idle_since[self._kind, id(part)] = self._calls
             self._take_out(part)
         attachment.naps, attachment.nap_shape = _NAP, x.shape
-        self._calls += _NAP
+        self._calls, self._napping = self._calls + _NAP, ref(attachment)
         return _NAP
 
     def was_busy(self, module: nn.Module) -> None:
@@ -66,7 +68,8 @@ class Idle:
 
     def was_idle(self, module: nn.Module) -> None:
         """Its site leaves once it has been so for a whole pass."""
-        has_passed = self._idle_since.setdefault((self._kind, id(module)), self._calls) < self._calls
+        now = self._calls - (lookout.naps if (lookout := self._napping()) else 0)  # a nap is counted ahead
+        has_passed = self._idle_since.setdefault((self._kind, id(module)), now) < now
         if has_passed and id(module) != self._lookout:
             self._take_out(module)
 

@@ -131,6 +131,7 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
                 return type(module).forward(module, *args, **kwargs)
         if attachment.follows and attachment.follows.stays_stock and is_grad_enabled() and args:  # noqa: SIM102
             if type(x := args[0]) is Tensor and x.requires_grad:
+                attachment.follows.ran_unasked(module)
                 return type(module).forward(module, *args, **kwargs)
         if attachment.pacing is None or running.at_end is not None:
             return ask(attachment.ways, module, args, kwargs, attachment.tally)

@@ -39,20 +39,22 @@ class Steps:
         self._is_stock, self._count, self._review = False, 0, _FIRST_REVIEW
         self._running: _Step | None = None
         self._stock_checkpoints = WeakKeyDictionary[Any, bool]()
-        self.stays_stock = False  # so no block need ask but the one that `counts`. Asking costs a small model 2%
+        self.stays_stock = False  # so no block need ask, which costs a small model 2%
         self._reopen()
 
     def takes_stock(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call, which needs a gradient, runs its stock code. A recomputation goes as its forward did."""
-        if self.counts(module) and backward_number() < 0:
+        if self._first in (None, id(module)) and backward_number() < 0:
             self._first, self._choice.name = id(module), type(module).__name__
             self._next_step(timing.kind_of(args, kwargs))
         checkpoint, _ = checkpoint_pass()
         return self._is_stock if checkpoint is None else self._stock_checkpoints.setdefault(checkpoint, self._is_stock)
 
-    def counts(self, module: object) -> bool:
-        """Whether its calls mark the steps."""
-        return self._first in (None, id(module))
+    def ran_unasked(self, module: object) -> None:
+        """While it `stays_stock`."""
+        if self._first == id(module) and backward_number() < 0:
+            self._count += 1
+            self.stays_stock = self._count < self._review - _NOTICE
 
     def disturbed(self) -> None:
         """The running step has done one-off work."""

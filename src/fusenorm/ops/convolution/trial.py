@@ -29,7 +29,7 @@ _SLOWEST, _NOISE_MS = 1.5, 0.2
 _TIMINGS = 3  # other work on the GPU only ever adds to one
 _COPIES = 4  # of the input and of the result that the trial may hold at once, cuDNN's workspace included
 # fusenorm's kernel takes the host longer to launch. So it must save this much, and is not tried on a quick convolution.
-_LEAST_GAIN_MS, _SHORTEST_MS = 0.04, 0.25
+_LEAST_GAIN_MS, _SHORTEST_MS = 0.1, 0.25
 
 
 class Choice(NamedTuple):

@@ -40,6 +40,7 @@ _PLAIN_VALUES = {
     torch.memory_format,
     torch.Size,
 }
+_WHOLE = Span(None, None, None)
 _CONVOLUTIONS = (F.conv2d, F.conv3d)
 _IN_PLACE = {f"__i{name}__" for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
 
@@ -193,6 +194,8 @@ class Scope(TorchFunctionMode):
         if kind is tuple or kind is list:
             return tuple([a if type(a) in _PLAIN_VALUES else self.described(a) for a in argument])
         if kind is slice:
+            if argument.start is argument.stop is argument.step is None:
+                return _WHOLE
             return Span(*self.described((argument.start, argument.stop, argument.step)))
         if kind is Deferred and argument.value.device == self._device:
             return memory_of(argument)
