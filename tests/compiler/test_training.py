@@ -501,6 +501,38 @@ def test_a_gradient_penalty_runs_stock_and_has_eagers_bits():
     assert not ran.compiled and any("differentiated again" in reason for reason in ran.reasons)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("point", [lambda x: x.detach().requires_grad_(), lambda x: x * 0.5], ids=["real", "mixed"])
+def test_a_penalty_on_only_some_steps_has_eagers_bits_and_leaves_the_others_compiled(point, checkpointed):
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.rest = nn.Linear(8, 8), blocks(lambda block, x: block.linear(x).tanh() * x)
+
+        def forward(self, x):
+            x = self.first(x)
+            for block in self.rest:
+                x = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+            return x.square().sum()
+
+    def program(use):
+        model = use(Critic())
+
+        def loss_of(x, step):
+            with fusenorm.trace() as calls:
+                loss = model(x.detach()) * x.sum()
+            paths.append({call.path for call in calls if call.op == "graph"})
+            if step % 3 < 2:
+                return loss
+            (slope,) = torch.autograd.grad(y := model(x := point(x)), x, create_graph=True)
+            return loss + y + slope.square().sum()
+
+        return gradients(model, loss_of, 10)
+
+    paths = []
+    assert any("differentiated again" in reason for reason in training(program).reasons) and paths[-1] == {"kernel"}
+
+
 def test_batched_gradients_after_ordinary_steps():
     def program(use):
         model = use(blocks(lambda block, x: block.linear(x).tanh() * x + x))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _CAUGHT_UP = 2  # calls in a row that leave nothing undone
 class _Running(threading.local):
     at_end: list[Callable[[], None]] | None = None  # None outside a call
     steps: Steps | None = None
+    inputs: tuple[int, ...] = ()  # see `_as_autograd_sees`
 
 
 running = _Running()
@@ -38,12 +39,14 @@ class Pacing:
         self._catching_up = _CAUGHT_UP
         return workers.wait(timeout)
 
-    def run(self, call: Callable[[], Any], name: str, wants_gradient: Callable[[], bool]) -> Any:
+    def run(
+        self, call: Callable[[], Any], name: str, wants_gradient: Callable[[], bool], inputs: Iterable[Any] = ()
+    ) -> Any:
         thread, is_first, self._is_first = waiting.thread, self._is_first, False
         waited, outer = thread.waits, thread.notes
         thread.waits, thread.stalled, thread.notes = self._waits or thread.insists or self._catching_up > 0, 0.0, 0
         running.at_end = at_end = list[Callable[[], None]]()
-        running.steps = self.steps
+        running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if torch.is_grad_enabled() else ()
         try:
             if thread.waits or not is_first or (torch.is_grad_enabled() and wants_gradient()):
                 return call()
@@ -52,7 +55,7 @@ class Pacing:
             with inner_sites(STOCK):
                 return call()
         finally:
-            running.steps = None
+            running.steps, running.inputs = None, ()
             if self.steps is not None and thread.notes & ~waiting.TIMED:
                 self.steps.disturbed()
             if self._catching_up:
@@ -60,3 +63,8 @@ class Pacing:
             thread.waits, thread.notes, running.at_end = waited, thread.notes | outer, None
             for end in at_end:
                 end()
+
+
+def _as_autograd_sees(inputs: Iterable[Any]) -> tuple[int, ...]:
+    """For each tensor: 0 if it needs no gradient, 1 if it is a result that does, and 2 if it is such a leaf."""
+    return tuple([t.requires_grad * (1 + t.is_leaf) for t in inputs if type(t) is torch.Tensor])

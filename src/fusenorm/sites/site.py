@@ -136,7 +136,8 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
         if attachment.pacing is None or running.at_end is not None:
             return ask(attachment.ways, module, args, kwargs, attachment.tally)
         call = functools.partial(ask, attachment.ways, module, args, kwargs, attachment.tally)
-        return attachment.pacing.run(call, name, functools.partial(wants_gradient, module, args, kwargs))
+        wants = functools.partial(wants_gradient, module, args, kwargs)
+        return attachment.pacing.run(call, name, wants, (*args, *kwargs.values()))
 
     code = forward.__code__.replace(co_name=f"forward_of_{name}")
     own: Any = FunctionType(code, globals(), "forward", None, forward.__closure__)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ...runtime import waiting
 from ...runtime.cache import remember
 from ...runtime.private import is_batched
+from ...sites.pacing import running
 from .layouts import Layouts
 from .wiring import Wiring
 
@@ -77,14 +78,17 @@ def is_plain_gradient(g: Tensor) -> bool:
 
 
 class Uses:
-    """Of the blocks that share a graph. They are told apart by a weight."""
+    """Of the blocks that share a graph. They are told apart by a weight.
+
+    A block has another use where other inputs of its model need a gradient. That is how a gradient penalty starts.
+    """
 
     def __init__(self, inputs: Sequence[Any], wiring: Wiring) -> None:
         self._weight = next((i for i, t in enumerate(inputs) if isinstance(t, nn.Parameter)), None)
-        self._wiring, self._uses = wiring, dict[int, Use]()
+        self._wiring, self._uses = wiring, dict[Any, Use]()
 
     def of(self, inputs: Sequence[Any]) -> Use:
-        key = 0 if self._weight is None else id(inputs[self._weight])
+        key = 0 if self._weight is None else id(inputs[self._weight]), running.inputs
         return self._uses.get(key) or remember(self._uses, key, Use())
 
     def unfit(self, inputs: Sequence[Any]) -> str:
