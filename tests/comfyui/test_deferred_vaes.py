@@ -6,12 +6,13 @@ import sys
 import pytest
 import stand_in
 import torch
-from support import FP32, GPU, assert_same_bits, cuda_arithmetic, rand
+from support import DEVICE, FP32, GPU, assert_same_bits, cuda_arithmetic, rand
 
 import fusenorm
 from fusenorm.comfyui import blocks, deferring, status
 from fusenorm.comfyui.nodes import CompileVAE
 from fusenorm.runtime.private import without_function_modes
+from fusenorm.runtime.trace import Tally
 from fusenorm.sites import timing
 
 
@@ -80,3 +81,13 @@ def test_the_log_says_what_was_gained(monkeypatch, caplog):
         found = [check(vae, fast) for _ in range(20)]
     first, last = (message for message in caplog.messages if "Half" in message)
     assert first.endswith(status.TIMING) and last.endswith("x as fast") and found[-1] == FUSED
+
+
+def test_a_half_that_moves_its_video_itself_works_and_is_timed_on_the_device_that_it_is_given(monkeypatch):
+    video, device = torch.empty(1, 3, 9, 8, 8, device="meta"), torch.empty(0, device=DEVICE).device
+    half = torch.nn.Identity()
+    assert "meta" in deferring.obstacle(half, (video,), {"device": None})
+    assert deferring.obstacle(half, (video,), {"device": device}) is None
+    assert deferring.kind_of((video,), {"device": device})[0] == device
+    monkeypatch.setattr(deferring, "run_deferred", lambda function, device, *call: device)
+    assert deferring.run(half, (video,), {"device": device}, Tally()) == device

@@ -179,11 +179,12 @@ def test_a_weight_norms_hook_is_timed_and_goes_if_it_gains_nothing(cost, stays, 
 
 
 def test_a_settled_call_is_not_looked_at_again(clock, monkeypatch):
-    clock.costs["rewrite"], kinds = lambda rows: 50, []
+    clock.costs["rewrite"], looks = lambda rows: 50, []
     fusenorm.patch(model := norms())
     ways_of(clock, model, 4)
-    monkeypatch.setattr(choosing, "kind_of", lambda *call: kinds.append(call) or timing.kind_of(*call))
-    assert ways_of(clock, model, 4, passes=1) == {"rewrite": 4} and len(kinds) == 1  # the lookout's
+    choose = choosing.Fastest._choose
+    monkeypatch.setattr(choosing.Fastest, "_choose", lambda *call: looks.append(call) or choose(*call))
+    assert ways_of(clock, model, 4, passes=1) == {"rewrite": 4} and len(looks) == 1  # the lookout's
 
 
 def test_patching_again_while_sites_are_out(clock):

@@ -19,12 +19,11 @@ from ..compiler.blocks import CompiledBlocks
 from ..runtime import waiting, workers
 from ..runtime.private import switched_off
 from ..runtime.trace import Tally, record_fallback
-from ..sites import slots
+from ..sites import slots, timing
 from ..sites.choosing import Fastest, Group
 from ..sites.outcomes import History, Outcome
 from ..sites.pacing import Pacing
 from ..sites.site import Site
-from ..sites.timing import kind_of
 from ..sites.way import Declined, Way
 from . import arguments, deferring, finding, layers, status
 from .overlay import Overlay
@@ -44,7 +43,10 @@ class _Kind:
 
     def way(self, progress: status.Progress) -> Way:
         """For one block. A refused call is kept from the timing, or later workflows would inherit its outcome."""
-        fastest = Fastest(self.group, {"compiled": self._run_compiled} if self._compiled else {"fused": deferring.run})
+        ways: dict[str, Way] = {"compiled": self._run_compiled} if self._compiled else {"fused": deferring.run}
+        fastest = Fastest(
+            self.group, ways, kind_of=(kind_of := timing.kind_of if self._compiled else deferring.kind_of)
+        )
 
         def run(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
             if reason := _obstacle() or self._obstacle(block, args, kwargs):

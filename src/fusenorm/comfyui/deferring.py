@@ -12,7 +12,7 @@ from torch import nn
 from ..patching.deferred.scope import run_deferred
 from ..patching.families.autoencoders import call_obstacle
 from ..runtime.trace import Tally, counted_in
-from ..sites import slots
+from ..sites import slots, timing
 from . import layers
 
 FOREIGN = "it has hooks, or layers of another package"
@@ -30,8 +30,14 @@ def is_known(half: nn.Module) -> bool:
     return type(half).__name__ in _KNOWN.get(type(half).__module__, ())
 
 
+def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Its first entry is the device that does the work. LTX's encoder moves its video there in pieces."""
+    own, *rest = timing.kind_of(args, kwargs)
+    return own and (kwargs.get("device") or own), *rest
+
+
 def obstacle(half: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if reason := call_obstacle(half, next(iter((*args, *kwargs.values())), None)):
+    if reason := call_obstacle(half, next(iter((*args, *kwargs.values())), None), kind_of(args, kwargs)[0]):
         return reason
     parts: list[Any] = slots.descendants(half)
     is_own = all(type(part).forward.__module__.startswith(("torch.", "comfy.")) for part in parts)
@@ -40,6 +46,6 @@ def obstacle(half: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def run(half: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
     """A `Way`."""
-    device = next(iter((*args, *kwargs.values()))).device
+    device = kind_of(args, kwargs)[0]
     with layers.deferrable():
         return counted_in(tally, run_deferred, type(half).forward, device, (half, *args), kwargs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from .attachment import Attachment
 from .idle import Idle
 from .outcomes import Choice
 from .pacing import running
-from .timing import Lap, kind_of
+from .timing import Lap
 from .way import CHOOSE, FIRST, LEAST_GPU_TIME, STOCK, Declined, Way, inner, inner_sites
 
 NO_GAIN = "its stock code is as quick for this kind of call"
@@ -114,10 +114,11 @@ class Fastest:
     """A `Way` that takes the fastest of some others, which have names for the report. It serves one module."""
 
     def __init__(
-        self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None, times_gradients: bool = False
-    ) -> None:
+        self, group: Group, ways: Mapping[str, Way], idle: Idle | None = None, times_gradients: bool = False,
+        kind_of: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]] = timing.kind_of,
+    ) -> None:  # fmt: skip
         """A call that needs a gradient is timed only with `times_gradients`. For `idle`, others gain nothing."""
-        self._times_gradients = times_gradients
+        self._times_gradients, self._kind_of = times_gradients, kind_of
         self._group, self._names, self._ways, self._idle = group, list(ways), list(ways.values()), idle
         self._in_order = range(len(ways))
         self._latest: tuple[Any, Way] = None, _stock_way  # the shape of a call's first argument, and its way
@@ -151,7 +152,7 @@ class Fastest:
                 idle.saw(module, _WITH_GRADIENTS)
                 idle.was_idle(module)
             return _stock_throughout(*call) if self._is_in_a_stock_step(module, args, kwargs) else self._in_step(call)
-        if (kind := kind_of(args, kwargs)) not in group.trials:
+        if (kind := self._kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
         is_lookout = idle is not None and idle.saw(module, _WITH_GRADIENTS if grad_enabled else kind)
         if (trial := group.trials[kind]) is None:

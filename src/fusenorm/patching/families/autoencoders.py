@@ -46,15 +46,16 @@ class _Deferring(OptionalRewrite):
         return quicker.forward(module, *args, **kwargs)
 
 
-def call_obstacle(module: nn.Module, x: Any) -> str | None:
-    """Why this call of a convolutional module must run its stock code as it is."""
+def call_obstacle(module: nn.Module, x: Any, device: torch.device | None = None) -> str | None:
+    """Why this call of a convolutional module must run its stock code as it is. It works on `device`, or on x's."""
     if torch.compiler.is_compiling():
         return "it is being compiled"
     if type(x) is not Tensor or x.is_nested or x.ndim not in (4, 5) or x.dtype not in DTYPES or not x.numel():
         return "its input is not a plain feature map of bf16, fp16 or fp32"
-    if reason := interference() or facts(x.device).no_kernels:
+    device = device or x.device
+    if reason := interference() or facts(device).no_kernels:
         return reason
-    return "autocast is on" if autocasts(x.device.type) else None
+    return "autocast is on" if autocasts(device.type) else None
 
 
 def _foreign_part(module: nn.Module) -> str | None:
