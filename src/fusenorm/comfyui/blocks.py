@@ -44,9 +44,8 @@ class _Kind:
     def way(self, progress: status.Progress) -> Way:
         """For one block. A refused call is kept from the timing, or later workflows would inherit its outcome."""
         ways: dict[str, Way] = {"compiled": self._run_compiled} if self._compiled else {"fused": deferring.run}
-        fastest = Fastest(
-            self.group, ways, kind_of=(kind_of := timing.kind_of if self._compiled else deferring.kind_of)
-        )
+        kind_of = timing.kind_of if self._compiled else deferring.kind_of
+        fastest = Fastest(self.group, ways, kind_of=kind_of)
 
         def run(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
             if reason := _obstacle() or self._obstacle(block, args, kwargs):

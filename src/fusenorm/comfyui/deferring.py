@@ -32,8 +32,8 @@ def is_known(half: nn.Module) -> bool:
 
 def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """Its first entry is the device that does the work. LTX's encoder moves its video there in pieces."""
-    own, *rest = timing.kind_of(args, kwargs)
-    return own and (kwargs.get("device") or own), *rest
+    given_on, *rest = timing.kind_of(args, kwargs)
+    return kwargs.get("device") or given_on, *rest
 
 
 def obstacle(half: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
