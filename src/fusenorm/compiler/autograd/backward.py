@@ -21,7 +21,7 @@ from ..tracing.graphs import Effects
 from .backward_node import earlier_nodes, node_of
 from .layouts import Layouts, expect
 from .rerun import KeptCall, Rerun
-from .shared_casts import taking_casts, with_casts
+from .shared_casts import with_casts
 from .terms import divert, split
 from .uses import Uses, Watcher
 from .wiring import Wiring, fakes_for
@@ -38,12 +38,12 @@ class Backward:
         self._exposed_inputs, self._exposed_outputs = list[int](), list[int]()
 
     def compiled(self, inputs: Sequence[Any]) -> Code:
-        graph = taking_casts(self._graph, self._cast_weights)
-        fakes = fakes_for(graph, with_casts(inputs, self._cast_weights), self._effects.written)
+        fakes = fakes_for(self._graph, inputs, self._effects.written)
         with graphs.on_fakes(self._graph):
+            fakes = with_casts(fakes, self._cast_weights)  # the graph's steps stay: autocast leaves a cast as it is
             places = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device, requires_grad=True)
                       for t in map(fakes.__getitem__, self._repeated)]  # fmt: skip
-        graph = self._extended(graphs.copy_of(graph), self._terms, self._layouts)
+        graph = self._extended(graphs.copy_of(self._graph), self._terms, self._layouts)
         graphs.forget_real_inputs(graph)
         code = compiled_on_fakes(graph, [*fakes, *places], graphs.fake_mode_of(self._graph), _CALLED)
         self._compiled = code.run

@@ -17,7 +17,7 @@ from ...dispatch.autograd import grad_dtype_of, new_leaf
 from ..inductor import base_of
 from ..tracing import graphs
 from .edges import edge_of, is_differentiable, nodes_behind
-from .shared_casts import may_be_cast_once, shared_cast
+from .shared_casts import casts_of, may_be_cast_once
 
 _MOST_TERMS = 32  # of one gradient. All are in memory at once
 _UNSHARED = "autocast casts a weight of its once for all readers, and it also reads that weight in another way"
@@ -77,7 +77,7 @@ def _is_read_only_as(cast: Any, graph: GraphModule, fakes: Sequence[Any], i: int
     results = [tree_leaves(graphs.example(reader)) for reader in graphs.inputs_of(graph)[i].users]
     if may_be_cast_once(fakes[i]) and all(any(map(is_differentiable, own)) for own in results):
         with contextlib.suppress(RuntimeError):  # the graph's own autocast has cached another dtype
-            return shared_cast(fakes[i]).grad_fn is cast
+            return casts_of([fakes[i]])[0].grad_fn is cast
     return False
 
 
