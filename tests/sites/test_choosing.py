@@ -149,6 +149,17 @@ def test_the_parts_of_an_idle_lookout_leave_with_it_unless_it_has_no_way_of_its_
     assert all("forward" in vars(norm) for norm in model)
 
 
+def test_an_idle_lookout_naps_until_another_shape_comes(clock):
+    clock.costs = {"stock": lambda rows: 100 * rows, "rewrite": lambda rows: 1000}
+    fusenorm.patch(model := norms(1))
+    ways_of(clock, model, 4, passes=40)
+    clock.ran.clear()
+    for x in torch.randn(64, 4, 8):
+        assert_same(model(x), clock.stock(model, x))
+    assert clock.ran == {"stock": 2}  # the clock does not see a napping site's calls
+    assert ways_of(clock, model, 1000) == {"rewrite": 1}
+
+
 def test_a_site_that_turns_idle_while_the_lookout_naps_leaves_after_one_pass():
     fusenorm.patch(model := norms())
     (lookout, other, *_), idle = model, Idle()

@@ -93,7 +93,8 @@ def test_a_few_disturbed_steps_do_not_decide(train, usual, way):
 @pytest.mark.parametrize(("stock", "way"), [(1.1, "compiled"), (0.95, "stock")])
 def test_an_optimisers_step_after_only_some_passes_does_not_decide(train, lengths, stock, way):
     extra = itertools.cycle(lengths)
-    _, choice = train(lambda compiled: next(extra) + (1.0 if compiled else stock), steps=40)
+    compiled, choice = train(lambda compiled: next(extra) + (1.0 if compiled else stock), steps=44)
+    assert compiled[-5:] == [way == "compiled"] * 5
     assert choice.way == way and choice.gain == pytest.approx(stock)
 
 
