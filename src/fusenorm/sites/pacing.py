@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..runtime import waiting, workers
+from ..runtime.stack import in_one_chunk
 from ..runtime.trace import record_fallback
 from .steps import Steps
 from .way import STOCK, inner_sites
@@ -48,6 +49,8 @@ class Pacing:
         running.at_end = at_end = list[Callable[[], None]]()
         running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if torch.is_grad_enabled() else ()
         try:
+            if torch.is_grad_enabled() and self.steps is not None and self.steps.may_take_the_ways():
+                return in_one_chunk(call)
             if thread.waits or not is_first or (torch.is_grad_enabled() and wants_gradient()):
                 return call()
             waiting.note(waiting.AGAIN)
