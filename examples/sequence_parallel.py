@@ -48,6 +48,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         report(f"step {step}: loss {loss.full_tensor().item():.4f}")
+    dist.barrier()  # or gloo's thread may still be freeing the last loss when Python exits, which aborts the process
     dist.destroy_process_group()
 
 
