@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import fusenorm
 from fusenorm.bench.runs import repeatable_attention
 from fusenorm.compiler.autograd import layouts, terms, uses
+from fusenorm.compiler.shared_casts import UNSHARED
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 STEPS = 4
@@ -276,8 +277,10 @@ def in_fp16(block, x):
         lambda block, x: block.linear(x) * block.linear.weight.detach()[0],
         lambda block, x: block.linear(x) * block.linear.bias.to(BF16),
         in_fp16,
+        lambda block, x: block.linear(x).type_as(block.linear.weight),
+        lambda block, x: [block.linear.weight.data.clamp_(-0.2, 0.2), block.linear(x)][1],
     ],
-    ids=["in fp32", "detached", "cast by itself", "in another dtype"],
+    ids=["in fp32", "detached", "cast by itself", "in another dtype", "for its dtype", "written to"],
 )
 def test_a_weight_that_autocast_casts_and_that_is_also_read_otherwise_is_refused(steps):
     def program(use):
@@ -285,6 +288,66 @@ def test_a_weight_that_autocast_casts_and_that_is_also_read_otherwise_is_refused
         return gradients(model, torch.autocast(DEVICE, BF16)(lambda x, _: model(x * 2).float().square().sum()))
 
     with pytest.warns(UserWarning, match="autocast casts a weight of its once"):
+        assert training(program).states == {"eager"}
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_block_with_its_own_autocast_runs_stock_once_a_region_around_it_keeps_the_casts(checkpointed):
+    def program(use):
+        model = use(Block(in_fp16))
+        call = functools.partial(checkpoint, model, use_reentrant=False) if checkpointed else model
+
+        def loss_of(x, step):
+            with torch.autocast(DEVICE, enabled=False) if step > 3 else contextlib.nullcontext():
+                return (call(x * 2) * call(x * 3)).float().square().sum()
+
+        return gradients(model, loss_of, 6)
+
+    ran = training(program)
+    assert ran.compiled and ran.reasons[UNSHARED] == 4
+
+
+def test_a_graph_that_runs_again_has_its_forwards_casts():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x.sin()).float() * x, count=2))
+
+        @torch.autocast(DEVICE, BF16)
+        def loss_of(x, step):
+            first = model(x * 2).norm()
+            model[1].linear.weight.data += step > 5
+            return first + (AFTERWARDS["transposed"] if step > 5 else torch.norm)(model(x * 3))
+
+        return gradients(model, loss_of, 7)
+
+    assert_compiled_once_watched(training(program))
+
+
+def test_a_graph_does_not_run_again_on_weights_that_have_changed_with_no_new_version():
+    """As fused AdamW leaves them."""
+
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x).sin(), count=2))
+
+        def loss_of(x, step):
+            (y := model(x)).norm().backward(retain_graph=True)
+            model[1].linear.weight.data *= 0.9
+            return (AFTERWARDS["transposed"] if step > 5 else torch.norm)(y)
+
+        return gradients(model, loss_of, 7)
+
+    torch.manual_seed(0)
+    want = program(lambda model: model)
+    torch.manual_seed(0)
+    with back_end(GPU, emulated=False, stock_first=True), pytest.warns(UserWarning, match="weights was written to"):
+        torch.testing.assert_close(program(lambda model: fusenorm.compile(model, wait=True) and model), want)
+
+
+def test_a_reentrant_checkpoint_inside_a_block_is_refused():
+    def program(use):
+        model = use(Block(lambda block, x: x + checkpoint(block.linear, x.sin(), use_reentrant=True)))
+        return gradients(model, lambda x, _: (model(x) * model(2 * x) * model(3 * x)).sum())
+
+    with pytest.warns(UserWarning, match="it has a reentrant checkpoint"):
         assert training(program).states == {"eager"}
 
 
@@ -501,16 +564,19 @@ def test_a_gradient_penalty_runs_stock_and_has_eagers_bits():
     assert not ran.compiled and any("differentiated again" in reason for reason in ran.reasons)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(("checkpointed", "in_a_dict"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("point", [lambda x: x.detach().requires_grad_(), lambda x: x * 0.5], ids=["real", "mixed"])
-def test_a_penalty_on_only_some_steps_has_eagers_bits_and_leaves_the_others_compiled(point, checkpointed):
+def test_a_penalty_on_only_some_steps_has_eagers_bits_and_leaves_the_others_compiled(point, checkpointed, in_a_dict):
+    def given(x):
+        return {"points": [x]} if in_a_dict else x
+
     class Critic(nn.Module):
         def __init__(self):
             super().__init__()
             self.first, self.rest = nn.Linear(8, 8), blocks(lambda block, x: block.linear(x).tanh() * x)
 
         def forward(self, x):
-            x = self.first(x)
+            x = self.first(x["points"][0] if in_a_dict else x)
             for block in self.rest:
                 x = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
             return x.square().sum()
@@ -520,11 +586,11 @@ def test_a_penalty_on_only_some_steps_has_eagers_bits_and_leaves_the_others_comp
 
         def loss_of(x, step):
             with fusenorm.trace() as calls:
-                loss = model(x.detach()) * x.sum()
+                loss = model(given(x.detach())) * x.sum()
             paths.append({call.path for call in calls if call.op == "graph"})
             if step % 3 < 2:
                 return loss
-            (slope,) = torch.autograd.grad(y := model(x := point(x)), x, create_graph=True)
+            (slope,) = torch.autograd.grad(y := model(given(x := point(x))), x, create_graph=True)
             return loss + y + slope.square().sum()
 
         return gradients(model, loss_of, 10)

@@ -63,7 +63,9 @@ def repeated(model, *more, calls=UNTIL_REPLAYED):
     return [model(randn(2, 8), *more) for _ in range(calls)]
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast(DEVICE, BF16)])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast(DEVICE, BF16, cache_enabled=False)]
+)
 def test_one_replay_spans_the_blocks_and_the_code_between_them(mode):
     def program(use):
         model = use(Model(lambda model, x: F.dropout(x.cos(), 0.5, False)))
@@ -71,6 +73,20 @@ def test_one_replay_spans_the_blocks_and_the_code_between_them(mode):
             return repeated(model)
 
     assert as_stock(program) == (UNTIL_REPLAYED - 5, {})
+
+
+def test_under_autocast_only_a_model_whose_casts_are_not_kept_is_replayed():
+    def program(use):
+        model, found = use(Model().requires_grad_(False)), []
+        for trains in (False, True):
+            with torch.autocast(DEVICE, BF16):
+                found += repeated(model.requires_grad_(trains))
+                model.layers[0].linear.weight.data += 1
+                found += repeated(model, calls=1)
+        return found
+
+    replays, refusals = as_stock(program)
+    assert replays == UNTIL_REPLAYED - 4 and "autocast keeps its casts" in refusals["Model"]
 
 
 @dataclasses.dataclass(slots=True)

@@ -7,6 +7,7 @@
     inductor        fuses the rest of the allow-list, allocates and schedules, while `parallel_build` builds the chains
     lowerings/      the loop that Inductor is given for each operator of the list
     strengths       keeps a float that changes, such as a LoRA's strength, an input of the graph
+    shared_casts    gives it the casts of its weights that autocast keeps for all their readers
     background      has a worker compile it, from its `description` and through `building`
     graph           a call of a compiled graph: whether it runs, is checked, or leaves the call to the user's Python
     checking/       compares it with that Python

@@ -14,6 +14,7 @@ from torch._dynamo.exc import SkipFrame
 from torch.fx import GraphModule
 
 from ..runtime import waiting
+from ..runtime.autocast import is_in_a_region
 from ..runtime.trace import Call, record
 from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause, GraphBreak, History, Outcome, summary
@@ -24,6 +25,7 @@ from . import import_failure
 if TYPE_CHECKING:
     from .autograd.layouts import Layouts
     from .graph import CompiledGraph, Settings
+    from .shared_casts import Readers
     from .tracing.gate import Handler
     from .tracing.graphs import Effects
 
@@ -106,11 +108,9 @@ class Backend:
         self._known.clear()
 
     def _compiled(self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome) -> Callable[..., Any]:
-        from . import strengths  # these import Inductor, which takes seconds
-        from .background import has_room_for_workers, say_compiled_in_place
+        from . import shared_casts, strengths  # these import Inductor, which takes seconds
         from .checking.aliasing import SHARED, Aliasing
-        from .description import Indescribable, described
-        from .graph import CompiledGraph, Settings, cannot_be_undone
+        from .graph import Settings, cannot_be_undone
         from .tracing import graphs
         from .tracing.refusals import handling_function, sets_attributes
 
@@ -124,12 +124,31 @@ class Backend:
         if handler and cannot_be_undone(inputs, effects):
             frame.refusal = f"an `except` could not be given back the large tensor that it writes to, at {handler}"
             return graph
-        settings = Settings(frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs, floats)
+        readers = shared_casts.readers_of_casts(graph, inputs, effects.written) if frame.may_keep_casts else {}
+        if readers is None and is_in_a_region():
+            frame.refusal = shared_casts.UNSHARED
+            return graph
+        has_own_casts, readers = readers is None, readers or {}
+        settings = Settings(
+            frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs, floats, has_own_casts
+        )
         has_backward = graphs.has_backward(graph, effects.written)
         if effects.written and Aliasing(inputs, effects.written, has_backward).found_in(inputs):
             raise ValueError(SHARED)  # PyTorch would build their layout into the code
         if has_backward:
-            return self._with_a_backward(graph, inputs, frame, outcome, effects, settings)
+            return self._with_a_backward(graph, inputs, frame, outcome, effects, settings, readers)
+        if readers:
+            graph, inputs = shared_casts.with_inputs_for_casts(graph, inputs, readers)
+        return self._without_a_backward(graph, inputs, outcome, effects, settings._replace(cast_weights=(*readers,)))
+
+    def _without_a_backward(
+        self, graph: GraphModule, inputs: list[Any], outcome: Outcome, effects: Effects, settings: Settings
+    ) -> Callable[..., Any]:
+        from .background import has_room_for_workers, say_compiled_in_place
+        from .description import Indescribable, described
+        from .graph import CompiledGraph
+        from .tracing import graphs
+
         description, key, waits = None, None, waiting.thread.waits
         if self.entries:
             try:
@@ -154,8 +173,9 @@ class Backend:
         return run
 
     def _with_a_backward(
-        self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome, effects: Effects, settings: Settings
-    ) -> Callable[..., Any]:
+        self, graph: GraphModule, inputs: list[Any], frame: Any, outcome: Outcome, effects: Effects, settings: Settings,
+        cast_readers: Readers,
+    ) -> Callable[..., Any]:  # fmt: skip
         from .autograd.backward import Backward
         from .autograd.uses import Uses
         from .autograd.variants import Variants
@@ -165,7 +185,7 @@ class Backend:
         from .tracing.guards import guard_on_grad_dtypes
 
         guard_on_grad_dtypes(graph, inputs)
-        wiring = wiring_of(graph, inputs, effects.written, settings.is_complete)
+        wiring = wiring_of(graph, inputs, effects.written, settings.is_complete, cast_readers)
         if wiring.obstacle:
             frame.refusal = wiring.obstacle
             return graph

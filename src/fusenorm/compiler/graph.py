@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..runtime import waiting, workers
+from ..runtime.autocast import is_in_a_region
 from ..runtime.device import capturing
 from ..runtime.generators import random_states, set_random_states
 from ..runtime.overrides import overridden
@@ -35,6 +36,7 @@ from .checking.operators import Recording
 from .checking.trial import Found, Graph, Trial, Verdict
 from .cuda_graphs import Replayed, can_replay
 from .description import Description
+from .shared_casts import UNSHARED, followed_by_casts
 from .strengths import as_tensors
 from .tracing import graphs
 from .tracing.gate import Python, RunPython, hand_back
@@ -53,6 +55,8 @@ class Settings(NamedTuple):
     changes_state: bool  # of Python's, so that the same call may take another graph the next time
     cuda_graphs: bool
     strengths: tuple[tuple[int, torch.device], ...]  # the position and device of each float among its inputs
+    has_own_casts: bool  # of weights, which a region of autocast around it would keep for other readers
+    cast_weights: tuple[int, ...] = ()  # the positions of those whose casts follow its other inputs
 
 
 def cannot_be_undone(inputs: Sequence[Any], effects: Effects) -> bool:
@@ -97,6 +101,8 @@ class CompiledGraph:
         self._count_call()
         if self._settings.strengths:
             inputs = as_tensors(inputs, dict(self._settings.strengths))
+        if self._settings.cast_weights:
+            inputs = followed_by_casts(inputs, self._settings.cast_weights)
         if not torch.is_grad_enabled():
             run = self._choose(inputs)
         elif (compiled := checkpoints.forwards_choice()) is None:
@@ -162,6 +168,7 @@ class CompiledGraph:
         if (
             reason := switched_off()
             or running_transform()
+            or (self._settings.has_own_casts and is_in_a_region() and UNSHARED)
             or (self._backward and self._backward.uses.unfit(inputs))
             or (self._aliasing and self._aliasing.found_in(inputs) and SHARED)
         ):

@@ -19,6 +19,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ..runtime.autocast import is_any_on, keeps_casts
 from ..runtime.generators import draws
 from ..runtime.layout import Memory, layout_of
 from ..sites.memory import Saved, storage_address
@@ -32,6 +33,7 @@ _NAMESPACES = ("aten", "prims", "prim", "fusenorm")
 _COPIES = (aten._to_copy.default, aten.copy_.default)
 _ASSERTING = re.compile("assert|cross_entropy|loss")
 _SIZED_ON_THE_HOST = (aten.index.Tensor, aten.repeat_interleave.Tensor)  # or else the capture itself fails
+_KEPT_CAST = "autocast keeps its casts of the weights for later code. It does not if they are frozen, or has no cache"
 
 
 class Findings(NamedTuple):
@@ -96,7 +98,7 @@ def as_recorded(call: Arguments, pause: pauses.Pause, makers: list[tuple[Any, st
 def without_kept_casts() -> Iterator[None]:
     """A recording would read a cast that autocast keeps long after it has been freed. Dynamo guards on this setting."""
     keeps = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(keeps and not torch._C._is_any_autocast_enabled())
+    torch.set_autocast_cache_enabled(keeps and not is_any_on())
     try:
         yield
     finally:
@@ -109,7 +111,7 @@ class _Examiner(TorchDispatchMode):
         self._device, self._resident, self._made = device, resident, set[int]()
         self._given = {storage_address(call.values[i]) for i in call.tensors}
         self.read, self.written, self.saved = set[int](), set[int](), Saved()
-        self.asserting = set[str]()
+        self.asserting, self._keeps_casts = set[str](), keeps_casts()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -135,6 +137,8 @@ class _Examiner(TorchDispatchMode):
         on_gpu = any(t.device == self._device for t in given)
         if torch.is_grad_enabled() and any(t.requires_grad for t in given):
             raise Refused("it needs a gradient")
+        if self._keeps_casts and func is aten._to_copy.default and _is_trained_in_fp32(given[0]):
+            raise Refused(_KEPT_CAST)
         if draws(func, args, kwargs):
             raise Refused("it draws random numbers")
         sized = torch.Tag.dynamic_output_shape in func.tags
@@ -158,6 +162,10 @@ class _Examiner(TorchDispatchMode):
             if address in self._resident:
                 self.written.add(address)
                 self.saved.copy(t)
+
+
+def _is_trained_in_fp32(t: Tensor) -> bool:
+    return t.requires_grad and t.is_leaf and t.dtype == torch.float32
 
 
 def _may_assert(func: OpOverload, given: list[Tensor]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..runtime import waiting, workers
 from ..runtime.stack import in_one_chunk
@@ -70,4 +71,5 @@ class Pacing:
 
 def _as_autograd_sees(inputs: Iterable[Any]) -> tuple[int, ...]:
     """For each tensor: 0 if it needs no gradient, 1 if it is a result that does, and 2 if it is such a leaf."""
-    return tuple([t.requires_grad * (1 + t.is_leaf) for t in inputs if type(t) is torch.Tensor])
+    flat = [t for each in inputs for t in (tree_leaves(each) if isinstance(each, (tuple, list, dict)) else (each,))]
+    return tuple([t.requires_grad * (1 + t.is_leaf) for t in flat if type(t) is torch.Tensor])

@@ -42,7 +42,7 @@ _CALL_READERS: tuple[Callable[[], Any], ...] = (
     *_REPLAY_READERS,
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
-    lambda: torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    lambda: torch.is_autocast_enabled("cuda") and (torch.get_autocast_dtype("cuda"), torch.is_autocast_cache_enabled()),
     torch.get_default_dtype,
     torch._C._len_torch_function_stack,  # for the default device
 )

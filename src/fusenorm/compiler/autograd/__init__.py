@@ -2,7 +2,6 @@
 
     wiring          what eager's nodes look like, and what no single node can stand for
     terms           an input that is read several times gets each term of its gradient by itself
-    shared_casts    a weight that autocast casts once for all its readers is given as that cast
     layouts         the strides of an incoming gradient decide how PyTorch sums it, so code is compiled for them
     uses            what each block's backward has been seen to do. `watching` looks at the first, which is stock
     backward        one graph's code and its call: `backward_node` finds the node, and `rerun` hooks it

@@ -16,15 +16,15 @@ from ...runtime.private import checkpointing
 from ...sites.memory import has_storage
 from ..building import Code, compiled_on_fakes
 from ..checking.trial import Graph, Trial
+from ..shared_casts import with_casts
 from ..tracing import graphs
 from ..tracing.graphs import Effects
 from .backward_node import earlier_nodes, node_of
 from .layouts import Layouts, expect
 from .rerun import KeptCall, Rerun
-from .shared_casts import with_casts
 from .terms import divert, split
 from .uses import Uses, Watcher
-from .wiring import Wiring, fakes_for
+from .wiring import Wiring
 
 _ALIGNMENT = 16  # bytes
 
@@ -38,7 +38,7 @@ class Backward:
         self._exposed_inputs, self._exposed_outputs = list[int](), list[int]()
 
     def compiled(self, inputs: Sequence[Any]) -> Code:
-        fakes = fakes_for(self._graph, inputs, self._effects.written)
+        fakes = graphs.fakes_for(self._graph, inputs, self._effects.written)
         with graphs.on_fakes(self._graph):
             fakes = with_casts(fakes, self._cast_weights)  # the graph's steps stay: autocast leaves a cast as it is
             places = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device, requires_grad=True)

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,10 @@ from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...dispatch.autograd import recomputed_gradients
+from ...eager.equality import as_numbers, same_bits
 from ...runtime.device import capturing
 from ...runtime.generators import random_states, rewinding, set_random_states
-from ...runtime.private import backward_retains_graph, is_offloading, version_of
+from ...runtime.private import backward_retains_graph, is_offloading, saving_hooks, version_of
 from ...sites.memory import has_storage
 from ...sites.settings import kernel_settings
 from ..inductor import base_of
@@ -45,9 +46,18 @@ _TRACED_FUNCTION = "Dynamo traces the backward of a torch.autograd.Function for 
 _NEXT_CALL = "Its later calls run the stock code, which has one"
 _UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
 _WRITTEN = "it writes to an input, and gets a gradient in another layout"
+_CHANGED = "one of its inputs or weights was written to or freed after it ran"
 _ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
 
 Gradients = Sequence[Tensor | None]
+
+
+class _Held(NamedTuple):
+    """What a call holds until its last backward. The keys are positions."""
+
+    saved: Tensor  # the first result of `_Save`
+    casts: dict[int, Tensor]  # autocast's, which may be older than the weights' values
+    results: dict[int, tuple[Tensor, int]]  # with their versions. Only these show a fused optimiser's writes
 
 
 class _Refusal(Exception):
@@ -104,7 +114,7 @@ class KeptCall:
     ) -> None:
         """`given` is what the call has, and `inputs` what its code gets."""
         self._graph, self._obstacle, self._watcher, self._layouts = graph, graph.obstacle, watcher, layouts
-        self._under_way: tuple[Tensor, Gradients] | None = None  # from one hook to the other
+        self._under_way: tuple[_Held, Gradients] | None = None  # from one hook to the other
         self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
@@ -120,7 +130,10 @@ class KeptCall:
         copies = None if self._obstacle else [i in graph.copied for i in graph.saved]
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
-            self._saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
+            saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
+        # A checkpoint drops casts and results, and eager too then computes them from the weights as they are.
+        self._keeps_all = saving_hooks() is None
+        self._held: _Held | None = _Held(saved, {i: inputs[i] for i in graph.cast_to if self._keeps_all}, {})
 
     def watch(self, node: Any, sources: Sources, tensors: Sequence[Any]) -> None:
         """`tensors` are what the sources number."""
@@ -129,21 +142,24 @@ class KeptCall:
             result: (base_of(tensors[i]) if is_base else tensors[i]).stride()
             for result, (i, is_base) in sources.items()
         }
+        for i, _ in sources.values():
+            if self._held and self._keeps_all and has_storage(tensors[i]):
+                self._held.results[i] = tensors[i].detach(), version_of(tensors[i])
         node.register_prehook(self._before_backward)
         node.register_hook(self._after_backward)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_backward(self, incoming: Gradients) -> Gradients | None:
         """A compiled backward fails on a gradient that is batched, or that has a graph and other strides."""
-        saved, self._under_way = self._saved, None
+        held, self._under_way = self._held, None
         if not backward_retains_graph():
-            self._saved = None
-        if saved is None or (watcher := self._watcher) is None:
+            self._held = None
+        if held is None or (watcher := self._watcher) is None:
             return None
         if watcher.saw(incoming) and self._lie_as_expected(incoming, watcher):
             self._unpacked = None
             return None
-        self._under_way = saved, incoming
+        self._under_way = held, incoming
         return tuple(None if g is None or not is_plain_gradient(g) else g.detach() for g in incoming)
 
     def _lie_as_expected(self, incoming: Gradients, watcher: Watcher) -> bool:
@@ -172,9 +188,9 @@ class KeptCall:
     def _after_backward(self, gradients: Gradients, _: Gradients) -> Gradients | None:
         if self._under_way is None:
             return None
-        (saved, incoming), self._under_way = self._under_way, None
+        (held, incoming), self._under_way = self._under_way, None
         try:
-            return self._eager_gradients(saved.grad_fn, gradients, incoming)
+            return self._eager_gradients(held, gradients, incoming)
         except _Refusal as refusal:
             name = self._graph.name
             if not all(g is None or is_plain_gradient(g) for g in incoming):
@@ -184,11 +200,11 @@ class KeptCall:
                 return None
             message = f"fusenorm: {name} has no second derivative, since {refusal}. {_NEXT_CALL}"
             weights = [weight() for weight, _ in self._weights.values()]
-            return _refuse(message, gradients, saved, *weights, *incoming)
+            return _refuse(message, gradients, held.saved, *weights, *incoming)
 
-    def _eager_gradients(self, save: Any, gradients: Gradients, incoming: Gradients) -> Gradients:
-        """`save` is the node of `_Save`. It and the compiled node have the same edges to the inputs."""
-        inputs, positions = self._inputs(save), defaultdict[Any, list[int]](list)
+    def _eager_gradients(self, held: _Held, gradients: Gradients, incoming: Gradients) -> Gradients:
+        save: Any = held.saved.grad_fn  # it and the compiled node have the same edges to the inputs
+        inputs, positions = self._inputs(save, held.casts), defaultdict[Any, list[int]](list)
         edges = dict(zip(self._graph.saved, save.next_functions[1:], strict=True))
         edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad} | self._cast_edges
         for i, edge in sorted(edges.items()):  # an input has one for each term of its gradient
@@ -204,6 +220,9 @@ class KeptCall:
 
         def results(*inputs: Any) -> tuple[Tensor, ...]:
             tensors = self._graph.run_again(inputs, self._states)
+            for i, (y, version) in held.results.items():
+                if version_of(y) == version and not same_bits(as_numbers(y), as_numbers(tensors[i].detach())):
+                    raise _Refusal(_CHANGED)
             sources = [self._sources[result] for result in given]
             found = tuple(base_of(tensors[i]) if is_base else tensors[i] for i, is_base in sources)
             if [y.shape for y in found] != [g.shape for g in given.values()]:
@@ -214,18 +233,18 @@ class KeptCall:
         own_gradients = zip((None if i is None else found[i] for i in wanted), gradients, strict=True)
         return tuple(g if g is None or like is None else g.to(like.dtype) for g, like in own_gradients)
 
-    def _inputs(self, save: Any) -> list[Any]:
+    def _inputs(self, save: Any, casts: dict[int, Tensor]) -> list[Any]:
         if obstacle := self._obstacle or (self._graph.has_a_function and torch.is_grad_enabled() and _TRACED_FUNCTION):
             raise _Refusal(obstacle)
-        changed = _Refusal("one of its inputs or weights was written to or freed after it ran")
+        changed = _Refusal(_CHANGED)
         inputs: list[Any] = list(self._numbers)
         for i, (reference, version) in self._weights.items():
             inputs[i] = weight = reference()
-            if weight is None or version_of(weight) != version:
+            if i not in casts and (weight is None or version_of(weight) != version):
                 raise changed
         with torch.enable_grad():
             for i, dtype in self._graph.cast_to.items():
-                inputs[i] = inputs[i].to(dtype)
+                inputs[i] = casts[i] if casts else inputs[i].to(dtype)
         try:
             unpacked = self._unpacked or [(t, version_of(t)) for t in save.saved_tensors]
         except RuntimeError as error:
@@ -272,7 +291,7 @@ class _Refuse(torch.autograd.Function):
         raise RuntimeError(ctx.message)
 
 
-_save: Callable[..., Gradients] = _Save.apply
+_save: Callable[..., Sequence[Tensor]] = _Save.apply
 _refuse: Callable[..., Gradients] = _Refuse.apply
 
 

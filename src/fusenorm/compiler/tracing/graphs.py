@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...dispatch.autograd import grad_dtype_of, new_leaf
 from ...dispatch.sharded import has_dtensor
 from ...runtime.generators import draws
 from ..passes.nodes import symbolic
@@ -153,6 +154,18 @@ def on_fakes(graph: GraphModule) -> Iterator[None]:
         yield
 
 
+def fakes_for(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]) -> list[Any]:
+    """New ones for its inputs, since tracing wrote to Dynamo's own. Only a weight is a leaf."""
+    fakes = list(map(example, inputs_of(graph)))
+    with on_fakes(graph), torch.enable_grad():
+        for i, real in enumerate(inputs):
+            if isinstance(real, Tensor):
+                fakes[i] = leaf = new_leaf(fakes[i], grad_dtype_of(real)) if real.requires_grad else fakes[i].detach()
+                if real.requires_grad and not isinstance(real, nn.Parameter):
+                    fakes[i] = leaf.clone() if i in written else torch.ops.aten.alias(leaf)
+    return fakes
+
+
 def is_plain(t: Tensor) -> bool:
     return type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
 
@@ -231,6 +244,16 @@ def has_autograd_function(graph: GraphModule) -> bool:
 
 def has_checkpoint(graph: GraphModule) -> bool:
     return any(node.target is torch.ops.higher_order.tag_activation_checkpoint for node in all_nodes(graph))
+
+
+def has_reentrant_checkpoint(graph: GraphModule) -> bool:
+    checkpoints = [node for node in all_nodes(graph) if node.target is torch.ops.higher_order.tag_activation_checkpoint]
+    return any(node.kwargs.get("use_reentrant") is not False for node in checkpoints)
+
+
+def has_autocast(graph: GraphModule) -> bool:
+    """Whether it opens a region of its own."""
+    return any(getattr(node.target, "__name__", None) == "_enter_autocast" for node in all_nodes(graph))
 
 
 def devices_of(graph: GraphModule) -> set[torch.device]:

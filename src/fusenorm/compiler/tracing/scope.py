@@ -33,6 +33,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from ...runtime import waiting
+from ...runtime.autocast import may_keep_casts
 from ...runtime.replacing import generators_left_alone, replaced
 from . import composites
 from .calls import as_python_does_them
@@ -93,6 +94,7 @@ class Frame:
 
     owner: Any
     takes_eagers_branches: bool = True
+    may_keep_casts: bool = field(default_factory=may_keep_casts)  # asked now, since Dynamo leaves inference mode
     asked: list[CodeType] = field(default_factory=list)  # the functions that were told that nothing is compiling
     trace: Trace | None = None
     is_complete: bool = False  # it runs to its end with no graph break
