@@ -23,6 +23,7 @@ STEPS = {
     "only its cast": lambda block, x: block.linear(x.sin()).cos(),
     "the weight too": lambda block, x: block.linear(F.embedding(x.argmax(-1), block.linear.weight)),
     "its dtype too": lambda block, x: block.linear(x).type_as(block.linear.weight).sin(),
+    "through steps that do nothing": lambda block, x: F.linear(x, block.linear.weight.to(x.dtype).contiguous()).sin(),
     "a cast of its own too": lambda block, x: block.linear(x) * block.linear.bias.to(BF16),
 }
 
@@ -46,6 +47,27 @@ def test_a_weight_that_is_written_to_inside_a_region_keeps_its_old_cast(name):
         return [around_a_write(model, lambda: model(randn(next(lengths), 8))) for _ in range(2)]
 
     as_stock(program).assert_all_compiled()
+
+
+WRITES = {
+    "through data": lambda weight: weight.data.mul_(0.9),
+    "in place": lambda weight: weight.clamp_(-0.2, 0.2).mul_(1.1),
+    "by assignment": lambda weight: setattr(weight, "data", torch.renorm(weight.data, 2, 0, 0.3) * 1.1),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_block_that_writes_to_a_weight_ahead_of_its_cast_is_refused(name):
+    def steps(block, x):
+        WRITES[name](block.linear.weight)
+        return block.linear(x)
+
+    def program(use):
+        model = use(Block(steps))
+        return around_a_write(model, lambda: model(randn(4, 8)))
+
+    with pytest.warns(UserWarning, match="autocast casts a weight of its once"):
+        assert as_stock(program).states == {"eager"}
 
 
 @pytest.mark.parametrize("name", ["qwen3", "unet"])

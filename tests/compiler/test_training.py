@@ -277,10 +277,9 @@ def in_fp16(block, x):
         lambda block, x: block.linear(x) * block.linear.weight.detach()[0],
         lambda block, x: block.linear(x) * block.linear.bias.to(BF16),
         in_fp16,
-        lambda block, x: block.linear(x).type_as(block.linear.weight),
         lambda block, x: [block.linear.weight.data.clamp_(-0.2, 0.2), block.linear(x)][1],
     ],
-    ids=["in fp32", "detached", "cast by itself", "in another dtype", "for its dtype", "written to"],
+    ids=["in fp32", "detached", "cast by itself", "in another dtype", "written to"],
 )
 def test_a_weight_that_autocast_casts_and_that_is_also_read_otherwise_is_refused(steps):
     def program(use):
@@ -289,6 +288,24 @@ def test_a_weight_that_autocast_casts_and_that_is_also_read_otherwise_is_refused
 
     with pytest.warns(UserWarning, match="autocast casts a weight of its once"):
         assert training(program).states == {"eager"}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda block, x: block.linear(x).type_as(block.linear.weight).sin(),
+        lambda block, x: block.linear(x.to(block.linear.weight)).float(),
+        lambda block, x: F.linear(x, block.linear.weight.to(x.dtype).contiguous(), block.linear.bias.float()).float(),
+    ],
+    ids=["type_as", "to", "no-ops"],
+)
+def test_a_step_that_reads_none_of_a_weights_values_leaves_its_cast_shared(steps):
+    def program(use):
+        model = use(Block(steps))
+        loss_of = torch.autocast(DEVICE, BF16)(lambda x, _: (model(x * 2) * model(x * 3) + model(-x)).square().sum())
+        return gradients(model, loss_of)
+
+    assert_compiled_once_watched(training(program))
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -607,6 +624,21 @@ def test_batched_gradients_after_ordinary_steps():
 
     ran = training(program)
     assert ran.compiled and any("batched" in reason for reason in ran.reasons)
+
+
+def test_a_result_that_eager_does_not_save_is_freed_ahead_of_the_backward():
+    def program(use):
+        model = use(Block(lambda block, x: block.linear(x.sin())))
+
+        def loss_of(x, _):
+            storage = StorageWeakRef((y := model(x)).untyped_storage())
+            y = y + x
+            assert storage.expired()
+            return y.square().sum()
+
+        return gradients(model, loss_of)
+
+    assert_compiled_once_watched(training(program))
 
 
 def test_calls_whose_gradients_are_never_taken_are_compiled_and_hold_nothing():

@@ -112,6 +112,7 @@ class Backend:
         from .checking.aliasing import SHARED, Aliasing
         from .graph import Settings, cannot_be_undone
         from .tracing import graphs
+        from .tracing.guards import guard_on_grad_dtypes
         from .tracing.refusals import handling_function, sets_attributes
 
         if not scope.are_floats_fixed() and not strengths.are_only_factors(graph, frame.trace.nodes):
@@ -124,7 +125,11 @@ class Backend:
         if handler and cannot_be_undone(inputs, effects):
             frame.refusal = f"an `except` could not be given back the large tensor that it writes to, at {handler}"
             return graph
-        readers = shared_casts.readers_of_casts(graph, inputs, effects.written) if frame.may_keep_casts else {}
+        if has_backward := graphs.has_backward(graph, effects.written):
+            guard_on_grad_dtypes(graph, inputs)
+        graph, readers = (
+            shared_casts.kept_casts(graph, inputs, effects.written) if frame.may_keep_casts else (graph, {})
+        )
         if readers is None and is_in_a_region():
             frame.refusal = shared_casts.UNSHARED
             return graph
@@ -132,13 +137,12 @@ class Backend:
         settings = Settings(
             frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs, floats, has_own_casts
         )
-        has_backward = graphs.has_backward(graph, effects.written)
         if effects.written and Aliasing(inputs, effects.written, has_backward).found_in(inputs):
             raise ValueError(SHARED)  # PyTorch would build their layout into the code
         if has_backward:
             return self._with_a_backward(graph, inputs, frame, outcome, effects, settings, readers)
         if readers:
-            graph, inputs = shared_casts.with_inputs_for_casts(graph, inputs, readers)
+            shared_casts.add_inputs(graph, inputs, readers)
         return self._without_a_backward(graph, inputs, outcome, effects, settings._replace(cast_weights=(*readers,)))
 
     def _without_a_backward(
@@ -182,9 +186,7 @@ class Backend:
         from .autograd.wiring import wiring_of
         from .graph import CompiledGraph
         from .strengths import as_tensors
-        from .tracing.guards import guard_on_grad_dtypes
 
-        guard_on_grad_dtypes(graph, inputs)
         wiring = wiring_of(graph, inputs, effects.written, settings.is_complete, cast_readers)
         if wiring.obstacle:
             frame.refusal = wiring.obstacle

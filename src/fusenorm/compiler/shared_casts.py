@@ -8,26 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._guards import TracingContext
-from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.fx import GraphModule, Node
 
 from ..runtime.autocast import KEEPS_CASTS_IN_ANY_MODE, as_in_a_region, is_in_a_region
 from .tracing import graphs
 from .tracing.gate import hand_back
+from .tracing.reads import Reads
 
 UNSHARED = "autocast casts a weight of its once for all readers, and it also reads that weight in another way"
 UNSAVED = "autocast's casts of its weights cannot be had, since memory is short or autograd may save nothing"
 _DIMENSIONS = 8  # more than a weight has
 
-Readers = dict[int, set[int]]  # the positions of the steps that read a kept cast, by that of its weight
+Readers = dict[int, set[Node]]  # the steps that read a kept cast, by the position of its weight
 
 
 def may_be_cast_once(t: Tensor) -> bool:
@@ -59,29 +57,34 @@ def with_casts(inputs: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     return given
 
 
-def readers_of_casts(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]) -> Readers | None:
-    """None if a region around the graph would keep a cast that the graph cannot be given.
+def kept_casts(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]) -> tuple[GraphModule, Readers | None]:
+    """The graph, or a copy in which those steps read the weights directly. None if it cannot be given some such cast.
 
-    It runs twice on fakes. What the second run reads of the first one's results has been kept.
+    It runs twice on fakes, as inside a region. What the second run reads of the first one's results has been kept.
     """
     trained = [i for i, t in enumerate(inputs) if isinstance(t, nn.Parameter) and t.requires_grad]
     if all(inputs[i].dtype != torch.float32 for i in trained) or not (is_in_a_region() or graphs.has_autocast(graph)):
-        return {}
-    fakes, reference, readers = graphs.fakes_for(graph, inputs, written), graphs.as_reference(graph), Readers()
-    first, second = _Run(reference, {id(fakes[i]): i for i in trained}), _Run(reference, {})
+        return graph, {}
+    fakes, own = graphs.fakes_for(graph, inputs, written), GraphModule(graph, copy.deepcopy(graph.graph))
     with graphs.on_fakes(graph), as_in_a_region():
         try:
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
-                first.run(*fakes)
-                second.run(*fakes)
+            first, second = Reads(own, fakes), Reads(own, fakes)
         except Exception:  # it takes a gradient, say
-            return {}
-        for i, cast in first.made_of_weights:
-            if own := second.readers[id(cast)]:
-                if own & second.readers[id(fakes[i])] or not _can_be_given(cast, fakes[i]):
-                    return None
-                readers[i] = own
-    return readers if len({fakes[i].device for i in readers}) < 2 else None
+            return graph, {}
+        casts = {i: cast for i in trained for cast in first.made_of(fakes[i]) if second.readers_of(cast)}
+        for i, cast in casts.items():
+            is_mixed = second.readers_of(cast) & second.readers_of(fakes[i])
+            # Its cast is taken ahead of the graph, and would miss the graph's own write.
+            if i in written or first.writes_to(fakes[i]) or is_mixed or not _can_be_given(cast, fakes[i]):
+                return graph, None
+        if len({cast.device for cast in casts.values()}) != 1:
+            return graph, None if casts else {}
+        readers, weights = {i: second.readers_of(cast) for i, cast in casts.items()}, graphs.inputs_of(own)
+        for i in casts:
+            _leave_only(readers[i] | second.readers_of(fakes[i]), weights[i], second.giving(fakes[i]))
+    graphs.forget_real_inputs(own)
+    own.recompile()
+    return own, readers
 
 
 def _can_be_given(cast: Tensor, weight: Tensor) -> bool:
@@ -90,69 +93,44 @@ def _can_be_given(cast: Tensor, weight: Tensor) -> bool:
     return is_usual and [id(t) for t in casts_of([weight])] == [id(cast)]
 
 
-class _Run(Interpreter):
-    """It notes which steps give which tensors to ATen, and keeps those, so that their ids stay their own."""
-
-    def __init__(self, graph: GraphModule, weights: dict[int, int]) -> None:
-        """`weights` has the position of each by its id."""
-        super().__init__(graph)
-        self._weights, self._kept = weights, list[Any]()
-        self._positions = {node: i for i, node in enumerate(graph.graph.nodes)}
-        self.readers, self.made_of_weights = defaultdict[int, set[int]](set), list[tuple[int, Tensor]]()
-
-    def run_node(self, n: Node) -> Any:
-        def note(given: list[Any], result: Any) -> None:
-            self._kept += given
-            for t in given:
-                self.readers[id(t)].add(self._positions[n])
-            if given and id(given[0]) in self._weights and isinstance(result, Tensor) and result is not given[0]:
-                self.made_of_weights.append((self._weights[id(given[0])], result))
-
-        with _Noting(note):
-            return super().run_node(n)
-
-
-class _Noting(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, note: Callable[[list[Any], Any], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._note = note
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if getattr(func, "namespace", None) != "prim":  # those ask a fake for its device or layout
-            self._note(tree_leaves((args, kwargs)), result)
-        return result
-
-
-def with_inputs_for_casts(graph: GraphModule, inputs: Sequence[Any], readers: Readers) -> tuple[GraphModule, list[Any]]:
-    """A copy of a graph that has no backward, and its example inputs. Each has a further input for each cast."""
-    own, examples = GraphModule(graph, copy.deepcopy(graph.graph)), list(inputs)
-    weights, steps = graphs.inputs_of(own), list(own.graph.nodes)
-    for i, positions in readers.items():
-        with own.graph.inserting_after(graphs.inputs_of(own)[-1]):
-            cast = own.graph.placeholder(f"cast_of_{weights[i].name}")
-        for position in positions:
-            steps[position].replace_input_with(weights[i], cast)
-        with graphs.on_fakes(graph):
-            like = torch.empty_like(graphs.example(weights[i]), dtype=torch.get_autocast_dtype(inputs[i].device.type))
-            cast.meta["example_value"] = nn.Parameter(like, requires_grad=False)
-        examples.append(TracingContext.get().fake_mode.from_tensor(graphs.example(cast)))  # type: ignore[union-attr]
-    graphs.forget_real_inputs(own)
-    own.recompile()
-    return own, examples
-
-
-def followed_by_casts(inputs: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
-    """The inputs of a call of such a copy."""
-    with contextlib.suppress(RuntimeError):
-        if casts := casts_of([inputs[i] for i in positions]):
-            return *inputs, *[cast.detach() for cast in casts]
-    hand_back(UNSAVED)
+def _leave_only(readers: set[Node], weight: Node, same: list[Node]) -> None:
+    """As its users. `same` give the weight itself, as `w.float()` may. Others need only its like, as `x.to(w)` does."""
+    graph, fake = weight.graph, graphs.example(weight)
+    for step in same:
+        if step is not weight and step not in readers:
+            step.replace_all_uses_with(weight)
+            graph.erase_node(step)
+    for step in [step for step in weight.users if step not in readers and step.op != "output"]:
+        layout, kind = (tuple(fake.shape), fake.stride()), {"dtype": fake.dtype, "device": fake.device}
+        with graph.inserting_before(step):
+            step.replace_input_with(weight, like := graph.call_function(torch.empty_strided, layout, kind))
+        like.meta["example_value"] = torch.empty_strided(*layout, **kind)
 
 
 def are_only_readers(graph: GraphModule, readers: Readers) -> bool:
     """Whether no other step reads these weights, so that their casts can take their places."""
-    weights, steps = graphs.inputs_of(graph), list(graph.graph.nodes)
-    return all({*weights[i].users} == {steps[position] for position in own} for i, own in readers.items())
+    weights = graphs.inputs_of(graph)
+    return all({*weights[i].users} == own for i, own in readers.items())
+
+
+def add_inputs(graph: GraphModule, inputs: list[Any], readers: Readers) -> None:
+    """Give a graph that has no backward, and its example inputs, a further input for each cast."""
+    weights = graphs.inputs_of(graph)
+    for i, steps in readers.items():
+        with graph.graph.inserting_after(graphs.inputs_of(graph)[-1]):
+            cast = graph.graph.placeholder(f"cast_of_{weights[i].name}")
+        for step in steps:
+            step.replace_input_with(weights[i], cast)
+        with graphs.on_fakes(graph):
+            like = torch.empty_like(graphs.example(weights[i]), dtype=torch.get_autocast_dtype(inputs[i].device.type))
+            cast.meta["example_value"] = nn.Parameter(like, requires_grad=False)
+        inputs.append(TracingContext.get().fake_mode.from_tensor(graphs.example(cast)))  # type: ignore[union-attr]
+    graph.recompile()
+
+
+def followed_by_casts(inputs: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+    """The inputs of a call of such a graph."""
+    with contextlib.suppress(RuntimeError):
+        if casts := casts_of([inputs[i] for i in positions]):
+            return *inputs, *[cast.detach() for cast in casts]
+    hand_back(UNSAVED)

@@ -57,7 +57,7 @@ class _Held(NamedTuple):
 
     saved: Tensor  # the first result of `_Save`
     casts: dict[int, Tensor]  # autocast's, which may be older than the weights' values
-    results: dict[int, tuple[Tensor, int]]  # with their versions. Only these show a fused optimiser's writes
+    sums: dict[int, Tensor]  # of its results. A fused optimiser's writes show in these, and in no version
 
 
 class _Refusal(Exception):
@@ -131,7 +131,7 @@ class KeptCall:
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
             saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
-        # A checkpoint drops casts and results, and eager too then computes them from the weights as they are.
+        # Under a checkpoint, eager too computes all anew from the weights as they then are.
         self._keeps_all = saving_hooks() is None
         self._held: _Held | None = _Held(saved, {i: inputs[i] for i in graph.cast_to if self._keeps_all}, {})
 
@@ -144,7 +144,7 @@ class KeptCall:
         }
         for i, _ in sources.values():
             if self._held and self._keeps_all and has_storage(tensors[i]):
-                self._held.results[i] = tensors[i].detach(), version_of(tensors[i])
+                self._held.sums[i] = _sum(tensors[i])
         node.register_prehook(self._before_backward)
         node.register_hook(self._after_backward)
 
@@ -220,9 +220,8 @@ class KeptCall:
 
         def results(*inputs: Any) -> tuple[Tensor, ...]:
             tensors = self._graph.run_again(inputs, self._states)
-            for i, (y, version) in held.results.items():
-                if version_of(y) == version and not same_bits(as_numbers(y), as_numbers(tensors[i].detach())):
-                    raise _Refusal(_CHANGED)
+            if not same_bits([_sum(tensors[i]) for i in held.sums], [*held.sums.values()]):
+                raise _Refusal(_CHANGED)
             sources = [self._sources[result] for result in given]
             found = tuple(base_of(tensors[i]) if is_base else tensors[i] for i, is_base in sources)
             if [y.shape for y in found] != [g.shape for g in given.values()]:
@@ -293,6 +292,10 @@ class _Refuse(torch.autograd.Function):
 
 _save: Callable[..., Sequence[Tensor]] = _Save.apply
 _refuse: Callable[..., Gradients] = _Refuse.apply
+
+
+def _sum(y: Tensor) -> Tensor:
+    return as_numbers(y.detach()).sum(dtype=torch.float32)
 
 
 def _obstacle(copied: list[Tensor]) -> str | None:

@@ -35,11 +35,7 @@ def wiring_of(
         return Wiring({}, [], [], _REENTRANT)
     if not are_only_readers(graph, cast_readers):
         return Wiring({}, [], [], UNSHARED)
-    fakes, reference, shared = (
-        graphs.fakes_for(graph, inputs, written),
-        graphs.as_reference(graph),
-        sorted(cast_readers),
-    )
+    fakes, reference, shared = graphs.fakes_for(graph, inputs, written), graphs.as_reference(graph), [*cast_readers]
     try:
         with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
             fakes = with_casts(fakes, shared)

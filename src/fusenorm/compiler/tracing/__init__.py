@@ -6,4 +6,5 @@ refusals    Python that Dynamo does not follow
 guards      what Dynamo does not guard on
 gate        the code that runs in place of a frame, and can fall back to the frame's own
 graphs      reading a traced graph
+reads       which tensors each of its steps hands to ATen
 """
