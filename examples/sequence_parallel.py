@@ -6,6 +6,7 @@ It uses a GPU for each rank if there are enough, and otherwise the CPU.
 """
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -48,9 +49,11 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         report(f"step {step}: loss {loss.full_tensor().item():.4f}")
-    dist.barrier()  # or gloo's thread may still be freeing the last loss when Python exits, which aborts the process
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # gloo's threads outlive their group. One that frees a tensor while Python shuts down would abort the process.
+    sys.stdout.flush()
+    os._exit(0)
