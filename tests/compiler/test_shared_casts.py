@@ -49,27 +49,6 @@ def test_a_weight_that_is_written_to_inside_a_region_keeps_its_old_cast(name):
     as_stock(program).assert_all_compiled()
 
 
-WRITES = {
-    "through data": lambda weight: weight.data.mul_(0.9),
-    "in place": lambda weight: weight.clamp_(-0.2, 0.2).mul_(1.1),
-    "by assignment": lambda weight: setattr(weight, "data", torch.renorm(weight.data, 2, 0, 0.3) * 1.1),
-}
-
-
-@pytest.mark.parametrize("name", WRITES)
-def test_a_block_that_writes_to_a_weight_ahead_of_its_cast_is_refused(name):
-    def steps(block, x):
-        WRITES[name](block.linear.weight)
-        return block.linear(x)
-
-    def program(use):
-        model = use(Block(steps))
-        return around_a_write(model, lambda: model(randn(4, 8)))
-
-    with pytest.warns(UserWarning, match="autocast casts a weight of its once"):
-        assert as_stock(program).states == {"eager"}
-
-
 @pytest.mark.parametrize("name", ["qwen3", "unet"])
 def test_that_holds_in_whole_models(name):
     example = next(iter(UNETS.values())) if name == "unet" else changed(TINY[name], use_cache=False)
@@ -108,6 +87,27 @@ def test_and_in_code_that_a_worker_has_compiled(monkeypatch, tmp_path):
 
     ran = as_stock(program, real=True, cuda_graphs=False)
     assert ran.compiled and ran.states == {"equal"} and list(tmp_path.glob("fusenorm/*"))
+
+
+WRITES = {
+    "through data": lambda weight: weight.data.mul_(0.9),
+    "in place": lambda weight: weight.clamp_(-0.2, 0.2).mul_(1.1),
+    "by assignment": lambda weight: setattr(weight, "data", torch.renorm(weight.data, 2, 0, 0.3) * 1.1),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_block_that_writes_to_a_weight_ahead_of_its_cast_is_refused(name):
+    def steps(block, x):
+        WRITES[name](block.linear.weight)
+        return block.linear(x)
+
+    def program(use):
+        model = use(Block(steps))
+        return around_a_write(model, lambda: model(randn(4, 8)))
+
+    with pytest.warns(UserWarning, match="autocast casts a weight of its once"):
+        assert as_stock(program).states == {"eager"}
 
 
 @pytest.mark.skipif(KEEPS_CASTS_IN_ANY_MODE, reason="this release keeps them there too")

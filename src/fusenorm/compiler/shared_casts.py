@@ -58,7 +58,7 @@ def with_casts(inputs: Sequence[Any], positions: Sequence[int]) -> list[Any]:
 
 
 def kept_casts(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]) -> tuple[GraphModule, Readers | None]:
-    """The graph, or a copy in which those steps read the weights directly. None if it cannot be given some such cast.
+    """The graph or a copy of it, and its readers of kept casts. Those are None if it cannot be given one of the casts.
 
     It runs twice on fakes, as inside a region. What the second run reads of the first one's results has been kept.
     """
@@ -72,16 +72,17 @@ def kept_casts(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]
         except Exception:  # it takes a gradient, say
             return graph, {}
         casts = {i: cast for i in trained for cast in first.made_of(fakes[i]) if second.readers_of(cast)}
+        if not casts:
+            return graph, {}
+        if len({cast.device for cast in casts.values()}) > 1:
+            return graph, None
+        weights, readers = graphs.inputs_of(own), Readers()
         for i, cast in casts.items():
-            is_mixed = second.readers_of(cast) & second.readers_of(fakes[i])
+            readers[i], others = second.readers_of(cast), second.readers_of(fakes[i])
             # Its cast is taken ahead of the graph, and would miss the graph's own write.
-            if i in written or first.writes_to(fakes[i]) or is_mixed or not _can_be_given(cast, fakes[i]):
+            if i in written or first.writes_to(fakes[i]) or readers[i] & others or not _can_be_given(cast, fakes[i]):
                 return graph, None
-        if len({cast.device for cast in casts.values()}) != 1:
-            return graph, None if casts else {}
-        readers, weights = {i: second.readers_of(cast) for i, cast in casts.items()}, graphs.inputs_of(own)
-        for i in casts:
-            _leave_only(readers[i] | second.readers_of(fakes[i]), weights[i], second.giving(fakes[i]))
+            _leave_only(readers[i] | others, weights[i], second.giving(fakes[i]))
     graphs.forget_real_inputs(own)
     own.recompile()
     return own, readers

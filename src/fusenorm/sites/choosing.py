@@ -25,7 +25,7 @@ from . import slots, timing
 from .attachment import Attachment
 from .idle import Idle
 from .outcomes import Choice
-from .pacing import running
+from .pacing import leaves_of, running
 from .timing import Lap
 from .way import CHOOSE, FIRST, LEAST_GPU_TIME, STOCK, Declined, Way, inner, inner_sites
 
@@ -271,8 +271,7 @@ def _stock_throughout(*call: Any) -> Any:
 def wants_gradient(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether an argument or a weight requires one."""
     for value in (*args, *kwargs.values()):
-        leaves = tree_leaves(value) if isinstance(value, (tuple, list, dict)) else (value,)
-        if any(issubclass(type(t), Tensor) and t.requires_grad for t in leaves):
+        if any(issubclass(type(t), Tensor) and t.requires_grad for t in leaves_of(value)):
             return True
     parts, seen = [module], {id(module)}
     while parts:

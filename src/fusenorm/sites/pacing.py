@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -48,11 +48,12 @@ class Pacing:
         waited, outer = thread.waits, thread.notes
         thread.waits, thread.stalled, thread.notes = self._waits or thread.insists or self._catching_up > 0, 0.0, 0
         running.at_end = at_end = list[Callable[[], None]]()
-        running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if torch.is_grad_enabled() else ()
+        grad_enabled = torch.is_grad_enabled()
+        running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if grad_enabled else ()
         try:
-            if torch.is_grad_enabled() and self.steps is not None and self.steps.may_take_the_ways():
+            if grad_enabled and self.steps is not None and self.steps.may_take_the_ways():
                 return in_one_chunk(call)
-            if thread.waits or not is_first or (torch.is_grad_enabled() and wants_gradient()):
+            if thread.waits or not is_first or (grad_enabled and wants_gradient()):
                 return call()
             waiting.note(waiting.AGAIN)
             record_fallback(name, _FIRST_CALL)
@@ -71,5 +72,9 @@ class Pacing:
 
 def _as_autograd_sees(inputs: Iterable[Any]) -> tuple[int, ...]:
     """For each tensor: 0 if it needs no gradient, 1 if it is a result that does, and 2 if it is such a leaf."""
-    flat = [t for each in inputs for t in (tree_leaves(each) if isinstance(each, (tuple, list, dict)) else (each,))]
-    return tuple([t.requires_grad * (1 + t.is_leaf) for t in flat if type(t) is torch.Tensor])
+    return tuple([t.requires_grad * (1 + t.is_leaf) for x in inputs for t in leaves_of(x) if type(t) is torch.Tensor])
+
+
+def leaves_of(argument: Any) -> Sequence[Any]:
+    """Most arguments are no containers, and `tree_leaves` is slow to find that out."""
+    return tree_leaves(argument) if isinstance(argument, (tuple, list, dict)) else (argument,)

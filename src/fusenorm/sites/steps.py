@@ -117,5 +117,5 @@ class Steps:
 
 def _gain(pairs: list[tuple[Lap, Lap]]) -> float:
     """A quick step stands for each side, since the optimiser's or a disturbance only ever adds."""
-    ways, stock = (sorted(lap.whole for lap in side)[len(side) // 4] for side in zip(*pairs, strict=True))
-    return float(stock / ways)
+    ways, stock = (timing.typical(side, lambda lap: lap.whole) for side in zip(*pairs, strict=True))
+    return stock.whole / ways.whole

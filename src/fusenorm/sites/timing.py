@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,12 +75,12 @@ def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
             return lap.host + _SHARE * max(lap.whole - lap.host, 0)
         return max(lap.whole, _SHARE * lap.host)
 
-    *ways, stock = [sorted(map(cost, own))[len(own) // 4] if own else math.inf for own in laps]
+    *ways, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
     return [*(way * (_HOST_MARGIN if keeps_up else _GPU_MARGIN) for way in ways), stock]
 
 
-def typical(laps: Sequence[Lap]) -> Lap:
-    return sorted(laps, key=Lap.seconds)[len(laps) // 4]
+def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:
+    return sorted(laps, key=cost)[len(laps) // 4]
 
 
 def has_room_for_stock(device: torch.device, way: Lap) -> bool:

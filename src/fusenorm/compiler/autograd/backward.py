@@ -56,7 +56,7 @@ class Backward:
     def prepare(self, name: str, trial: Trial, reference: Graph, effects: Effects) -> None:
         """Before its first call. The trial has found all its `effects`."""
         self._effects = effects
-        if not graphs.has_checkpoint(self._graph):  # or eager too would read its inputs again in the backward
+        if not graphs.checkpoints_in(self._graph):  # or eager too would read its inputs again in the backward
             ours, eagers = trial.saved_by(lambda *given: self._compiled(*self._all(given))), trial.saved_by(reference)
             self._exposed_inputs = sorted(ours.inputs - eagers.inputs - {*effects.written})
             self._exposed_outputs = sorted(ours.outputs - eagers.outputs)

@@ -142,9 +142,8 @@ class KeptCall:
             result: (base_of(tensors[i]) if is_base else tensors[i]).stride()
             for result, (i, is_base) in sources.items()
         }
-        for i, _ in sources.values():
-            if self._held and self._keeps_all and has_storage(tensors[i]):
-                self._held.sums[i] = _sum(tensors[i])
+        if self._held and self._keeps_all and self._watcher:  # a check's call has none, and never runs again
+            self._held.sums.update({i: _sum(tensors[i]) for i, _ in sources.values() if has_storage(tensors[i])})
         node.register_prehook(self._before_backward)
         node.register_hook(self._after_backward)
 

@@ -31,7 +31,7 @@ def wiring_of(
     graph: GraphModule, inputs: Sequence[Any], written: Sequence[int], is_complete: bool, cast_readers: Readers
 ) -> Wiring:
     """`is_complete` is False for a graph that ends at a graph break."""
-    if graphs.has_reentrant_checkpoint(graph):
+    if any(node.kwargs.get("use_reentrant") is not False for node in graphs.checkpoints_in(graph)):
         return Wiring({}, [], [], _REENTRANT)
     if not are_only_readers(graph, cast_readers):
         return Wiring({}, [], [], UNSHARED)

@@ -242,13 +242,8 @@ def has_autograd_function(graph: GraphModule) -> bool:
     return any(node.target is torch.ops.higher_order.autograd_function_apply for node in all_nodes(graph))
 
 
-def has_checkpoint(graph: GraphModule) -> bool:
-    return any(node.target is torch.ops.higher_order.tag_activation_checkpoint for node in all_nodes(graph))
-
-
-def has_reentrant_checkpoint(graph: GraphModule) -> bool:
-    checkpoints = [node for node in all_nodes(graph) if node.target is torch.ops.higher_order.tag_activation_checkpoint]
-    return any(node.kwargs.get("use_reentrant") is not False for node in checkpoints)
+def checkpoints_in(graph: GraphModule) -> list[Node]:
+    return [node for node in all_nodes(graph) if node.target is torch.ops.higher_order.tag_activation_checkpoint]
 
 
 def has_autocast(graph: GraphModule) -> bool:
