@@ -166,8 +166,8 @@ class Patcher:
 
     def denoise(self, x, **options):
         call = functools.partial(self.model.diffusion_model)
-        for around in ("apply_model", "outer_sample"):
-            for wrapper in [wrapper for kind, _, wrapper in self.wrappers if kind == around]:
+        for kind, _, wrapper in self.wrappers:
+            if kind == "apply_model":
                 call.class_obj = self.model
                 call = functools.partial(wrapper, call)
         with torch.inference_mode(not options.get("training")):

@@ -13,7 +13,7 @@ import stand_in
 import torch
 from compiling import back_end
 from stand_in import WIDTH
-from support import DEVICE, assert_same_bits, chunks_around
+from support import DEVICE, assert_same_bits
 from torch import nn
 
 import fusenorm
@@ -202,18 +202,10 @@ def test_a_patch_between_the_blocks_gets_their_notes(stock):
     assert check(stock, tokens(), patches=outer) == BOTH and states() == ["equal"]
 
 
-def test_a_sampler_and_a_vae_each_run_in_one_chunk_of_frames(stock):
-    vae, x = stand_in.VAE(), torch.randn(1, WIDTH, 4, 4, device=DEVICE)
-    with chunks_around(stock.model.diffusion_model) as of_model, chunks_around(vae.first_stage_model.decoder) as of_vae:
-        assert check(stock, tokens()) == BOTH
-        CompileVAE().compile(vae)[0].decode(x)
-    assert of_model == [1, 0] and of_vae == [1]
-
-
 def test_a_second_node_adds_nothing_and_the_model_can_be_freed():
     stock = stand_in.patcher()
     twice = through_the_node(through_the_node(stock))
-    assert sorted(kind for kind, *_ in twice.wrappers) == ["apply_model", "outer_sample"] and stock.wrappers == []
+    assert (len(twice.wrappers), stock.wrappers) == (1, [])
     twice.denoise(tokens())
     assert states() == ["equal"]
     weight = weakref.ref(blocks_of(stock)[0].linear.weight)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from compiling import back_end, in_blocks
-from support import GPU, assert_same_bits, chunks_around, cuda_arithmetic
+from support import GPU, assert_same_bits, cuda_arithmetic
 
 import fusenorm
 from fusenorm.comfyui import blocks, finding
@@ -115,13 +115,6 @@ def test_dynamic_vram_with_a_lora(name, weights, fitting, as_for_users):
                 assert_same_bits(run(CompileModel().compile(patcher)[0]), want)
     assert not pins and not torch.equal(want, without) and {graph.state for graph in blocks.graphs()} == {"equal"}
     assert sum(call.op == "graph" and call.path == "kernel" for call in calls) >= graph_runs(patcher)
-
-
-def test_all_steps_of_a_sampler_run_in_one_chunk_of_frames(as_for_users):
-    patcher = real.model(family := real.FAMILIES["qwen"])
-    with chunks_around(patcher.model.diffusion_model) as counts:
-        real.sample(CompileModel().compile(patcher)[0], family)
-    assert counts == [1, 1]
 
 
 def test_a_lora_after_the_node(as_for_users):

@@ -1,7 +1,6 @@
 """What most tests share: random tensors on the device under test, and the comparison with the reference."""
 
 import contextlib
-import traceback
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,7 +9,6 @@ from written_orders import CudaArithmetic
 import fusenorm
 from fusenorm import Norm, reference
 from fusenorm.bench import contracts
-from fusenorm.runtime.stack import in_one_chunk
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -115,15 +113,3 @@ def memory_for(more):
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-@contextlib.contextmanager
-def chunks_around(module):
-    """Yields a list that receives, for each call of the module, how many `in_one_chunk` it is inside."""
-
-    def count(*_):
-        counts.append(sum(frame.f_code is in_one_chunk.__code__ for frame, _ in traceback.walk_stack(None)))
-
-    counts = []
-    with module.register_forward_pre_hook(count):
-        yield counts

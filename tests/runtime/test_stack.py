@@ -1,10 +1,18 @@
 """Each chunk of frames that CPython maps costs a page fault, so those are counted."""
 
 import functools
+import traceback
+import types
+from collections import OrderedDict
 
 import pytest
+import torch
+from programs import Block
+from torch import nn
 
-from fusenorm.runtime.stack import in_one_chunk
+import fusenorm
+from fusenorm.runtime.stack import in_one_chunk, least_seconds
+from fusenorm.sites import pacing
 
 resource = pytest.importorskip("resource")
 
@@ -27,3 +35,22 @@ def test_no_depth_maps_a_chunk_for_each_call():
     if max(call() for call in calls) < CALLS:
         pytest.skip("this Python keeps its chunks, or this system counts no page faults")
     assert max(map(in_one_chunk, calls)) < CALLS / 10
+
+
+@pytest.mark.usefixtures("plain_cpu")
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_models_call_gets_a_chunk_if_the_one_before_was_long(trains, monkeypatch):
+    def inside(*_):
+        clock.now += lengths[len(chunks)] * least_seconds()
+        chunks.append(sum(frame.f_code is in_one_chunk.__code__ for frame, _ in traceback.walk_stack(None)))
+
+    clock, chunks, lengths = types.SimpleNamespace(now=0.0), [], [2, 2, 0.5, 0.5, 2, 2]
+    monkeypatch.setattr(pacing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    blocks = nn.Sequential(*[Block(lambda block, x: block.linear(x).tanh()) for _ in range(2)])
+    model = nn.Sequential(OrderedDict(first=nn.Identity(), blocks=blocks)).cpu().float()
+    fusenorm.compile(model, wait=True)
+    model.first.register_forward_pre_hook(inside)
+    with torch.set_grad_enabled(trains):
+        for _ in lengths:
+            model(torch.randn(3, 8))
+    assert chunks == [0, 1, 1, 0, 0, 1]

@@ -7,7 +7,6 @@ import types
 import pytest
 import torch
 from programs import Block, assert_same
-from support import chunks_around
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -103,18 +102,3 @@ def test_with_little_memory_no_step_runs_stock(train, monkeypatch):
     monkeypatch.setattr(timing, "has_room_for_stock", lambda *args: False)
     compiled, choice = train(lambda compiled: 2.0 if compiled else 1.0, steps=12)
     assert all(compiled) and (choice.way, choice.gain) == ("compiled", None)
-
-
-@pytest.mark.parametrize(("seconds", "chunks"), [(0.5, 1), (2.0, 0)])
-def test_only_a_forward_that_may_train_compiled_blocks_gets_a_chunk_of_frames(seconds, chunks, monkeypatch):
-    clock, model = types.SimpleNamespace(now=0.0), Model(is_checkpointed=True).cpu().float()
-    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
-    fusenorm.compile(model)
-    with chunks_around(model.blocks[0]) as counts:
-        for _ in range(24):
-            with fusenorm.trace() as calls:
-                model(torch.randn(3, 8, requires_grad=True)).backward()
-            clock.now += seconds if (is_compiled := any(call.op == "graph" for call in calls)) else 1.0
-        with torch.no_grad():
-            model(torch.randn(3, 8))
-    assert is_compiled == bool(chunks) and counts[-3:] == [chunks, 0, 0]  # the forward, its repeat, and inference

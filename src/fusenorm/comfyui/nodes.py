@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from ..runtime.device import evictable
-from ..runtime.stack import in_one_chunk
 from .status import Display
 
 _KEY = "fusenorm"
+_AROUND = "apply_model"  # the kind of wrapper that goes around each call of the denoiser
 _VAE_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _HIDDEN = {"unique_id": "UNIQUE_ID"}
 
@@ -36,20 +36,12 @@ class CompileModel:
         if not isinstance(getattr(model.model, "diffusion_model", None), nn.Module):
             raise TypeError(f"fusenorm: this {type(model.model).__name__} has no diffusion_model to compile")
         clone = model.clone()
-        wrappers = {"outer_sample": _sample, "apply_model": functools.partial(_denoise, Display(unique_id))}
-        for kind, wrapper in wrappers.items():
-            clone.remove_wrappers_with_key(kind, _KEY)
-            clone.add_wrapper_with_key(kind, _KEY, wrapper)
+        clone.remove_wrappers_with_key(_AROUND, _KEY)
+        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, Display(unique_id)))
         return (clone,)
 
 
-def _sample(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Around all steps of a sampler. ComfyUI's own frames nearly fill a chunk."""
-    return in_one_chunk(functools.partial(executor, *args, **kwargs))
-
-
 def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Around each call of the denoiser."""
     call = functools.partial(executor, *args, **kwargs)
     return _run(call, executor.class_obj.diffusion_model, display, denoises=True)
 
@@ -107,6 +99,6 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(vae: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, vae, *args, **kwargs)
-        return in_one_chunk(lambda: _run(call, vae.first_stage_model, vae.fusenorm_display, denoises=False))
+        return _run(call, vae.first_stage_model, vae.fusenorm_display, denoises=False)
 
     return run

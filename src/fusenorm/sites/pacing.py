@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..runtime import waiting, workers
-from ..runtime.stack import in_one_chunk
+from ..runtime import stack, waiting, workers
 from ..runtime.trace import record_fallback
 from .steps import Steps
 from .way import STOCK, inner_sites
@@ -34,6 +34,7 @@ class Pacing:
     def __init__(self, waits: bool) -> None:
         self._waits, self._is_first = waits, True
         self._catching_up = 0
+        self._seconds: dict[str, float] = {}  # that the host spent on the latest call of each class of module
         self.steps: Steps | None = None  # if it can train
 
     def wait(self, timeout: float | None) -> bool:
@@ -50,17 +51,16 @@ class Pacing:
         running.at_end = at_end = list[Callable[[], None]]()
         grad_enabled = torch.is_grad_enabled()
         running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if grad_enabled else ()
+        began = time.perf_counter()
         try:
-            if grad_enabled and self.steps is not None and self.steps.may_take_the_ways():
-                return in_one_chunk(call)
             if thread.waits or not is_first or (grad_enabled and wants_gradient()):
-                return call()
+                return stack.in_one_chunk(call) if self._seconds.get(name, 0) > stack.least_seconds() else call()
             waiting.note(waiting.AGAIN)
             record_fallback(name, _FIRST_CALL)
             with inner_sites(STOCK):
                 return call()
         finally:
-            running.steps, running.inputs = None, ()
+            running.steps, running.inputs, self._seconds[name] = None, (), time.perf_counter() - began
             if self.steps is not None and thread.notes & ~waiting.TIMED:
                 self.steps.disturbed()
             if self._catching_up:

@@ -50,10 +50,6 @@ class Steps:
         checkpoint, _ = checkpoint_pass()
         return self._is_stock if checkpoint is None else self._stock_checkpoints.setdefault(checkpoint, self._is_stock)
 
-    def may_take_the_ways(self) -> bool:
-        """Whether the call that now begins may be the forward of a step with compiled blocks."""
-        return self._first is not None and not self.stays_stock and backward_number() < 0
-
     def ran_unasked(self, module: object) -> None:
         """While it `stays_stock`."""
         if self._first == id(module) and backward_number() < 0:
