@@ -98,7 +98,7 @@ def untimed(request, monkeypatch):
 def waiting_for_the_compiler(request, monkeypatch):
     """As with `wait=True`, but in the tests that are marked `no_wait`."""
     if not request.node.get_closest_marker("no_wait"):
-        monkeypatch.setattr(entry, "Pacing", lambda waits: Pacing(True))
+        monkeypatch.setattr(entry, "Pacing", lambda waits, choices: Pacing(True, choices))
         monkeypatch.setattr(workers, "start", lambda count, imports: None)
 
 

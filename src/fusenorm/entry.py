@@ -31,7 +31,6 @@ from .sites.objects import models_of, modules_of
 from .sites.pacing import Pacing
 from .sites.report import Report
 from .sites.site import AS_STOCK, Site
-from .sites.steps import Steps
 from .sites.way import Way
 
 
@@ -146,7 +145,7 @@ def compile(
     }
     compiled = {*blocks, *runs, *(part for block in blocks for part in _parts_without_a_cache(block))}
     replayed = {module for model in models.values() for module in _outer_modules(model, {*blocks, *rewritten})}
-    ways = _Ways(report, Pacing(wait or strict), strict, cuda_graphs, runs)
+    ways = _Ways(report, Pacing(wait or strict, report._choices), strict, cuda_graphs, runs)
     for block in compiled:
         if _has_cache(block) or slots.moves_weights_inside(block) or (block in rewritten and _fuses_all_of(block)):
             continue
@@ -174,7 +173,7 @@ class _Ways:
         self._report, self._pacing, self._strict, self._cuda_graphs = report, pacing, strict, cuda_graphs
         self._groups: dict[Any, Group] = {}
         self._compiled: dict[Any, Any] = {}
-        report._pacing, pacing.steps = pacing, Steps(report._choices)
+        report._pacing = pacing
 
     def install(self, module: nn.Module, is_rewritten: bool, is_compiled: bool, is_replayed: bool) -> None:
         """A copy or a pickle of the module is only patched."""

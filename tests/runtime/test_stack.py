@@ -11,7 +11,7 @@ from programs import Block
 from torch import nn
 
 import fusenorm
-from fusenorm.runtime.stack import in_one_chunk, least_seconds
+from fusenorm.runtime.stack import LEAST_S, in_one_chunk
 from fusenorm.sites import pacing
 
 resource = pytest.importorskip("resource")
@@ -41,7 +41,7 @@ def test_no_depth_maps_a_chunk_for_each_call():
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_models_call_gets_a_chunk_if_the_one_before_was_long(trains, monkeypatch):
     def inside(*_):
-        clock.now += lengths[len(chunks)] * least_seconds()
+        clock.now += lengths[len(chunks)] * LEAST_S
         chunks.append(sum(frame.f_code is in_one_chunk.__code__ for frame, _ in traceback.walk_stack(None)))
 
     clock, chunks, lengths = types.SimpleNamespace(now=0.0), [], [2, 2, 0.5, 0.5, 2, 2]

@@ -19,7 +19,7 @@ from fusenorm.replay.recording import Recording
 from fusenorm.runtime import waiting, workers
 from fusenorm.runtime.trace import Tally
 from fusenorm.sites import choosing, timing
-from fusenorm.sites.idle import Idle
+from fusenorm.sites.idle import CALM, FIRST_RETURN, Idle
 from fusenorm.sites.way import Declined
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
@@ -147,6 +147,56 @@ def test_the_parts_of_an_idle_lookout_leave_with_it_unless_it_has_no_way_of_its_
     assert sum("forward" in vars(norm) for norm in model) == (0 if has_a_way else 4)
     assert ways_of(clock, model, 400, passes=20) == ({"whole": 1} if has_a_way else {"rewrite": 4})
     assert all("forward" in vars(norm) for norm in model)
+
+
+def test_a_lookout_that_is_called_by_keyword_naps_too():
+    fusenorm.patch(norm := nn.LayerNorm(8))
+    attachment, x = norm.forward.__self__.attachment, torch.randn(4, 8)
+    attachment.naps, attachment.nap_shape = 2, x.shape
+    with torch.no_grad(), fusenorm.trace() as calls:
+        norm(input=x)
+        assert not calls
+        norm(input=x)
+    assert calls
+
+
+def compiled_norms(clock, monkeypatch):
+    """Its compiled code wins from 100 rows on, and its rewrite never."""
+    clock.costs = {
+        "stock": lambda rows: 10 + rows,
+        "rewrite": lambda rows: 1000,
+        "compiled": lambda rows: 60 + rows / 2,
+    }
+    monkeypatch.setattr(CompiledBlocks, "__call__", clock.way("compiled"))
+    monkeypatch.setattr("fusenorm.entry._blocks", lambda model: dict(model.named_children()))
+    fusenorm.compile(model := norms().requires_grad_(False), wait=True)
+    return model
+
+
+def test_under_compile_all_leave_if_none_gains_and_come_back_for_another_kind(clock, monkeypatch):
+    model = compiled_norms(clock, monkeypatch)
+    assert ways_of(clock, model, 4, passes=12) == {"stock": 4}
+    assert ways_of(clock, model, 4, passes=20) == {} and not any("forward" in vars(norm) for norm in model)
+    assert ways_of(clock, model, 400, passes=40) == {"compiled": 4}
+    for _ in range(20):
+        assert [ways_of(clock, model, rows, passes=1) for rows in (4, 400)] == [{"stock": 4}, {"compiled": 4}]
+    assert ways_of(clock, model, 4, passes=20) == {}
+    fusenorm.unpatch(model)
+    assert not ways_of(clock, model, 400)
+
+
+def test_they_come_back_for_a_review(clock, monkeypatch):
+    model = compiled_norms(clock, monkeypatch)
+    ways = [ways_of(clock, model, 4, passes=1) for _ in range(2 * FIRST_RETURN)]
+    assert [own for own, _ in itertools.groupby(ways[CALM:])] == [{"stock": 4}, {}, {"stock": 4}, {}]
+
+
+def test_they_come_back_for_good_once_the_model_trains(clock, monkeypatch):
+    model = compiled_norms(clock, monkeypatch)
+    assert ways_of(clock, model, 4, passes=40) == {}
+    with torch.enable_grad():
+        model(torch.randn(4, 8, requires_grad=True))
+    assert sum(clock.ran.values()) == 4 and ways_of(clock, model, 4, passes=40) == {"stock": 4}
 
 
 def test_an_idle_lookout_naps_until_another_shape_comes(clock):
@@ -281,7 +331,7 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
             return 1_000_000
 
     calls, clock.costs = itertools.count(), {"stock": lambda rows: 100_000, "rewrite": rewrite}
-    monkeypatch.setattr("fusenorm.sites.idle._CALM", 30)  # the clock does not see a napping site's calls
+    monkeypatch.setattr("fusenorm.sites.idle.CALM", 30)  # the clock does not see a napping site's calls
     report = fusenorm.patch(model := norms(1))
     assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
 

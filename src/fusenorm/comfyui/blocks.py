@@ -79,7 +79,7 @@ class _Sites:
     """Of one model, which it does not hold."""
 
     def __init__(self, model: nn.Module, denoises: bool) -> None:
-        self._denoises, self._pacing = denoises, Pacing(False)
+        self._denoises, self._pacing = denoises, Pacing(False, [])
         self._names = list((finding.of_denoiser if denoises else finding.of_autoencoder)(model))
         self._sites = WeakKeyDictionary[nn.Module, Site]()
         self.progress: dict[_Kind, status.Progress] = {}

@@ -7,26 +7,18 @@ which can double the host's time. A compiled block needs up to 8 KB more than a 
 
 from __future__ import annotations
 
-import functools
-import timeit
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_LEAST_RATIO = 100  # of a call's time to that of mapping a chunk for it
+LEAST_S = 5e-3  # of a call that is worth a chunk. In a virtual machine, mapping one and its pages takes 0.1 ms
 
 
 def in_one_chunk(call: Callable[[], T]) -> T:
-    """It maps one chunk itself."""
     return call()
 
 
-# A chunk's size is a power of two. A frame of just over 128 KB so leaves as much to its callees, and touches one page.
-in_one_chunk.__code__ = in_one_chunk.__code__.replace(co_stacksize=2**14)
-
-
-@functools.cache
-def least_seconds() -> float:
-    """Of a call that is worth a chunk of its own. Mapping one takes a few microseconds, or far more in a sandbox."""
-    return _LEAST_RATIO * min(timeit.repeat(functools.partial(in_one_chunk, int), number=1, repeat=8))
+# A chunk's size is a power of two. A frame of just over 64 KB so leaves as much to its callees, and touches one page.
+# Unmapping twice that took over twice as long.
+in_one_chunk.__code__ = in_one_chunk.__code__.replace(co_stacksize=2**13)

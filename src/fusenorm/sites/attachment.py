@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
 
 from ..runtime.trace import Tally
 from . import slots
 from .pacing import Pacing
 from .steps import Steps
+from .timing import first_argument
 from .way import Way
 
 _REDUCE = "__reduce_ex__"
@@ -31,6 +32,7 @@ class Attachment:
         self._module, self.tally = weakref.ref(module), Tally()
         self.ways: Sequence[Way] = ()
         self.pacing: Pacing | None = None
+        self.lookout: Any = None  # a `Lookout`, once it has been the outermost site of a call
         self.idle_forward: Any = None  # that of a site which has taken itself out
         self.naps, self.nap_shape = 0, torch.Size()  # so many calls with an input of that shape ask no way
         self.follows: Steps | None = None  # while they stay stock, nor does a call that needs a gradient
@@ -45,6 +47,18 @@ class Attachment:
         for name in (slots.REPLICATE, _REDUCE):
             if isinstance(getattr(vars(module).get(name), "__self__", None), Attachment):
                 del vars(module)[name]
+
+    def skips(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call runs the stock code without asking a way, because of `naps` or `follows`."""
+        if type(x := first_argument(args, kwargs)) is not Tensor or x.is_nested:
+            return False
+        if not is_grad_enabled():
+            self.naps = self.naps - 1 if self.naps and x.shape == self.nap_shape else 0
+            return self.naps > 0
+        if self.follows is None or not (self.follows.stays_stock and x.requires_grad):
+            return False
+        self.follows.ran_unasked(module)
+        return True
 
     def take_site_out(self) -> None:
         """The module runs its own `forward` at no cost. A site that is inside another library's wrapper stays."""

@@ -129,7 +129,7 @@ class Fastest:
         """Every patched call comes through here, so it is written for speed."""
         if (rule := inner.rule) is FIRST and len(self._ways) == 1:
             return self._ways[0](module, args, kwargs, tally)
-        x = args[0] if args else next(iter(kwargs.values()), None)
+        x = timing.first_argument(args, kwargs)
         if rule is FIRST or running_transform():
             return self._first_of(self._in_order, (module, args, kwargs, tally))
         shape, way = self._latest

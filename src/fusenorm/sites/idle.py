@@ -14,8 +14,8 @@ from . import slots
 from .attachment import Attachment
 
 _BUSY = sys.maxsize
-_FIRST_RETURN, _GROWTH = 256, 8  # in calls of the lookout
-_CALM, _NAP = 16, 32  # likewise
+FIRST_RETURN, GROWTH = 256, 8  # in calls of the lookout
+CALM, NAP = 16, 32  # likewise
 
 
 class Idle:
@@ -29,7 +29,7 @@ class Idle:
         self._out, self._lock = WeakKeyDictionary[Attachment, int](), threading.Lock()
         self._lookout: int | None = None  # a site goes by its module's id
         self._kind: Any = None  # of the lookout's latest call
-        self._calls, self._return, self._changed_at = 0, _FIRST_RETURN, 0
+        self._calls, self._return, self._changed_at = 0, FIRST_RETURN, 0
         self._napping: Callable[[], Attachment | None] = lambda: None  # the lookout's
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
 
@@ -41,7 +41,7 @@ class Idle:
             return False
         self._calls += 1
         if self._calls >= self._return:
-            self._return, self._kind, self._idle_since = self._return * _GROWTH, None, {}
+            self._return, self._kind, self._idle_since = self._return * GROWTH, None, {}
         if kind != self._kind:
             self._kind, self._changed_at = kind, self._calls
             self._bring_back()
@@ -54,14 +54,14 @@ class Idle:
         sites inside it are asked nothing on such a call, so they leave.
         """
         attachment = Attachment.of(lookout)
-        if self._calls < self._changed_at + _CALM or attachment is None:
+        if self._calls < self._changed_at + CALM or attachment is None:
             return 0
         for part in filter(Attachment.of, slots.descendants(lookout) if with_its_parts else ()):
             self._idle_since[self._kind, id(part)] = self._calls
             self._take_out(part)
-        attachment.naps, attachment.nap_shape = _NAP, x.shape
-        self._calls, self._napping = self._calls + _NAP, ref(attachment)
-        return _NAP
+        attachment.naps, attachment.nap_shape = NAP, x.shape
+        self._calls, self._napping = self._calls + NAP, ref(attachment)
+        return NAP
 
     def was_busy(self, module: nn.Module) -> None:
         self._idle_since[self._kind, id(module)] = _BUSY

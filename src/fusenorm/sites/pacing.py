@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..runtime import stack, waiting, workers
 from ..runtime.trace import record_fallback
+from .outcomes import Choice
 from .steps import Steps
 from .way import STOCK, inner_sites
 
@@ -31,11 +32,11 @@ running = _Running()
 class Pacing:
     """The sites of one `compile` share it."""
 
-    def __init__(self, waits: bool) -> None:
+    def __init__(self, waits: bool, choices: list[Choice]) -> None:
         self._waits, self._is_first = waits, True
         self._catching_up = 0
         self._seconds: dict[str, float] = {}  # that the host spent on the latest call of each class of module
-        self.steps: Steps | None = None  # if it can train
+        self.steps = Steps(choices)
 
     def wait(self, timeout: float | None) -> bool:
         """For the workers. The calls that follow then wait too, until they leave nothing undone."""
@@ -43,25 +44,27 @@ class Pacing:
         return workers.wait(timeout)
 
     def run(
-        self, call: Callable[[], Any], name: str, wants_gradient: Callable[[], bool], inputs: Iterable[Any] = ()
-    ) -> Any:
+        self, call: Callable[[], Any], name: str, wants_gradient: Callable[[], bool], inputs: Iterable[Any] = (),
+        is_idle: bool = False,
+    ) -> Any:  # fmt: skip
+        """If it `is_idle`, no site inside it is asked, so it goes no deeper than the stock code."""
         thread, is_first, self._is_first = waiting.thread, self._is_first, False
         waited, outer = thread.waits, thread.notes
         thread.waits, thread.stalled, thread.notes = self._waits or thread.insists or self._catching_up > 0, 0.0, 0
         running.at_end = at_end = list[Callable[[], None]]()
         grad_enabled = torch.is_grad_enabled()
         running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if grad_enabled else ()
-        began = time.perf_counter()
+        began, is_long = time.perf_counter(), self._seconds.get(name, 0) > stack.LEAST_S
         try:
             if thread.waits or not is_first or (grad_enabled and wants_gradient()):
-                return stack.in_one_chunk(call) if self._seconds.get(name, 0) > stack.least_seconds() else call()
+                return stack.in_one_chunk(call) if is_long and not is_idle else call()
             waiting.note(waiting.AGAIN)
             record_fallback(name, _FIRST_CALL)
             with inner_sites(STOCK):
                 return call()
         finally:
             running.steps, running.inputs, self._seconds[name] = None, (), time.perf_counter() - began
-            if self.steps is not None and thread.notes & ~waiting.TIMED:
+            if thread.notes & ~waiting.TIMED:
                 self.steps.disturbed()
             if self._catching_up:
                 self._catching_up = _CAUGHT_UP if thread.notes else self._catching_up - 1

@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.trace import Tally, counted_in
 from . import slots
 from .attachment import Attachment, attached
 from .choosing import wants_gradient
+from .lookout import Lookout
 from .pacing import running
 from .stock import run_stock, traced_stock
 from .way import STOCK, Declined, Traced, Way, inner
@@ -53,7 +54,7 @@ class Site(slots.Patch):
         self.module, self._stored, self._traced = weakref.ref(module), stored, traced
         self.attachment = attached(module) if stored else Attachment(module)
         self.attachment.ways, self.attachment.tally.undone, self.attachment.naps = ways, False, 0
-        self.attachment.pacing = self.attachment.idle_forward = self.attachment.follows = None
+        self.attachment.pacing = self.attachment.lookout = self.attachment.idle_forward = self.attachment.follows = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert self._stored
@@ -125,19 +126,15 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
             return traced(module, args, kwargs)
         if (attachment := Attachment.of(module) if rebound else self.attachment) is None:
             return type(module).forward(module, *args, **kwargs)  # it has been unpatched
-        if attachment.naps and args and type(x := args[0]) is Tensor and not (x.is_nested or is_grad_enabled()):
-            attachment.naps = attachment.naps - 1 if x.shape == attachment.nap_shape else 0
-            if attachment.naps:
-                return type(module).forward(module, *args, **kwargs)
-        if attachment.follows and attachment.follows.stays_stock and is_grad_enabled() and args:  # noqa: SIM102
-            if type(x := args[0]) is Tensor and x.requires_grad:
-                attachment.follows.ran_unasked(module)
-                return type(module).forward(module, *args, **kwargs)
+        if (attachment.naps or attachment.follows) and attachment.skips(module, args, kwargs):
+            return type(module).forward(module, *args, **kwargs)
         if attachment.pacing is None or running.at_end is not None:
             return ask(attachment.ways, module, args, kwargs, attachment.tally)
         call = functools.partial(ask, attachment.ways, module, args, kwargs, attachment.tally)
+        lookout = attachment.lookout = attachment.lookout or Lookout(attachment.pacing.steps)
+        call = functools.partial(lookout.run, call, module, args, kwargs)
         wants = functools.partial(wants_gradient, module, args, kwargs)
-        return attachment.pacing.run(call, name, wants, (*args, *kwargs.values()))
+        return attachment.pacing.run(call, name, wants, (*args, *kwargs.values()), lookout.is_idle())
 
     code = forward.__code__.replace(co_name=f"forward_of_{name}")
     own: Any = FunctionType(code, globals(), "forward", None, forward.__closure__)

@@ -50,6 +50,9 @@ class Steps:
         checkpoint, _ = checkpoint_pass()
         return self._is_stock if checkpoint is None else self._stock_checkpoints.setdefault(checkpoint, self._is_stock)
 
+    def has_begun(self) -> bool:
+        return self._first is not None
+
     def ran_unasked(self, module: object) -> None:
         """While it `stays_stock`."""
         if self._first == id(module) and backward_number() < 0:

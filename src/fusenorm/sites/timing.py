@@ -111,6 +111,10 @@ def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     return first.device, first.dtype, batch, (size * size).bit_length(), *flags
 
 
+def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
+
+
 def is_told_by(first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the shape of its first argument tells a call's kind well enough. A list may be a cache that fills."""
     return type(first) is Tensor and not first.is_nested and list not in map(type, (*args, *kwargs.values()))
