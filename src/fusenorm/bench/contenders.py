@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -16,6 +14,7 @@ from .case import Arguments, Case
 from .example import Example
 from .peers import PEERS
 from .timing import Work
+from .workers import reported
 
 OWN = ("eager", "compile", "fusenorm")
 EXACT = ("exact", "graphs", "backend")  # `fusenorm.compile`, the same with CUDA graphs forced, and its back end alone
@@ -66,9 +65,3 @@ def each_of(names: Iterable[str], measure: Callable[[str], dict[str, Any]]) -> d
         for key, figure in figures.items():
             measured.setdefault(key, {})[name] = figure
     return measured
-
-
-def reported(error: BaseException) -> str:
-    """Print the traceback, and return one line for the results."""
-    traceback.print_exception(error, file=sys.stderr)
-    return f"{type(error).__name__}: {error}".splitlines()[0]

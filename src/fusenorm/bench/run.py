@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import os
 import pkgutil
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 
 from ..runtime import tuning
-from . import ops, peers
+from . import ops, peers, turns
 from .environment import environment
 from .example import Example
 from .feature_cases import group_norm_parts
@@ -48,10 +49,14 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
     }
     count, memory = _capacity(2 * sum(map(len, chosen.values())), device)
     with contextlib.ExitStack() as stack:
-        # Each suite is timed in a process of its own, so that its figures do not depend on the others.
-        timers = {suite: Worker(variables) for suite in chosen}
+        # Each suite is timed in processes of its own, so that its figures do not depend on the others.
+        total = torch.cuda.get_device_properties(device).total_memory
+        models = {suite: sum(isinstance(case, Example) for case in cases) for suite, cases in chosen.items()}
+        timers = {
+            suite: [Worker(variables) for _ in range(turns.most(models[suite], count, total))] for suite in chosen
+        }
         pool = [Worker(variables | {"OMP_NUM_THREADS": "1"}) for _ in range(count)]
-        stack.callback(close_all, workers := [*timers.values(), *pool])
+        stack.callback(close_all, workers := [*itertools.chain(*timers.values()), *pool])
         first = stack.enter_context(contextlib.closing(FirstCalls(first_calls, device, memory)))
         say(f"Compiling in {count} processes")
         classes = {case.cls for cases in chosen.values() for case in cases if isinstance(case, Example)}
@@ -68,7 +73,7 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
             choice.unlink()
 
         for suite, cases in chosen.items():
-            found = (timer := timers[suite])(_environment)
+            found = (timer := timers[suite][0])(_environment)
             results: Results = {"format": FORMAT, "suite": suite, "environment": found, "cases": [], "failures": {}}
             if suite == "ops":
                 with _noting_failure(results, "Host time"):
@@ -76,17 +81,20 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
                 if any(case.op == "group_norm" for case in cases):
                     with _noting_failure(results, "GroupNorm's parts"):
                         results["group_norm_us"] = timer(partial(group_norm_parts, device))
-            for number, case in enumerate(cases, 1):
+            shared = stack.enter_context(contextlib.closing(turns.Turns(timers[suite], total)))
+            futures = [shared.submit(partial(_measure, suite, _packed(case), device)) for case in cases]
+            for number, (case, future) in enumerate(zip(cases, futures, strict=True), 1):
                 say(f"{suite} [{number}/{len(cases)}] {case.name}")
                 with _noting_failure(results, case.name):
-                    results["cases"].append(timer(partial(_measure, suite, _packed(case), device)))
-                if suite == "models" and case in first_calls:
-                    with _noting_failure(results, f"{case.name}, first call"):
-                        figures = first.measure(case)
-                        if case.name not in results["failures"]:
-                            results["cases"][-1] |= figures
+                    results["cases"].append(future.result())
                 yield results
-            timer.close()
+            close_all(timers[suite])
+            for case in first_calls if suite == "models" else ():
+                say(f"{suite}, first call: {case.name}")
+                with _noting_failure(results, f"{case.name}, first call"):
+                    figures = first.measure(case)
+                    results["cases"] = [own | figures if own["case"] == case.name else own for own in results["cases"]]
+                yield results
         say("Done")
 
 

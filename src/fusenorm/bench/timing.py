@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..eager.equality import differing
+from .turns import idle_host
 
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
@@ -103,6 +104,7 @@ def _side_stream() -> Any:
     return torch.cuda.Stream()
 
 
+@idle_host()
 def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> dict[str, float]:
     """Each run's median time, over as many rounds as make it steady, and as fit in a few seconds.
 

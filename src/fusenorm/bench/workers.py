@@ -6,17 +6,20 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 import torch
 
-from .contenders import reported
-
 
 class Failed(Exception):
     """A call raised, or its process ended."""
+
+
+class _Request(NamedTuple):
+    content: Any
 
 
 class Worker:
@@ -32,9 +35,12 @@ class Worker:
         with contextlib.suppress(ConnectionError):  # `result` says that it has ended
             self.connection.send(call)
 
-    def result(self) -> Any:
+    def result(self, answer: Callable[[Any], Any] = str) -> Any:
+        """`answer` gives the reply to each `ask_parent` of the call."""
         try:
-            value, error, usable = self.connection.recv()
+            while isinstance(message := self.connection.recv(), _Request):
+                self.connection.send(answer(message.content))
+            value, error, usable = message
         except (EOFError, ConnectionError):
             self._process.join()
             value, error, usable = None, f"its process ended with status {self._process.exitcode}", False
@@ -47,6 +53,10 @@ class Worker:
     def __call__(self, call: Callable[[], Any]) -> Any:
         self.submit(call)
         return self.result()
+
+    def signal(self, number: int) -> None:
+        if self._process.pid and self._process.is_alive():
+            os.kill(self._process.pid, number)
 
     def close(self, wait: bool = True) -> None:
         self._process.kill()  # it has nothing to save, and PyTorch takes seconds to exit
@@ -105,6 +115,12 @@ def close_all(workers: Sequence[Worker]) -> None:
             worker.close(waits)
 
 
+def reported(error: BaseException) -> str:
+    """Print the traceback, and return one line for the results."""
+    traceback.print_exception(error, file=sys.stderr)
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def outcome(call: Callable[[], Any]) -> tuple[Any, str | None, bool]:
     """The call's value, its error, and whether this process can go on."""
     value, error = None, None
@@ -115,7 +131,17 @@ def outcome(call: Callable[[], Any]) -> tuple[Any, str | None, bool]:
     return value, error, _tidied()
 
 
+_parent: Connection  # in a worker
+
+
+def ask_parent(content: Any) -> Any:
+    _parent.send(_Request(content))
+    return _parent.recv()
+
+
 def _serve(connection: Connection) -> None:
+    global _parent
+    _parent = connection
     os.dup2(2, 1)  # standard output is for the results
     multiprocessing.set_start_method(None, force=True)  # under "spawn", libraries' locks would outlive a kill
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):

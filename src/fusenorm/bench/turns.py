@@ -1,0 +1,129 @@
+"""Several cases at once, which take turns on the GPU. A case spends much of its time in Dynamo, even with warm caches.
+
+A process has the GPU to itself, and lends it only while it compiles. So kernels are tuned, and ways are chosen, on an
+idle GPU. While passes are timed, the other processes are stopped, so that the host is idle too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch._dynamo.callback import CallbackTrigger, callback_handler
+
+from ..compiler import inductor
+from ..runtime.replacing import replaced
+from .workers import Failed, Worker, ask_parent
+
+_MOST_PROCESSES = 4
+_KEPT_BYTES = 60e9  # of the GPU, for the case whose turn it is
+
+
+def most(cases: int, cores: int, total_bytes: float) -> int:
+    """How many processes can take turns on a GPU of that size."""
+    is_possible = total_bytes > _KEPT_BYTES and hasattr(signal, "SIGSTOP")
+    return max(1, min(cases, cores // 4, _MOST_PROCESSES)) if is_possible else 1
+
+
+class Turns:
+    """The parent's side. It has a thread for each process."""
+
+    def __init__(self, pool: Sequence[Worker], total_bytes: float) -> None:
+        self._spare, self._free = total_bytes - _KEPT_BYTES, SimpleQueue[Worker]()
+        self._threads, self._gpu, self._is_closed = ThreadPoolExecutor(len(pool)), threading.Lock(), False
+        self._lenders: dict[Worker, int] = {}  # with the bytes that each holds. Only a thread with the GPU changes it
+        self._is_shared = len(pool) > 1
+        for worker in pool:
+            self._free.put(worker)
+
+    def submit(self, call: Callable[[], Any]) -> Future[Any]:
+        return self._threads.submit(self._run, call)
+
+    def close(self) -> None:
+        """No further call begins."""
+        self._is_closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, call: Callable[[], Any]) -> Any:
+        worker = self._free.get()
+        self._gpu.acquire()
+        try:
+            if self._is_closed:
+                raise Failed("the run has ended")
+            worker.submit(partial(_lending, call) if self._is_shared else call)
+            return worker.result(lambda request: request(self, worker))
+        finally:
+            if worker in self._lenders:  # it has died meanwhile
+                self.take_back(worker)
+            self.stop_the_others(worker, False)
+            self._gpu.release()
+            self._free.put(worker)
+
+    def lend(self, worker: Worker, held: int) -> bool:
+        self.stop_the_others(worker, False)  # one may hold the lock of a cache
+        if sum(self._lenders.values()) + held > self._spare:
+            return False
+        self._lenders[worker] = held
+        self._gpu.release()
+        return True
+
+    def take_back(self, worker: Worker) -> None:
+        self._gpu.acquire()
+        del self._lenders[worker]
+
+    def stop_the_others(self, worker: Worker, stop: bool) -> None:
+        for other in self._lenders:
+            other.signal(signal.SIGSTOP if stop else signal.SIGCONT)
+
+
+# What follows runs in the workers.
+
+_takes_turns = _is_compiling = False
+
+
+def _lending(call: Callable[[], Any]) -> Any:
+    global _takes_turns
+    _takes_turns, compiled, callbacks = True, inductor.compiled, callback_handler.install_callbacks
+
+    @contextlib.contextmanager
+    def around(trigger: CallbackTrigger, compile_id: str) -> Iterator[None]:
+        compiles = trigger in (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD)
+        with _lent() if compiles else contextlib.nullcontext(), callbacks(trigger, compile_id):
+            yield
+
+    with replaced(callback_handler, "install_callbacks", around), replaced(inductor, "compiled", _lent()(compiled)):
+        return call()
+
+
+@contextlib.contextmanager
+def _lent() -> Iterator[None]:
+    global _is_compiling
+    if _is_compiling or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        yield
+        return
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    _is_compiling, is_lent = True, ask_parent(partial(Turns.lend, held=torch.cuda.memory_reserved()))
+    try:
+        yield
+    finally:
+        _is_compiling = False
+        if is_lent:
+            ask_parent(Turns.take_back)
+
+
+@contextlib.contextmanager
+def idle_host() -> Iterator[None]:
+    if _takes_turns:
+        ask_parent(partial(Turns.stop_the_others, stop=True))
+    yield
+    if _takes_turns:
+        ask_parent(partial(Turns.stop_the_others, stop=False))

@@ -1,0 +1,85 @@
+"""Cases that take turns on the GPU, in real processes. Each notes in a file what it is doing."""
+
+import os
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from fusenorm.bench import turns, workers
+
+pytestmark = pytest.mark.skipif(turns.most(2, 8, 80e9) < 2, reason="this system cannot stop a process")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    yield (pool := [workers.Worker({"OMP_NUM_THREADS": "1"}) for _ in range(2)])
+    workers.close_all(pool)
+
+
+def note(log, text):
+    with log.open("a") as file:
+        file.write(f"{text}\n")
+
+
+def compiling(log, meanwhile):
+    def backend(graph, inputs):
+        note(log, "compiles")
+        meanwhile(log)
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    note(log, "runs")
+
+
+def until_the_other_has_timed(log):
+    while "timed" not in log.read_text():
+        note(log, "tick")
+        time.sleep(0.01)
+
+
+def timing(log):
+    with turns.idle_host():
+        time.sleep(0.5)  # for the signal
+        note(log, "times")
+        time.sleep(0.2)
+        note(log, "timed")
+    time.sleep(0.2)
+    note(log, "ends")
+
+
+def in_turn(pool, total_bytes, log, meanwhile):
+    """One case that compiles, and then one that is timed. Their errors, and what they noted."""
+    shared = turns.Turns(pool, total_bytes)
+    first = shared.submit(partial(compiling, log, meanwhile))
+    while not (log.exists() or first.done()):
+        time.sleep(0.01)
+    errors = [future.exception(300) for future in (first, shared.submit(partial(timing, log)))]
+    shared.close()
+    return errors, log.read_text().split()
+
+
+def test_a_case_that_compiles_lends_the_gpu_is_stopped_for_the_timing_and_then_waits(pool, tmp_path):
+    errors, events = in_turn(pool, 80e9, tmp_path / "log", until_the_other_has_timed)
+    assert errors == [None, None] and events[events.index("times") + 1] == "timed"
+    assert [event for event in events if event != "tick"] == ["compiles", "times", "timed", "ends", "runs"]
+
+
+def test_it_keeps_the_gpu_if_it_holds_too_much_of_its_memory(pool, tmp_path):
+    errors, events = in_turn(pool, 59e9, tmp_path / "log", a_while)
+    assert errors == [None, None] and events == ["compiles", "runs", "times", "timed", "ends"]
+
+
+def a_while(log):
+    time.sleep(1)
+
+
+def die(log):
+    os._exit(3)
+
+
+def test_one_that_dies_while_it_compiles_holds_up_no_other(pool, tmp_path):
+    (died, error), events = in_turn(pool, 80e9, tmp_path / "log", die)
+    assert "ended with status 3" in str(died) and error is None and events[-1] == "ends"
