@@ -27,6 +27,7 @@ from .sites.attachment import Attachment, attached
 from .sites.choosing import Fastest, Group
 from .sites.covering import covering, stock_if_covered
 from .sites.idle import Idle
+from .sites.lookout import Lookout
 from .sites.objects import models_of, modules_of
 from .sites.pacing import Pacing
 from .sites.report import Report
@@ -173,7 +174,7 @@ class _Ways:
         self._report, self._pacing, self._strict, self._cuda_graphs = report, pacing, strict, cuda_graphs
         self._groups: dict[Any, Group] = {}
         self._compiled: dict[Any, Any] = {}
-        report._pacing = pacing
+        report._pacing, pacing.lookout = pacing, Lookout(pacing.steps)
 
     def install(self, module: nn.Module, is_rewritten: bool, is_compiled: bool, is_replayed: bool) -> None:
         """A copy or a pickle of the module is only patched."""
@@ -185,12 +186,14 @@ class _Ways:
         ways: list[Way] = []
         if named:
             group = Group(type(module).__name__, self._report._choices)
-            ways.append(Fastest(self._groups.setdefault((_likeness(module), *named), group), named))
+            ways.append(Fastest(group := self._groups.setdefault((_likeness(module), *named), group), named))
+            self._pacing.lookout.choosers.add(group)
         if module in self._runs:
             history = self._compiled[_likeness(module)].backend.history
             ways = [covering(ways[0], lambda: not history.breaks and not any(each.cause for each in history.outcomes))]
         if is_replayed and self._cuda_graphs is not False:
             ways.insert(0, Replay(list(ways), self._report._choices, bool(self._cuda_graphs), is_compiled))
+            self._pacing.lookout.choosers.add(ways[0])
         if not named and slots.has_loss_function(module) and not import_failure():
             from .compiler.loss import FusedLoss
 

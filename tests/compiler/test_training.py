@@ -23,6 +23,7 @@ import fusenorm
 from fusenorm.bench.runs import repeatable_attention
 from fusenorm.compiler.autograd import layouts, terms, uses
 from fusenorm.compiler.shared_casts import UNSHARED
+from fusenorm.sites.attachment import Attachment
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 STEPS = 4
@@ -556,6 +557,23 @@ def test_a_partial_backward_after_a_weight_has_been_updated():
         return found
 
     assert any("written to ahead of a backward" in reason for reason in training(program).reasons)
+
+
+def test_a_checkpoint_whose_forward_passed_no_site_is_recomputed_stock():
+    def program(use):
+        model = use(blocks(lambda block, x: block.linear(x).tanh() * x))
+        sites = list(filter(None, map(Attachment.of, model.modules())))
+
+        def loss_of(x, step):
+            for site in sites * (step == STEPS - 1):
+                site.take_site_out()
+            loss = checkpoint(model, x, use_reentrant=False).square().sum()
+            assert all(site.put_site_back() for site in sites)
+            return loss
+
+        return gradients(model, loss_of)
+
+    assert_compiled_once_watched(training(program))
 
 
 def test_a_second_derivative_that_begins_late_says_so():

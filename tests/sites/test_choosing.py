@@ -4,7 +4,7 @@ import copy
 import itertools
 import pickle
 import types
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 import replaying
@@ -160,7 +160,7 @@ def test_a_lookout_that_is_called_by_keyword_naps_too():
     assert calls
 
 
-def compiled_norms(clock, monkeypatch):
+def compiled_norms(clock, monkeypatch, model=None):
     """Its compiled code wins from 100 rows on, and its rewrite never."""
     clock.costs = {
         "stock": lambda rows: 10 + rows,
@@ -168,8 +168,10 @@ def compiled_norms(clock, monkeypatch):
         "compiled": lambda rows: 60 + rows / 2,
     }
     monkeypatch.setattr(CompiledBlocks, "__call__", clock.way("compiled"))
-    monkeypatch.setattr("fusenorm.entry._blocks", lambda model: dict(model.named_children()))
-    fusenorm.compile(model := norms().requires_grad_(False), wait=True)
+    model = (model or norms()).requires_grad_(False)
+    blocks = {name: module for name, module in model.named_modules() if type(module) is nn.LayerNorm}
+    monkeypatch.setattr("fusenorm.entry._blocks", lambda model: blocks)
+    fusenorm.compile(model, wait=True)
     return model
 
 
@@ -187,8 +189,31 @@ def test_under_compile_all_leave_if_none_gains_and_come_back_for_another_kind(cl
 
 def test_they_come_back_for_a_review(clock, monkeypatch):
     model = compiled_norms(clock, monkeypatch)
-    ways = [ways_of(clock, model, 4, passes=1) for _ in range(2 * FIRST_RETURN)]
-    assert [own for own, _ in itertools.groupby(ways[CALM:])] == [{"stock": 4}, {}, {"stock": 4}, {}]
+    assert ways_of(clock, model, 4, passes=40) == {}
+    clock.costs["compiled"] = lambda rows: 1
+    assert ways_of(clock, model, 4, passes=FIRST_RETURN + CALM) == {"compiled": 4}
+
+
+def test_they_come_back_for_a_call_through_a_module_around_the_idle_one(clock, monkeypatch):
+    outer = compiled_norms(clock, monkeypatch, nn.Sequential(inner := norms()))
+    assert ways_of(clock, inner, 4, passes=40) == {}
+    outer(torch.randn(400, 8))
+    assert all("forward" in vars(norm) for norm in inner)
+    assert ways_of(clock, inner, 400, passes=20) == {"compiled": 4}
+
+
+@pytest.mark.parametrize(("box", "leave"), [(lambda x: {0: x}, True), (lambda x: [x], True), (deque, False)])
+def test_a_tensor_in_a_container_tells_the_kind_or_else_they_stay(box, leave, clock, monkeypatch):
+    class Boxed(nn.Sequential):
+        def forward(self, given):
+            return super().forward(torch.stack([*given]) if box is deque else given[0])
+
+    model, ways = compiled_norms(clock, monkeypatch, Boxed(*norms())), []
+    for rows in [4] * 40 + [400] * 20:
+        clock.ran.clear()
+        model(box(torch.randn(rows, 8)))
+        ways.append(dict(clock.ran))
+    assert (ways[39], ways[-1]) == ({} if leave else {"stock": 4}, {"compiled": 4})
 
 
 def test_they_come_back_for_good_once_the_model_trains(clock, monkeypatch):

@@ -7,6 +7,7 @@ idle GPU. While passes are timed, the other processes are stopped, so that the h
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -62,12 +63,11 @@ class Turns:
         finally:
             if worker in self._lenders:  # it has died meanwhile
                 self.take_back(worker)
-            self.stop_the_others(worker, False)
+            _signal(self.lenders(worker), "SIGCONT")  # in case it has died while they were stopped
             self._gpu.release()
             self._free.put(worker)
 
     def lend(self, worker: Worker, held: int) -> bool:
-        self.stop_the_others(worker, False)  # one may hold the lock of a cache
         if sum(self._lenders.values()) + held > self._spare:
             return False
         self._lenders[worker] = held
@@ -78,19 +78,24 @@ class Turns:
         self._gpu.acquire()
         del self._lenders[worker]
 
-    def stop_the_others(self, worker: Worker, stop: bool) -> None:
-        for other in self._lenders:
-            other.signal(signal.SIGSTOP if stop else signal.SIGCONT)
+    def lenders(self, worker: Worker) -> list[int]:
+        return [other.pid for other in self._lenders]
+
+
+def _signal(processes: Sequence[int], name: str) -> None:
+    for pid in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, getattr(signal, name))
 
 
 # What follows runs in the workers.
 
-_takes_turns = _is_compiling = False
+_may_lend = False
 
 
 def _lending(call: Callable[[], Any]) -> Any:
-    global _takes_turns
-    _takes_turns, compiled, callbacks = True, inductor.compiled, callback_handler.install_callbacks
+    global _may_lend
+    _may_lend, compiled, callbacks = True, inductor.compiled, callback_handler.install_callbacks
 
     @contextlib.contextmanager
     def around(trigger: CallbackTrigger, compile_id: str) -> Iterator[None]:
@@ -104,26 +109,30 @@ def _lending(call: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def _lent() -> Iterator[None]:
-    global _is_compiling
-    if _is_compiling or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    global _may_lend
+    if not _may_lend or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         yield
         return
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    _is_compiling, is_lent = True, ask_parent(partial(Turns.lend, held=torch.cuda.memory_reserved()))
+    _may_lend, is_lent = False, ask_parent(partial(Turns.lend, held=torch.cuda.memory_reserved()))
     try:
         yield
     finally:
-        _is_compiling = False
+        _may_lend = True
         if is_lent:
             ask_parent(Turns.take_back)
 
 
 @contextlib.contextmanager
 def idle_host() -> Iterator[None]:
-    if _takes_turns:
-        ask_parent(partial(Turns.stop_the_others, stop=True))
-    yield
-    if _takes_turns:
-        ask_parent(partial(Turns.stop_the_others, stop=False))
+    """It stops the others itself, so that none stays stopped if the parent is killed."""
+    global _may_lend
+    before, _may_lend = _may_lend, False
+    _signal(others := ask_parent(Turns.lenders) if before else [], "SIGSTOP")
+    try:
+        yield
+    finally:
+        _may_lend = before
+        _signal(others, "SIGCONT")

@@ -54,9 +54,10 @@ class Worker:
         self.submit(call)
         return self.result()
 
-    def signal(self, number: int) -> None:
-        if self._process.pid and self._process.is_alive():
-            os.kill(self._process.pid, number)
+    @property
+    def pid(self) -> int:
+        assert self._process.pid
+        return self._process.pid
 
     def close(self, wait: bool = True) -> None:
         self._process.kill()  # it has nothing to save, and PyTorch takes seconds to exit

@@ -24,6 +24,7 @@ from ..sites.outcomes import Cause
 from ..sites.slots import checkpoints_itself, inside_its_checkpoint, is_plain
 from ..sites.way import STOCK, Declined, inner_sites
 from .backend import Backend, obstacle_inside
+from .checking import checkpoints
 from .parallel_build import devices_among, usual_checks
 from .tracing import scope
 
@@ -137,7 +138,7 @@ def _obstacle(block: nn.Module, arguments: Sequence[Any]) -> str | None:
         return "it was given a cache, so only its parts are compiled. To train, pass use_cache=False"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
-    return None
+    return checkpoints.STOCK_FORWARD if checkpoints.forward_reached_no_graph() else None
 
 
 def _entry(forward: Callable[..., Any], name: str) -> FunctionType:

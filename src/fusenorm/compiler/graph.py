@@ -117,7 +117,7 @@ class CompiledGraph:
         elif compiled:
             run = self._ready(inputs)
         else:
-            hand_back("its checkpoint's forward ran the stock code")
+            hand_back(checkpoints.STOCK_FORWARD)
         undo = self._undoer(inputs) if self._can_undo else None
         try:
             outputs: Sequence[Any] = run(*inputs)

@@ -178,6 +178,10 @@ class Replay:
             return PASS
         return self._prepare(kind, exact, memory, arguments, call)
 
+    def review(self) -> None:
+        for kind in filter(None, self._kinds.values()):
+            kind.rests_until = 0
+
     def _new_kind(self, key: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Kind | None:
         if key not in self._kinds:
             self._kinds[key] = None

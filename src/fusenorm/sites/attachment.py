@@ -32,7 +32,6 @@ class Attachment:
         self._module, self.tally = weakref.ref(module), Tally()
         self.ways: Sequence[Way] = ()
         self.pacing: Pacing | None = None
-        self.lookout: Any = None  # a `Lookout`, once it has been the outermost site of a call
         self.idle_forward: Any = None  # that of a site which has taken itself out
         self.naps, self.nap_shape = 0, torch.Size()  # so many calls with an input of that shape ask no way
         self.follows: Steps | None = None  # while they stay stock, nor does a call that needs a gradient

@@ -104,6 +104,10 @@ class Group:
         self.name, self.choices, self.is_sharded = name, choices, False
         self.trials: dict[Any, Trial | None] = {}  # None for a kind of call that is not timed
 
+    def review(self) -> None:
+        for trial in filter(None, self.trials.values()):
+            trial.calls = trial.review
+
     def gains_nothing(self) -> bool:
         """Whether the stock code has won for every kind of call so far."""
         trials = self.trials.values()

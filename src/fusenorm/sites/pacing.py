@@ -37,6 +37,7 @@ class Pacing:
         self._catching_up = 0
         self._seconds: dict[str, float] = {}  # that the host spent on the latest call of each class of module
         self.steps = Steps(choices)
+        self.lookout: Any = None  # the `Lookout` of sites that are installed
 
     def wait(self, timeout: float | None) -> bool:
         """For the workers. The calls that follow then wait too, until they leave nothing undone."""

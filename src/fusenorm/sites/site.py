@@ -17,7 +17,6 @@ from ..runtime.trace import Tally, counted_in
 from . import slots
 from .attachment import Attachment, attached
 from .choosing import wants_gradient
-from .lookout import Lookout
 from .pacing import running
 from .stock import run_stock, traced_stock
 from .way import STOCK, Declined, Traced, Way, inner
@@ -54,7 +53,7 @@ class Site(slots.Patch):
         self.module, self._stored, self._traced = weakref.ref(module), stored, traced
         self.attachment = attached(module) if stored else Attachment(module)
         self.attachment.ways, self.attachment.tally.undone, self.attachment.naps = ways, False, 0
-        self.attachment.pacing = self.attachment.lookout = self.attachment.idle_forward = self.attachment.follows = None
+        self.attachment.pacing = self.attachment.idle_forward = self.attachment.follows = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert self._stored
@@ -131,8 +130,7 @@ def _site_class(name: str, stock: Any, traced: Traced) -> type[Site]:
         if attachment.pacing is None or running.at_end is not None:
             return ask(attachment.ways, module, args, kwargs, attachment.tally)
         call = functools.partial(ask, attachment.ways, module, args, kwargs, attachment.tally)
-        lookout = attachment.lookout = attachment.lookout or Lookout(attachment.pacing.steps)
-        call = functools.partial(lookout.run, call, module, args, kwargs)
+        call = functools.partial((lookout := attachment.pacing.lookout).run, call, attachment, module, args, kwargs)
         wants = functools.partial(wants_gradient, module, args, kwargs)
         return attachment.pacing.run(call, name, wants, (*args, *kwargs.values()), lookout.is_idle())
 

@@ -16,6 +16,7 @@ class _Region:
     done: int = 0  # of those choices, by that recomputation
 
 
+STOCK_FORWARD = "its checkpoint's forward ran the stock code"
 _regions = WeakKeyDictionary[Any, _Region]()
 
 
@@ -28,6 +29,12 @@ def forwards_choice() -> Any:
         region.recomputation, region.done = recomputation, 0
     region.done += 1
     return region.choices[region.done - 1] if region.done <= len(region.choices) else None
+
+
+def forward_reached_no_graph() -> bool:
+    """Whether this is the recomputation of such a forward."""
+    checkpoint, recomputation = checkpoint_pass()
+    return recomputation is not None and checkpoint not in _regions
 
 
 def is_open() -> bool:
