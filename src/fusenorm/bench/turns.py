@@ -17,9 +17,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from torch._dynamo.callback import CallbackTrigger, callback_handler
 
-from ..compiler import inductor
 from ..runtime.replacing import replaced
 from .workers import Failed, Worker, ask_parent
 
@@ -94,6 +92,10 @@ _may_lend = False
 
 
 def _lending(call: Callable[[], Any]) -> Any:
+    from torch._dynamo.callback import CallbackTrigger, callback_handler  # `timing` is used without Dynamo
+
+    from ..compiler import inductor
+
     global _may_lend
     _may_lend, compiled, callbacks = True, inductor.compiled, callback_handler.install_callbacks
 

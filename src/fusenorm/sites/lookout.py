@@ -11,6 +11,7 @@ import torch
 from torch import is_grad_enabled, nn
 
 from ..runtime import waiting
+from ..runtime.private import interception
 from ..runtime.trace import trace
 from . import slots, timing
 from .attachment import Attachment
@@ -44,7 +45,7 @@ class Lookout:
         self, call: Callable[[], Any], site: Attachment, module: nn.Module, args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:  # fmt: skip
-        if is_grad_enabled() or self._steps.has_begun():
+        if is_grad_enabled() or self._steps.has_begun() or interception():
             self._bring_back()
             return call()
         self._calls += 1
