@@ -20,6 +20,7 @@ def start_dynamic_vram(device):
         return "comfy-aimdo's library did not load"
     if not comfy_aimdo.control.init_devices([device.index]):
         return "comfy-aimdo could not start on the device"
+    comfy_aimdo.control.set_log_info()  # or it would call Python's logging at every allocation
     comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
     comfy.memory_management.aimdo_enabled = True
     return "on"

@@ -165,7 +165,7 @@ def until_settled(variant, want):
         with fusenorm.trace() as calls, waiting.noted() as notes:
             got, times = variant.run(variant.fused)
         differing, longest = max(differing, timing.differing_share(got, want)), max(longest, *times)
-        paths = dict(Counter(f"{call.op}: {call.reason or call.path}" for call in calls))
+        paths = dict(Counter(f"{call.op}: {call.reason if call.path == 'torch' else call.path}" for call in calls))
         is_still = paths == before and stalls == waiting.thread.stalls and not notes[0] & ~waiting.AGAIN
         if not notes[0] or is_still:
             break
@@ -177,7 +177,7 @@ def until_settled(variant, want):
 def is_fused(paths):
     """A block that ran stock would equal stock too. A convolution may keep eager's layout."""
     own = [path for path in paths if not path.startswith("convolution:")]
-    return bool(own) and all(path.endswith(": kernel") for path in own)
+    return bool(own) and all(path.endswith((": kernel", ": split")) for path in own)
 
 
 _variants = {}  # of this process's case

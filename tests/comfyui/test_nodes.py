@@ -1,5 +1,6 @@
 """The nodes on a stand-in for ComfyUI. `test_real_comfyui.py` runs them in the real one."""
 
+import functools
 import gc
 import logging
 import re
@@ -23,6 +24,7 @@ from fusenorm.compiler import inductor
 from fusenorm.runtime import workers
 from fusenorm.runtime.device import has_room
 from fusenorm.sites import choosing, timing
+from fusenorm.sites.idle import NAP
 from fusenorm.sites.outcomes import Cause
 
 WITH_INDUCTOR = inductor.compiled
@@ -313,6 +315,19 @@ def test_a_slower_graph_is_not_used_and_refused_calls_do_not_decide_that(stock, 
     assert found[0] == BOTH and found[-1] == [choosing.NO_GAIN] * 2 and shown[-1] == f"Block: {status.NO_GAIN}"
 
 
+@pytest.mark.timed
+def test_a_model_that_gains_nothing_gets_no_sites_for_a_while_but_for_another_size(stock, monkeypatch):
+    def asked(x):
+        with fusenorm.trace() as calls:
+            assert_same_bits(fast.denoise(x), stock.denoise(x))
+        return bool(calls)
+
+    monkeypatch.setattr(timing, "costs", lambda laps: [2, 1])
+    fast, x = through_the_node(stock), tokens()
+    found = [asked(x) for _ in range(20 + 2 * (NAP + 1))]
+    assert found[0] and sum(found[20:]) == 2 and asked(x.repeat(1, 4, 1))
+
+
 def test_the_members_of_a_unets_sequentials_are_the_blocks():
     class Stage(nn.Sequential):
         pass
@@ -336,7 +351,7 @@ def test_a_vae_of_an_unknown_kind_is_compiled(is_dynamic):
 
 
 def test_a_vae_with_nothing_to_fuse_says_so(shown):
-    assert blocks.run(lambda: 3, nn.Tanh(), status.Display("7"), denoises=False) == 3
+    assert blocks.run(functools.partial(abs, 3), nn.Tanh(), status.Display("7"), denoises=False) == 3
     assert shown == [status.NOTHING]
 
 

@@ -22,6 +22,7 @@ from fusenorm.ops.convolution import launch, plan, trial
 from fusenorm.ops.convolution.hopper import Problem, blocks_for, convolution_launch, run_kernel
 from fusenorm.ops.convolution.operands import Convolution, Geometry, cudnn_settings
 from fusenorm.ops.convolution.tiling import BLOCKS, quickest, tilings
+from fusenorm.ops.pointwise import functions
 from fusenorm.runtime.device import is_tested_hopper, processors
 from fusenorm.runtime.launch import CompileFailure, launcher_of, variant_of
 from fusenorm.runtime.layout import Memory
@@ -261,3 +262,17 @@ def test_more_than_2_to_the_31_elements(tmp_path_factory):
 
 def test_a_large_map_gets_the_largest_tiles():
     assert [(t.width, t.strips) for t, _ in (quickest(32, n, 4, 480, 832, 132) for n in (96, 3))] == [(96, 4), (8, 4)]
+
+
+@pytest.mark.parametrize(("shape", "kernels"), [((40, 24, 3, 3, 3), 1), ((40, 24, 1, 3, 3), 0), ((8, 8, 3, 3, 3), 0)])
+def test_a_large_weight_with_many_taps_is_made_channels_last_by_a_kernel(shape, kernels, monkeypatch):
+    def pointwise(*args, traced):
+        return functions.pointwise(*args)
+
+    monkeypatch.setattr(launch, "_LARGE_WEIGHT", 2000)
+    monkeypatch.setattr(launch, "pointwise", pointwise)
+    weight = torch.randn(shape, device=DEVICE).to(BF16)
+    with fusenorm.trace() as calls:
+        got = launch._channels_last(weight)
+    assert_same_bits(got, last(weight))
+    assert got.stride() == last(weight).stride() and [call.path for call in calls] == ["kernel"] * kernels

@@ -161,6 +161,35 @@ def test_a_tensor_that_outlives_the_scope_keeps_its_values_and_little_memory():
         assert_same_bits(got + 0, want + 0)
 
 
+def test_a_kept_slice_holds_no_more_than_its_base_would_and_stays_deferred():
+    kept, held, x, weight = [], [], rand(1, 8, 2, 4, 4), rand(8, 8, 3, 3, 3)
+
+    def program(x):
+        for _ in range(2):
+            x = F.silu(F.group_norm(x, 2))
+            kept.append(x[:, :, -2:])
+            x = F.conv3d(F.pad(x, (0, 0, 0, 0, 2, 0)), weight, padding=(0, 1, 1))
+        if type(first := kept[-2]) is Deferred:
+            held.append(first.value.work)
+        return x
+
+    with cuda_arithmetic():
+        assert_same_bits(run_deferred(program, x.device, (x,), {}), program(x))
+    assert [type(t) for t in kept[:2]] == [Deferred] * 2 and held[0].t.untyped_storage().nbytes() == x.nbytes
+    for got, want in zip(kept[:2], kept[2:], strict=True):
+        assert_same_bits(got + 0, want + 0)
+        assert got.stride() == want.stride()
+
+
+@pytest.mark.parametrize("other", [lambda y: y, lambda y: y[:, :, :2]], ids=["its base", "another slice"])
+def test_a_kept_slice_still_shares_its_memory_with_what_else_is_kept(other):
+    kept, x = [], rand(1, 8, 3, 4, 4)
+    with cuda_arithmetic():
+        run_deferred(lambda x: kept.extend([(y := F.group_norm(x, 2))[:, :, 1:], other(y)]), x.device, (x,), {})
+    kept[0].fill_(7)
+    assert (kept[1][:, :, 1] == 7).all() and not (kept[1][:, :, 0] == 7).any()
+
+
 def test_an_error_is_pytorchs_and_closes_the_scope():
     with pytest.raises(RuntimeError, match="must match"):
         check(lambda h, conv: h)

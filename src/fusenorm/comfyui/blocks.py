@@ -6,6 +6,7 @@ it changes, and another checkpoint of the same architecture can use the same gra
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,6 +22,7 @@ from ..runtime.private import switched_off
 from ..runtime.trace import Tally, record_fallback
 from ..sites import slots, timing
 from ..sites.choosing import Fastest, Group
+from ..sites.idle import NAP
 from ..sites.outcomes import History, Outcome
 from ..sites.pacing import Pacing
 from ..sites.site import Site
@@ -83,6 +85,8 @@ class _Sites:
         self._names = list((finding.of_denoiser if denoises else finding.of_autoencoder)(model))
         self._sites = WeakKeyDictionary[nn.Module, Site]()
         self.progress: dict[_Kind, status.Progress] = {}
+        # For a node and a kind of call on which no block gains, how many of the next calls get no site.
+        self.naps = WeakKeyDictionary[status.Display, dict[Any, int]]()
 
     def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
         for progress in self.progress.values():
@@ -100,6 +104,15 @@ class _Sites:
                     record_fallback(type(block).__name__, REPLACED)
                     self._progress_of(_shared_kind(block, self._denoises)).refusal = REPLACED
             return self._pacing.run(call, type(model).__name__, lambda: False)
+
+    def nap(self) -> int:
+        """How many calls like the latest may do without sites. They count towards the review of its choices."""
+        trials = [each.group.trials.get(kind) for each in self.progress.values() for kind in each.kinds_of_call]
+        if not (trials and all(trial and trial.is_idle() for trial in trials)):
+            return 0
+        for trial in filter(None, trials):
+            trial.calls += NAP * len(self._names)
+        return NAP
 
     def _new_site(self, block: nn.Module) -> Site:
         kind = _shared_kind(block, self._denoises)
@@ -134,11 +147,17 @@ def graphs() -> list[Outcome]:
     return [outcome for history in histories() for outcome in history.outcomes]
 
 
-def run(call: Callable[[], Any], model: nn.Module, display: status.Display, denoises: bool) -> Any:
+def run(call: functools.partial[Any], model: nn.Module, display: status.Display, denoises: bool) -> Any:
     """Make one call of a denoiser or a VAE, in which each block takes its fastest way. Then show how things stand."""
     if model not in _models:
         _models[model] = _Sites(model, denoises)
     sites = _models[model]
-    result = sites.run(model, call)
+    naps = sites.naps.setdefault(display, {})
+    if naps.get(kind := timing.kind_of(call.args, call.keywords)):
+        naps[kind] -= 1
+        return call()
+    with waiting.noted() as notes:
+        result = sites.run(model, call)
     display.show(type(model).__name__, status.text(list(sites.progress.values())))
+    naps[kind] = 0 if notes[0] or kind[0] is None else sites.nap()
     return result

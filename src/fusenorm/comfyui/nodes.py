@@ -46,7 +46,7 @@ def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> A
     return _run(call, executor.class_obj.diffusion_model, display, denoises=True)
 
 
-def _run(call: Callable[[], Any], model: nn.Module, display: Display, denoises: bool) -> Any:
+def _run(call: functools.partial[Any], model: nn.Module, display: Display, denoises: bool) -> Any:
     from . import blocks  # it imports Dynamo
 
     token = evictable.set(_resident_weights())

@@ -54,6 +54,9 @@ class Trial:
         self._stalled = 0
         self._has_room: bool | None = None  # for the stock code
 
+    def is_idle(self) -> bool:
+        return self.best == self.stock and not self.asleep
+
     def reopen(self) -> None:
         if self.calls >= self.review:
             self.review, self._stalled = self.review * _GROWTH, 0
@@ -111,7 +114,7 @@ class Group:
     def gains_nothing(self) -> bool:
         """Whether the stock code has won for every kind of call so far."""
         trials = self.trials.values()
-        return bool(trials) and all(trial and trial.best == trial.stock and not trial.asleep for trial in trials)
+        return bool(trials) and all(trial and trial.is_idle() for trial in trials)
 
 
 class Fastest:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.layout import Memory, allocate, channels_last
 from ...runtime.trace import Call, record
+from ..pointwise.functions import pointwise
 from .hopper import run_kernel
 from .operands import FORMATS, Geometry, Pads
 
 _OWN_KERNEL = Call("convolution", "kernel")
+_LARGE_WEIGHT, _MANY_TAPS = 2**22, 16
 
 
 class Variant(NamedTuple):
@@ -37,16 +40,25 @@ def run_variant(variant: Variant, x: Tensor, weight: Tensor, earlier: Tensor | N
     """With a `block`, the input's first frames may be a tensor of their own."""
     if variant.block:
         record(_OWN_KERNEL)
-        return run_kernel(variant.block, earlier, x, weight.contiguous(memory_format=FORMATS[x.ndim]), variant.padding)
+        return run_kernel(variant.block, earlier, x, _channels_last(weight), variant.padding)
     if variant.last_frame == "3-D":
         weight = weight[:, :, -1:]
     if flat := variant.last_frame == "2-D":
         x, weight = x.select(2, -1), weight.select(2, -1)
-    weight = weight.contiguous(memory_format=FORMATS[x.ndim])
+    weight = _channels_last(weight)
     if variant.as_volume:
         return run_cudnn(x.unsqueeze(2), weight.unsqueeze(2), None, variant.geometry).squeeze(2)
     y = run_cudnn(x, weight, None, variant.geometry)
     return y.unsqueeze(2) if flat else y
+
+
+def _channels_last(weight: Tensor) -> Tensor:
+    """PyTorch's transposing copy is slow. fusenorm's takes longer to launch, and needs many taps to fill its tiles."""
+    is_large = weight.numel() >= _LARGE_WEIGHT and weight.numel() >= _MANY_TAPS * weight.shape[0] * weight.shape[1]
+    if not is_large or weight.is_contiguous(memory_format=FORMATS[weight.ndim]):
+        return weight.contiguous(memory_format=FORMATS[weight.ndim])
+    out = allocate(Memory(weight.shape, channels_last(weight.shape), weight.dtype), weight.device)
+    return pointwise((weight, None, None, None), out, traced=False)
 
 
 def per_channel(bias: Tensor | None, y: Tensor) -> Tensor | None:

@@ -78,14 +78,15 @@ class Scope(TorchFunctionMode):
         self._device, self._settings = device, cudnn_settings()
         self._made: list[weakref.ref[Deferred]] = []
         self._clones: list[weakref.ref[Deferred]] = []
+        self._slices: list[weakref.ref[Deferred]] = []
 
     def snapshot_escaped(self) -> None:
         """At the end, what is still alive is in a caller's cache."""
-        for deferred in self._alive():
+        for reference in self._made:  # one at a time, since a list of them would keep the bases alive
+            if (deferred := reference()) is not None:
+                deferred.lets_go_of_its_base()
+        for deferred in _alive(self._made):
             deferred.escape()
-
-    def _alive(self) -> list[Deferred]:
-        return [deferred for reference in self._made if (deferred := reference()) is not None]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -138,6 +139,8 @@ class Scope(TorchFunctionMode):
         deferred = self.deferred(value, outcome.layout, view_of)
         if func is Tensor.clone:
             self._clones.append(self._made[-1])
+        elif func is Tensor.__getitem__:
+            self._slices.append(self._made[-1])
         return deferred
 
     def _outcome(self, func: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outcome | None:
@@ -165,9 +168,11 @@ class Scope(TorchFunctionMode):
         result = self.deferred(*convolve(value_of(input), real(weight), real(bias), convolution, self._settings))
         if self._clones:
             self._take_clones()
+        if self._slices:
+            self._take_slices()
         return result
 
-    def deferred(self, value: Value, layout: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
+    def deferred(self, value: Value, layout: Memory, view_of: functools.partial[Tensor] | None = None) -> Deferred:
         self._made.append(weakref.ref(deferred := Deferred.of(value, layout, view_of)))
         return deferred
 
@@ -183,8 +188,21 @@ class Scope(TorchFunctionMode):
                     waiting.append(reference)
         self._clones = waiting
 
+    def _take_slices(self) -> None:
+        """Likewise, where their base was written into such an input, which eager's is not."""
+        waiting = []
+        for piece in _alive(self._slices):
+            base = work.source.work if isinstance(work := piece.value.work, View) else None
+            if base is None or (type(base) is Stored and not base.keeps_much_more()):
+                continue
+            if type(base) is Stored and piece.lets_go_of_its_base():
+                piece.snapshot()
+            else:
+                waiting.append(weakref.ref(piece))
+        self._slices = waiting
+
     def _realise_all(self) -> None:
-        for deferred in self._alive():
+        for deferred in _alive(self._made):
             deferred.realised()
         self._made.clear()
 
@@ -206,6 +224,10 @@ class Scope(TorchFunctionMode):
         if kind not in _PLAIN_VALUES:
             raise NotDeferred
         return argument
+
+
+def _alive(references: Sequence[weakref.ref[Deferred]]) -> list[Deferred]:
+    return [deferred for reference in references if (deferred := reference()) is not None]
 
 
 @functools.lru_cache(maxsize=MOST_ENTRIES)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -27,12 +28,12 @@ class Deferred(Tensor):
 
     value: Value
     memory: Memory  # eager's layout
-    view_of: Callable[[], Tensor] | None  # if eager's is a view: it takes that view of the real tensor
+    view_of: partial[Tensor] | None  # if eager's is a view: it takes that view of the real tensor
     made: Tensor | None  # the real tensor, which stands for this one from then on
     escaped_from: Callable[[], AbstractContextManager[Any]] | None = None  # the inference mode that its scope had
 
     @staticmethod
-    def of(value: Value, memory: Memory, view_of: Callable[[], Tensor] | None = None) -> Deferred:
+    def of(value: Value, memory: Memory, view_of: partial[Tensor] | None = None) -> Deferred:
         deferred = Deferred()  # it has no elements of its own
         deferred.value, deferred.memory, deferred.view_of, deferred.made = value, memory, view_of, None
         return deferred
@@ -59,13 +60,28 @@ class Deferred(Tensor):
         self.value.write(made := allocate(self.memory, self.value.device), private=False)
         return made
 
+    def lets_go_of_its_base(self) -> bool:
+        """A slice that is the only way to its base is as good as a copy, and need not be made real to be kept.
+
+        To find out, it drops the base and sees whether that dies.
+        """
+        if self.view_of is None or self.view_of.args[0] is not Tensor.__getitem__:
+            return False
+        func, (base, index), kwargs = self.view_of.args
+        if type(base) is not Deferred or base.made is not None or base.view_of is not None:
+            return False
+        reference, self.view_of, base = weakref.ref(base), None, None
+        if (base := reference()) is not None:
+            self.view_of = partial(call_on_real, func, (base, index), kwargs)
+        return base is None
+
     def snapshot(self) -> None:
         """Stop depending on tensors that a user can write to, and on those much larger than this one."""
         if self.made is not None or self.view_of is not None:
             self.realised()
             return
         stored = self.value.stored()
-        if not stored.private or stored.t.untyped_storage().nbytes() > 1.5 * stored.t.nbytes:
+        if not stored.private or stored.keeps_much_more():
             shape = self.memory.shape
             stored.write(copy := allocate(Memory(shape, channels_last(shape), stored.t.dtype), stored.t.device), True)
             self.value = Value.of(copy, private=True)

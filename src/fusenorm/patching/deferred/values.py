@@ -99,6 +99,9 @@ class Stored(Work):
     bias: Tensor | None
     private: bool
 
+    def keeps_much_more(self) -> bool:
+        return self.t.untyped_storage().nbytes() > 1.5 * self.t.nbytes
+
     def write(self, out: Tensor, private: bool) -> None:
         if self.bias is None and len(out) == 1 and self.t.stride()[1:] == out.stride()[1:]:
             out.copy_(self.t)  # whole frames, for which PyTorch's copy is as quick and costs the host less
