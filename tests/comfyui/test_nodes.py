@@ -312,19 +312,21 @@ def test_a_slower_graph_is_not_used_and_refused_calls_do_not_decide_that(stock, 
     for _ in range(20):
         check(stock, tokens(), optimized_attention_override=print)
     found = [check(stock, tokens(), "7") for _ in range(20)]
-    assert found[0] == BOTH and found[-1] == [choosing.NO_GAIN] * 2 and shown[-1] == f"Block: {status.NO_GAIN}"
+    assert found[0] == BOTH and [*filter(None, found)][-1] == [choosing.NO_GAIN] * 2  # the calls after that nap
+    assert shown[-1] == f"Block: {status.NO_GAIN}"
 
 
 @pytest.mark.timed
-def test_a_model_that_gains_nothing_gets_no_sites_for_a_while_but_for_another_size(stock, monkeypatch):
+def test_a_model_that_gains_nothing_gets_no_sites_for_a_while_but_for_another_size(stock, shown, monkeypatch):
     def asked(x):
         with fusenorm.trace() as calls:
             assert_same_bits(fast.denoise(x), stock.denoise(x))
         return bool(calls)
 
     monkeypatch.setattr(timing, "costs", lambda laps: [2, 1])
-    fast, x = through_the_node(stock), tokens()
+    fast, x = through_the_node(stock, "7"), tokens()
     found = [asked(x) for _ in range(20 + 2 * (NAP + 1))]
+    assert shown[20:] == [f"Block: {status.NO_GAIN}"] * len(found[20:])
     assert found[0] and sum(found[20:]) == 2 and asked(x.repeat(1, 4, 1))
 
 

@@ -190,6 +190,14 @@ def test_a_kept_slice_still_shares_its_memory_with_what_else_is_kept(other):
     assert (kept[1][:, :, 1] == 7).all() and not (kept[1][:, :, 0] == 7).any()
 
 
+def test_two_kept_tensors_with_the_same_numbers_do_not_share_their_data():
+    kept, x = [], rand(1, 8, 3, 4, 4)
+    with cuda_arithmetic():
+        run_deferred(lambda x: kept.extend([(y := F.group_norm(x, 2))[:, :, -3:], y.clone()]), x.device, (x,), {})
+        kept[0].as_subclass(torch.Tensor).zero_()
+        assert_same_bits(kept[1] + 0, F.group_norm(x, 2) + 0)
+
+
 def test_an_error_is_pytorchs_and_closes_the_scope():
     with pytest.raises(RuntimeError, match="must match"):
         check(lambda h, conv: h)

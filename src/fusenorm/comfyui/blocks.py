@@ -85,8 +85,8 @@ class _Sites:
         self._names = list((finding.of_denoiser if denoises else finding.of_autoencoder)(model))
         self._sites = WeakKeyDictionary[nn.Module, Site]()
         self.progress: dict[_Kind, status.Progress] = {}
-        # For a node and a kind of call on which no block gains, how many of the next calls get no site.
-        self.naps = WeakKeyDictionary[status.Display, dict[Any, int]]()
+        # For each kind of the model's call, how many of the next get no site, and the text that is shown meanwhile.
+        self.naps: dict[Any, tuple[int, str]] = {}
 
     def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
         for progress in self.progress.values():
@@ -152,12 +152,14 @@ def run(call: functools.partial[Any], model: nn.Module, display: status.Display,
     if model not in _models:
         _models[model] = _Sites(model, denoises)
     sites = _models[model]
-    naps = sites.naps.setdefault(display, {})
-    if naps.get(kind := timing.kind_of(call.args, call.keywords)):
-        naps[kind] -= 1
-        return call()
-    with waiting.noted() as notes:
-        result = sites.run(model, call)
-    display.show(type(model).__name__, status.text(list(sites.progress.values())))
-    naps[kind] = 0 if notes[0] or kind[0] is None else sites.nap()
+    kind = *timing.kind_of(call.args, call.keywords), None if denoises else call.func
+    naps, text = sites.naps.get(kind, (0, ""))
+    if naps:
+        result, sites.naps[kind] = call(), (naps - 1, text)
+    else:
+        with waiting.noted() as notes:
+            result = sites.run(model, call)
+        text = status.text(list(sites.progress.values()))
+        sites.naps[kind] = 0 if notes[0] or kind[0] is None else sites.nap(), text
+    display.show(type(model).__name__, text)
     return result

@@ -85,8 +85,9 @@ class Scope(TorchFunctionMode):
         for reference in self._made:  # one at a time, since a list of them would keep the bases alive
             if (deferred := reference()) is not None:
                 deferred.lets_go_of_its_base()
+        taken: set[int] = set()
         for deferred in _alive(self._made):
-            deferred.escape()
+            deferred.escape(taken)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -166,10 +167,10 @@ class Scope(TorchFunctionMode):
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, convolution: Convolution) -> Tensor:
         result = self.deferred(*convolve(value_of(input), real(weight), real(bias), convolution, self._settings))
-        if self._clones:
-            self._take_clones()
         if self._slices:
             self._take_slices()
+        if self._clones:
+            self._take_clones()
         return result
 
     def deferred(self, value: Value, layout: Memory, view_of: functools.partial[Tensor] | None = None) -> Deferred:

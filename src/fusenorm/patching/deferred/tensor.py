@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -75,24 +75,25 @@ class Deferred(Tensor):
             self.view_of = partial(call_on_real, func, (base, index), kwargs)
         return base is None
 
-    def snapshot(self) -> None:
-        """Stop depending on tensors that a user can write to, and on those much larger than this one."""
+    def snapshot(self, taken: Container[int] = ()) -> None:
+        """Stop depending on tensors that a user can write to, on much larger ones, and on the storages `taken`."""
         if self.made is not None or self.view_of is not None:
             self.realised()
             return
         stored = self.value.stored()
-        if not stored.private or stored.keeps_much_more():
+        if not stored.private or stored.keeps_much_more() or stored.t.untyped_storage().data_ptr() in taken:
             shape = self.memory.shape
             stored.write(copy := allocate(Memory(shape, channels_last(shape), stored.t.dtype), stored.t.device), True)
             self.value = Value.of(copy, private=True)
 
-    def escape(self) -> None:
+    def escape(self, taken: set[int]) -> None:
         """Its scope is ending. It holds its numbers as data too, for functions that go around `__torch_function__`."""
-        self.snapshot()
+        self.snapshot(taken)
         if self.made is not None:
             self._become(self.made)
         else:
-            self._hold(self.value.stored().t)
+            self._hold(t := self.value.stored().t)
+            taken.add(t.untyped_storage().data_ptr())
             self.escaped_from = partial(torch.inference_mode, torch.is_inference_mode_enabled())
 
     def _hold(self, t: Tensor) -> None:
