@@ -20,6 +20,7 @@ from torch import nn
 import fusenorm
 from fusenorm.comfyui import arguments, blocks, finding, nodes, status
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
+from fusenorm.comfyui.whole_calls import WholeCalls
 from fusenorm.compiler import inductor
 from fusenorm.runtime import workers
 from fusenorm.runtime.device import has_room
@@ -290,6 +291,7 @@ def test_another_nodes_forward_is_kept(stock, shown):
 def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("fusenorm.compiler.background.cache_dir", lambda: tmp_path)
     monkeypatch.setattr(timing, "costs", lambda laps: [1, 2])
+    monkeypatch.setattr(blocks._Sites, "have_gained", lambda sites: False)  # so no whole call is timed
     for worker in workers._pool.workers:  # on a CPU, a worker's compiler must see the device as users' do
         worker.stop()
     stand_in.dynamic_vram(stock.model)
@@ -328,6 +330,33 @@ def test_a_model_that_gains_nothing_gets_no_sites_for_a_while_but_for_another_si
     found = [asked(x) for _ in range(20 + 2 * (NAP + 1))]
     assert shown[20:] == [f"Block: {status.NO_GAIN}"] * len(found[20:])
     assert found[0] and sum(found[20:]) == 2 and asked(x.repeat(1, 4, 1))
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize(("share", "keeps_them"), [(0.9, True), (1.1, False)])
+def test_blocks_that_win_are_kept_only_if_whole_steps_are_quicker(share, keeps_them, stock, shown, monkeypatch):
+    def end(lap):
+        """The second of a step's two prompts is the shorter."""
+        lap.host = lap.whole = (share if calls else 1) * (1, 0.5)[step % 2]
+        lap._events = []
+        return lap
+
+    monkeypatch.setattr(timing, "costs", lambda laps: [1, 2])
+    monkeypatch.setattr(timing.Lap, "end", end)
+    fast, x, found = through_the_node(stock, "7"), tokens(), []
+    for step in range(30):  # noqa: B007
+        with fusenorm.trace() as calls:
+            assert_same_bits(fast.denoise(x), stock.denoise(x))
+        found.append(paths(calls))
+    assert found[-8:] == [BOTH if keeps_them else []] * 8 and (shown[-1] == status.NO_GAIN) != keeps_them
+    assert not keeps_them or found.count([]) == 4
+
+
+def test_a_call_without_sites_runs_in_one_chunk_of_frames(stock, monkeypatch):
+    monkeypatch.setattr(WholeCalls, "next_call", lambda whole: (True, False))
+    with mock.patch.object(blocks, "in_one_chunk", wraps=blocks.in_one_chunk) as in_one_chunk:
+        assert check(stock, tokens()) == []
+    in_one_chunk.assert_called_once()
 
 
 def test_the_members_of_a_unets_sequentials_are_the_blocks():

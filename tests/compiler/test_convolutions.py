@@ -47,6 +47,7 @@ def test_a_variant_that_is_equal_but_far_slower_is_refused(monkeypatch):
 def test_where_only_the_3_d_call_has_eagers_bits_that_is_taken(monkeypatch):
     run_variant = launch.run_variant
     monkeypatch.setattr(plan, "_choices", {})
+    monkeypatch.setattr(trial, "_milliseconds", lambda call, device: 1)  # other tests share the GPU
     monkeypatch.setattr(launch, "run_variant", lambda variant, *rest: run_variant(variant, *rest) * variant.as_volume)
     check_compiled(lambda x, weight: F.conv2d(x, weight, padding=1), rand(2, C, SIDE, SIDE), rand(C, C, 3, 3))
     assert [choice.variant.as_volume for choice in plan._choices.values()] == [True]

@@ -617,7 +617,7 @@ def test_a_penalty_on_only_some_steps_has_eagers_bits_and_leaves_the_others_comp
             return x.square().sum()
 
     def program(use):
-        model = use(Critic())
+        model = use(Critic().to(DEVICE))
 
         def loss_of(x, step):
             with fusenorm.trace() as calls:

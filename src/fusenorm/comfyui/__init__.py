@@ -3,6 +3,7 @@
     nodes       the two nodes, and the clones that they return
     finding     which modules get a site
     blocks      their sites, and a call of the model with those in place
+    whole_calls whether a call is quicker with its sites or without
     deferring   the way of the convolutional VAEs. All else is compiled
     arguments   the calls that other nodes' patches keep stock, and what makes one graph serve all the rest
     layers      what a graph sees of ComfyUI's layers, so that no LoRA changes it

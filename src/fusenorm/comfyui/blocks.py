@@ -7,6 +7,7 @@ it changes, and another checkpoint of the same architecture can use the same gra
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,9 +20,10 @@ from ..compiler.backend import Backend
 from ..compiler.blocks import CompiledBlocks
 from ..runtime import waiting, workers
 from ..runtime.private import switched_off
+from ..runtime.stack import in_one_chunk
 from ..runtime.trace import Tally, record_fallback
 from ..sites import slots, timing
-from ..sites.choosing import Fastest, Group
+from ..sites.choosing import Fastest, Group, Trial
 from ..sites.idle import NAP
 from ..sites.outcomes import History, Outcome
 from ..sites.pacing import Pacing
@@ -29,6 +31,7 @@ from ..sites.site import Site
 from ..sites.way import Declined, Way
 from . import arguments, deferring, finding, layers, status
 from .overlay import Overlay
+from .whole_calls import WholeCalls
 
 REPLACED = "something has replaced its forward"
 _MOST_GRAPHS = 32  # for each kind of block. A server sees more kinds of call than Dynamo's 8
@@ -85,8 +88,7 @@ class _Sites:
         self._names = list((finding.of_denoiser if denoises else finding.of_autoencoder)(model))
         self._sites = WeakKeyDictionary[nn.Module, Site]()
         self.progress: dict[_Kind, status.Progress] = {}
-        # For each kind of the model's call, how many of the next get no site, and the text that is shown meanwhile.
-        self.naps: dict[Any, tuple[int, str]] = {}
+        self.whole_calls = defaultdict[Any, WholeCalls](WholeCalls)
 
     def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
         for progress in self.progress.values():
@@ -105,14 +107,21 @@ class _Sites:
                     self._progress_of(_shared_kind(block, self._denoises)).refusal = REPLACED
             return self._pacing.run(call, type(model).__name__, lambda: False)
 
+    def have_gained(self) -> bool:
+        """In the latest call. Each block's stock code must have been timed, or it may not fit."""
+        trials = self._trials()
+        return all(trial and trial.choice.gain for trial in trials) and not _are_idle(trials)
+
     def nap(self) -> int:
         """How many calls like the latest may do without sites. They count towards the review of its choices."""
-        trials = [each.group.trials.get(kind) for each in self.progress.values() for kind in each.kinds_of_call]
-        if not (trials and all(trial and trial.is_idle() for trial in trials)):
+        if not (trials := self._trials()) or not _are_idle(trials):
             return 0
         for trial in filter(None, trials):
             trial.calls += NAP * len(self._names)
         return NAP
+
+    def _trials(self) -> list[Trial | None]:
+        return [each.group.trials.get(kind) for each in self.progress.values() for kind in each.kinds_of_call]
 
     def _new_site(self, block: nn.Module) -> Site:
         kind = _shared_kind(block, self._denoises)
@@ -125,6 +134,10 @@ class _Sites:
             if kind.history and not (kind.history.outcomes or waiting.thread.insists or _obstacle()):
                 workers.start(len(self.progress), [WORKERS_MODULE])
         return self.progress[kind]
+
+
+def _are_idle(trials: list[Trial | None]) -> bool:
+    return all(trial and trial.is_idle() for trial in trials)
 
 
 _kinds: dict[Any, _Kind] = {}
@@ -152,14 +165,20 @@ def run(call: functools.partial[Any], model: nn.Module, display: status.Display,
     if model not in _models:
         _models[model] = _Sites(model, denoises)
     sites = _models[model]
-    kind = *timing.kind_of(call.args, call.keywords), None if denoises else call.func
-    naps, text = sites.naps.get(kind, (0, ""))
-    if naps:
-        result, sites.naps[kind] = call(), (naps - 1, text)
-    else:
-        with waiting.noted() as notes:
-            result = sites.run(model, call)
-        text = status.text(list(sites.progress.values()))
-        sites.naps[kind] = 0 if notes[0] or kind[0] is None else sites.nap(), text
-    display.show(type(model).__name__, text)
+    device = (kind := timing.kind_of(call.args, call.keywords))[0]
+    is_stock, is_timed = (whole := sites.whole_calls[kind, None if denoises else call.func]).next_call()
+    lap = timing.Lap(device) if is_timed and denoises and device and timing.can_time(device) else None
+    with waiting.noted() as notes:
+        # ComfyUI's frames nearly fill a chunk, and even the node's wrapper adds to them.
+        result = in_one_chunk(call) if is_stock else sites.run(model, call)
+    if lap is not None:
+        lap.end()
+    if not is_stock:
+        whole.text = status.text(list(sites.progress.values()))
+    if not is_stock and (notes[0] & ~waiting.AGAIN or not sites.have_gained()):
+        whole.start_again(0 if notes[0] or not device else sites.nap())
+    elif lap is not None and not notes[0]:
+        whole.ran(lap)
+        waiting.note(waiting.TIMED)
+    display.show(type(model).__name__, whole.text)
     return result
