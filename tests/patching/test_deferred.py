@@ -173,8 +173,9 @@ def test_a_kept_slice_holds_no_more_than_its_base_would_and_stays_deferred():
             held.append(first.value.work)
         return x
 
-    with cuda_arithmetic():
+    with cuda_arithmetic(), fusenorm.trace() as calls:
         assert_same_bits(run_deferred(program, x.device, (x,), {}), program(x))
+    assert [call.path for call in calls if call.op == "group_norm"] == ["kernel"] * 2
     assert [type(t) for t in kept[:2]] == [Deferred] * 2 and held[0].t.untyped_storage().nbytes() == x.nbytes
     for got, want in zip(kept[:2], kept[2:], strict=True):
         assert_same_bits(got + 0, want + 0)
@@ -184,16 +185,18 @@ def test_a_kept_slice_holds_no_more_than_its_base_would_and_stays_deferred():
 @pytest.mark.parametrize("other", [lambda y: y, lambda y: y[:, :, :2]], ids=["its base", "another slice"])
 def test_a_kept_slice_still_shares_its_memory_with_what_else_is_kept(other):
     kept, x = [], rand(1, 8, 3, 4, 4)
-    with cuda_arithmetic():
+    with cuda_arithmetic(), fusenorm.trace() as calls:
         run_deferred(lambda x: kept.extend([(y := F.group_norm(x, 2))[:, :, 1:], other(y)]), x.device, (x,), {})
+    assert {call.path for call in calls if call.op == "group_norm"} == {"kernel"}
     kept[0].fill_(7)
     assert (kept[1][:, :, 1] == 7).all() and not (kept[1][:, :, 0] == 7).any()
 
 
 def test_two_kept_tensors_with_the_same_numbers_do_not_share_their_data():
     kept, x = [], rand(1, 8, 3, 4, 4)
-    with cuda_arithmetic():
+    with cuda_arithmetic(), fusenorm.trace() as calls:
         run_deferred(lambda x: kept.extend([(y := F.group_norm(x, 2))[:, :, -3:], y.clone()]), x.device, (x,), {})
+        assert {call.path for call in calls if call.op == "group_norm"} == {"kernel"}
         kept[0].as_subclass(torch.Tensor).zero_()
         assert_same_bits(kept[1] + 0, F.group_norm(x, 2) + 0)
 

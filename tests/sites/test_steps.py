@@ -3,6 +3,7 @@
 import copy
 import itertools
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusenorm
+from fusenorm.runtime import stack
 from fusenorm.sites import steps, timing
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
@@ -102,3 +104,16 @@ def test_with_little_memory_no_step_runs_stock(train, monkeypatch):
     monkeypatch.setattr(timing, "has_room_for_stock", lambda *args: False)
     compiled, choice = train(lambda compiled: 2.0 if compiled else 1.0, steps=12)
     assert all(compiled) and (choice.way, choice.gain) == ("compiled", None)
+
+
+@pytest.mark.parametrize(("seconds", "chunks"), [(0.5, 1), (2.0, 0)])
+def test_a_long_step_gets_a_chunk_of_frames_unless_the_stock_code_has_won(seconds, chunks, monkeypatch):
+    clock, model = types.SimpleNamespace(now=0.0), Model(is_checkpointed=False).cpu().float()
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stack, "LEAST_S", 0)
+    fusenorm.compile(model)
+    for _ in range(24):
+        with fusenorm.trace() as calls, mock.patch.object(stack, "in_one_chunk", wraps=stack.in_one_chunk) as chunk:
+            model(torch.randn(3, 8, requires_grad=True)).backward()
+        clock.now += seconds if (is_compiled := any(call.op == "graph" for call in calls)) else 1.0
+    assert is_compiled == bool(chunks) and chunk.call_count == chunks

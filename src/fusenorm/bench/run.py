@@ -47,10 +47,10 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR") or str(cache_folder() / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
-    count, memory = _capacity(2 * sum(map(len, chosen.values())), device)
+    total = torch.cuda.get_device_properties(device).total_memory
+    count, memory = _capacity(2 * sum(map(len, chosen.values())), total)
     with contextlib.ExitStack() as stack:
         # Each suite is timed in processes of its own, so that its figures do not depend on the others.
-        total = torch.cuda.get_device_properties(device).total_memory
         models = {suite: sum(isinstance(case, Example) for case in cases) for suite, cases in chosen.items()}
         timers = {
             suite: [Worker(variables) for _ in range(turns.most(models[suite], count, total))] for suite in chosen
@@ -98,11 +98,10 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         say("Done")
 
 
-def _capacity(wanted: int, device: str) -> tuple[int, float]:
-    """How many processes may compile at once, and how many bytes of the GPU's memory their tensors may take."""
+def _capacity(wanted: int, total: float) -> tuple[int, float]:
+    """How many processes may compile at once, and how many of the GPU's `total` bytes their tensors may take."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4 * _PROCESS_BYTES
-    total = torch.cuda.get_device_properties(device).total_memory
     count = max(1, int(min(wanted, cores, host / _PROCESS_BYTES, total / 4 / _CONTEXT_BYTES)))
     return count, 0.9 * total - count * _CONTEXT_BYTES
 

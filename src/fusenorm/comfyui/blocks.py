@@ -23,7 +23,7 @@ from ..runtime.private import switched_off
 from ..runtime.stack import in_one_chunk
 from ..runtime.trace import Tally, record_fallback
 from ..sites import slots, timing
-from ..sites.choosing import Fastest, Group, Trial
+from ..sites.choosing import Fastest, Group, Trial, are_idle
 from ..sites.idle import NAP
 from ..sites.outcomes import History, Outcome
 from ..sites.pacing import Pacing
@@ -110,11 +110,11 @@ class _Sites:
     def have_gained(self) -> bool:
         """In the latest call. Each block's stock code must have been timed, or it may not fit."""
         trials = self._trials()
-        return all(trial and trial.choice.gain for trial in trials) and not _are_idle(trials)
+        return bool(trials) and all(trial and trial.choice.gain for trial in trials) and not are_idle(trials)
 
     def nap(self) -> int:
         """How many calls like the latest may do without sites. They count towards the review of its choices."""
-        if not (trials := self._trials()) or not _are_idle(trials):
+        if not are_idle(trials := self._trials()):
             return 0
         for trial in filter(None, trials):
             trial.calls += NAP * len(self._names)
@@ -134,10 +134,6 @@ class _Sites:
             if kind.history and not (kind.history.outcomes or waiting.thread.insists or _obstacle()):
                 workers.start(len(self.progress), [WORKERS_MODULE])
         return self.progress[kind]
-
-
-def _are_idle(trials: list[Trial | None]) -> bool:
-    return all(trial and trial.is_idle() for trial in trials)
 
 
 _kinds: dict[Any, _Kind] = {}

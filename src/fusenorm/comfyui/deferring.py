@@ -37,7 +37,7 @@ def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def obstacle(half: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if reason := call_obstacle(half, next(iter((*args, *kwargs.values())), None), kind_of(args, kwargs)[0]):
+    if reason := call_obstacle(half, timing.first_argument(args, kwargs), kind_of(args, kwargs)[0]):
         return reason
     parts: list[Any] = slots.descendants(half)
     is_own = all(type(part).forward.__module__.startswith(("torch.", "comfy.")) for part in parts)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,9 +54,6 @@ class Trial:
         self._stalled = 0
         self._has_room: bool | None = None  # for the stock code
 
-    def is_idle(self) -> bool:
-        return self.best == self.stock and not self.asleep
-
     def reopen(self) -> None:
         if self.calls >= self.review:
             self.review, self._stalled = self.review * _GROWTH, 0
@@ -100,6 +97,11 @@ class Trial:
         self.choice.reason = NOT_READY if self.asleep else ""
 
 
+def are_idle(trials: Collection[Trial | None]) -> bool:
+    """Whether there are some, and the stock code has won each."""
+    return bool(trials) and all(trial and trial.best == trial.stock and not trial.asleep for trial in trials)
+
+
 class Group:
     """Modules of one class whose weights have the same shapes. It holds none of them."""
 
@@ -113,8 +115,7 @@ class Group:
 
     def gains_nothing(self) -> bool:
         """Whether the stock code has won for every kind of call so far."""
-        trials = self.trials.values()
-        return bool(trials) and all(trial and trial.is_idle() for trial in trials)
+        return are_idle(self.trials.values())
 
 
 class Fastest:

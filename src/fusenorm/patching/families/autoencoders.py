@@ -16,6 +16,7 @@ from ...runtime.dynamo import autocasts
 from ...runtime.private import interference
 from ...sites.slots import descendants, is_plain
 from ...sites.stock import run_stock
+from ...sites.timing import first_argument
 from ..deferred.scope import run_deferred
 from ..rewrite import OptionalRewrite
 from .wan_vae import BLOCKS
@@ -32,7 +33,7 @@ class _Deferring(OptionalRewrite):
         """There is no source to check."""
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        x: Any = next(iter((*args, *kwargs.values())), None)
+        x = first_argument(args, kwargs)
         if reason := call_obstacle(module, x):
             return run_stock(module, reason, *args, **kwargs)
         if name := _foreign_part(module):
