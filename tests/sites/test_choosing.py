@@ -152,8 +152,8 @@ def test_the_parts_of_an_idle_lookout_leave_with_it_unless_it_has_no_way_of_its_
 def test_a_lookout_that_is_called_by_keyword_naps_too():
     fusenorm.patch(norm := nn.LayerNorm(8))
     attachment, x = norm.forward.__self__.attachment, torch.randn(4, 8)
-    attachment.naps, attachment.nap_shape = 2, x.shape
     with torch.no_grad(), fusenorm.trace() as calls:
+        attachment.nap(2, x)
         norm(input=x)
         assert not calls
         norm(input=x)
@@ -233,6 +233,18 @@ def test_an_idle_lookout_naps_until_another_shape_comes(clock):
         assert_same(model(x), clock.stock(model, x))
     assert clock.ran == {"stock": 2}  # the clock does not see a napping site's calls
     assert ways_of(clock, model, 1000) == {"rewrite": 1}
+
+
+def test_a_lookout_naps_in_training_until_gradients_are_off(clock):
+    fusenorm.patch(model := norms(1))
+    with torch.enable_grad():
+        ways_of(clock, model, 4, passes=CALM + 1)
+        with fusenorm.trace() as calls:
+            for x in torch.randn(64, 4, 8):
+                assert_same(model(x), clock.stock(model, x))
+    assert [call.path for call in calls] == ["torch"] * 2
+    clock.costs["rewrite"] = lambda rows: 1
+    assert ways_of(clock, model, 4, passes=1) == {"rewrite": 1}
 
 
 def test_a_site_that_turns_idle_while_the_lookout_naps_leaves_after_one_pass():

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusenorm
 from fusenorm.runtime import stack
-from fusenorm.sites import steps, timing
+from fusenorm.sites import lookout, steps, timing
+from fusenorm.sites.attachment import Attachment
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
 
@@ -76,6 +77,22 @@ def test_once_the_stock_code_has_won_no_block_asks_until_the_review(train, is_ch
     monkeypatch.setattr(steps, "_NOTICE", 4)
     compiled, choice = train(seconds, steps=56, is_checkpointed=is_checkpointed)
     assert set(counts[22:30]) == {0} and set(counts[32:]) == {2} and not any(compiled[22:35])
+    assert all(compiled[-5:]) and choice.way == "compiled"
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_blocks_sites_then_leave_and_come_back_for_a_review(train, is_checkpointed, monkeypatch):
+    def seconds(compiled):
+        counts.append(len(called))
+        called.clear()
+        return 1.2 if compiled == (len(counts) < 60) else 1.0
+
+    called, counts, skips = set(), [], Attachment.skips
+    monkeypatch.setattr(Attachment, "skips", lambda *call: called.add(type(call[1])) or skips(*call))
+    monkeypatch.setattr(lookout, "FIRST_RETURN", 60)
+    monkeypatch.setattr(steps, "_NOTICE", 4)
+    compiled, choice = train(seconds, steps=140, is_checkpointed=is_checkpointed)
+    assert set(counts[45:60]) == {1} and not any(compiled[22:60])  # the model's own site
     assert all(compiled[-5:]) and choice.way == "compiled"
 
 

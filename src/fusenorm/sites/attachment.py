@@ -33,7 +33,7 @@ class Attachment:
         self.ways: Sequence[Way] = ()
         self.pacing: Pacing | None = None
         self.idle_forward: Any = None  # that of a site which has taken itself out
-        self.naps, self.nap_shape = 0, torch.Size()  # so many calls with an input of that shape ask no way
+        self.naps, self._nap_kind = 0, (torch.Size(), False)  # so many calls of that shape and grad mode ask no way
         self.follows: Steps | None = None  # while they stay stock, nor does a call that needs a gradient
 
     @staticmethod
@@ -47,15 +47,18 @@ class Attachment:
             if isinstance(getattr(vars(module).get(name), "__self__", None), Attachment):
                 del vars(module)[name]
 
+    def nap(self, calls: int, x: Tensor) -> None:
+        """For so many calls like the running one, whose first argument is `x`."""
+        self.naps, self._nap_kind = calls, (x.shape, is_grad_enabled())
+
     def skips(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call runs the stock code without asking a way, because of `naps` or `follows`."""
         if type(x := first_argument(args, kwargs)) is not Tensor or x.is_nested:
             return False
-        if not is_grad_enabled():
-            self.naps = self.naps - 1 if self.naps and x.shape == self.nap_shape else 0
+        grad_enabled = is_grad_enabled()
+        self.naps = self.naps - 1 if self.naps and (x.shape, grad_enabled) == self._nap_kind else 0
+        if self.naps or self.follows is None or not (self.follows.stays_stock and grad_enabled and x.requires_grad):
             return self.naps > 0
-        if self.follows is None or not (self.follows.stays_stock and x.requires_grad):
-            return False
         self.follows.ran_unasked(module)
         return True
 

@@ -59,7 +59,7 @@ class Idle:
         for part in filter(Attachment.of, slots.descendants(lookout) if with_its_parts else ()):
             self._idle_since[self._kind, id(part)] = self._calls
             self._take_out(part)
-        attachment.naps, attachment.nap_shape = NAP, x.shape
+        attachment.nap(NAP, x)
         self._calls, self._napping = self._calls + NAP, ref(attachment)
         return NAP
 

@@ -24,12 +24,12 @@ from .steps import Steps
 class Lookout:
     """Of one `compile`. It sees the calls of each outermost site, which rests if nothing inside it gains.
 
-    All come back for any call that is not known to be idle, and at intervals that grow. They stay once a block has
-    trained, since a checkpoint's second pass must take the way of its first.
+    All come back for any call that is not known to be idle, and at intervals that grow. Once a block has trained,
+    they leave only while the steps stay stock, since a checkpoint's second pass must take the way of its first.
     """
 
     def __init__(self, steps: Steps) -> None:
-        self.choosers = WeakSet[Any]()  # each counts calls until its `review`, but hears of none while sites are out
+        self.choosers = WeakSet[Any]([steps])  # each counts calls until its `review`, but none while sites are out
         self._steps, self._lock = steps, threading.Lock()
         self._resting, self._out = WeakSet[Attachment](), WeakSet[Attachment]()
         self._verdicts: dict[Any, bool] = {}  # for a site and a kind of call, whether nothing gains
@@ -45,7 +45,8 @@ class Lookout:
         self, call: Callable[[], Any], site: Attachment, module: nn.Module, args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:  # fmt: skip
-        if is_grad_enabled() or self._steps.has_begun() or interception():
+        grad_enabled, steps = is_grad_enabled(), self._steps
+        if ((grad_enabled or steps.has_begun()) and not steps.stays_stock) or interception():
             self._bring_back()
             return call()
         self._calls += 1
@@ -54,7 +55,7 @@ class Lookout:
             for chooser in self.choosers if self._resting else ():
                 chooser.review()
         kind = timing.kind_of(tuple([x for value in (*args, *kwargs.values()) for x in leaves_of(value)]), {})
-        key = id(site), torch.is_autocast_enabled(), kind
+        key = id(site), grad_enabled, torch.is_autocast_enabled(), kind
         if not (is_idle := kind[0] is not None and self._verdicts.get(key)):
             self._bring_back()
         elif self._calm >= CALM:
@@ -62,7 +63,8 @@ class Lookout:
         if is_idle is None and self._calm >= CALM:
             with trace() as calls:
                 result = call()
-            is_idle = self._verdicts[key] = bool(calls) and all(each.reason == NO_GAIN for each in calls)
+            was_seen = grad_enabled or bool(calls)  # a block that follows the steps records no call
+            is_idle = self._verdicts[key] = was_seen and all(each.reason == NO_GAIN for each in calls)
         else:
             result = call()
         if waiting.thread.notes:
@@ -79,7 +81,7 @@ class Lookout:
                 self._may_nap &= part.idle_forward is not None
             self._resting.add(site)
             if self._may_nap and timing.is_told_by(x := timing.first_argument(args, kwargs), args, kwargs):
-                site.naps, site.nap_shape = NAP, x.shape
+                site.nap(NAP, x)
                 self._calls += NAP - 1
 
     def _bring_back(self) -> None:

@@ -59,6 +59,10 @@ class Steps:
             self._count += 1
             self.stays_stock = self._count < self._review - _NOTICE
 
+    def review(self) -> None:
+        if self.stays_stock:
+            self._count, self.stays_stock = self._review - _NOTICE, False
+
     def disturbed(self) -> None:
         """The running step has done one-off work."""
         self._calm, self._running = 0, None
