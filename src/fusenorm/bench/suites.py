@@ -21,13 +21,13 @@ class Suite(NamedTuple):
         return next(case for case in self.cases if case.name == name)
 
 
-# In the order in which they run.
+# In the order in which they run. Whole models come first, so that a run that is cut short has those.
 SUITES = {
-    "ops": Suite([*CASES, *REDUCTION_CASES], ops.warm_ups, ops.warm, ops.measure),
-    "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),
-    "training": Suite(training.CASES, training.warm_ups, training.warm, training.measure),
     "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
     "vae": Suite(vae.CASES, vae.warm_ups, vae.warm, vae.measure),
+    "training": Suite(training.CASES, training.warm_ups, training.warm, training.measure),
+    "ops": Suite([*CASES, *REDUCTION_CASES], ops.warm_ups, ops.warm, ops.measure),
+    "sweep": Suite(sweep.CASES, sweep.warm_ups, ops.warm, sweep.measure),
 }
 
 
