@@ -266,7 +266,7 @@ def test_stored_results_open_whole(path, capsys):
             times = (case.get("us") or case["ms"]).values()
             assert all(f"| {time:.1f}" in row or f"| {time:.0f}" in row for time in times)
     if results["suite"] in ("models", "vae"):
-        ((_, figure),) = plots.figures(results)
+        figure = dict(plots.figures(results))[results["suite"]]
         assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [c["case"] for c in results["cases"]]
 
 

@@ -53,7 +53,10 @@ def figures(results: Results) -> Iterator[tuple[str, Figure]]:
             ("rows", _rows, [case for case in cases if case.get("usual_rows")]),
             ("widths", _widths, [c for c in cases if not c.get("usual_rows") and c.get("bytes", 0) > LARGE]),
         ],
-        "models": [("models", _models, cases)],
+        "models": [
+            ("models", _models, cases),
+            ("compilers", _models, [case for case in cases if {"compile", "exact"} <= case.get("ms", {}).keys()]),
+        ],
         "vae": [("vae", _models, cases)],
     }
     for name, plot, own in plots[results["suite"]]:

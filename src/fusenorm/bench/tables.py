@@ -169,8 +169,9 @@ def _until_full_speed(cases: list[Entry]) -> list[str]:
 
 
 def _compilers(cases: list[Entry]) -> list[str]:
+    """Peaks are not compared, since PyTorch's CUDA graphs hold their memory between passes."""
     parts = []
-    for key, what in {"ms": "time", "glue_ms": "glue", "peak_mb": "peak", "first_call_s": "first call"}.items():
+    for key, what in {"ms": "time", "glue_ms": "glue", "first_call_s": "first call"}.items():
         both = [own for case in cases if {"exact", "compile"} <= (own := case.get(key, {})).keys()]
         if ratios := [own["exact"] / own["compile"] for own in both if own["exact"] and own["compile"]]:
             parts.append(f"{what} {statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f} at worst)")
