@@ -190,7 +190,7 @@ def test_under_compile_all_leave_if_none_gains_and_come_back_for_another_kind(cl
 def test_they_come_back_for_a_review(clock, monkeypatch):
     model = compiled_norms(clock, monkeypatch)
     assert ways_of(clock, model, 4, passes=40) == {}
-    clock.costs["compiled"] = lambda rows: 1
+    clock.costs["stock"] = lambda rows: 100
     assert ways_of(clock, model, 4, passes=FIRST_RETURN + CALM) == {"compiled": 4}
 
 
@@ -233,6 +233,24 @@ def test_an_idle_lookout_naps_until_another_shape_comes(clock):
         assert_same(model(x), clock.stock(model, x))
     assert clock.ran == {"stock": 2}  # the clock does not see a napping site's calls
     assert ways_of(clock, model, 1000) == {"rewrite": 1}
+
+
+def test_a_lookout_naps_at_once_when_the_steps_after_a_prompt_come_again(clock):
+    clock.costs = {"stock": lambda rows: 100, "rewrite": lambda rows: 1000}
+    fusenorm.patch(model := norms(1))
+    for _ in range(3):
+        clock.ran.clear()
+        for rows in [400] + [4] * 30:
+            model(torch.randn(rows, 8))
+    assert clock.ran.total() == 2
+
+
+@pytest.mark.parametrize(("stock", "way"), [(70, "stock"), (80, "rewrite")])
+def test_a_short_call_must_save_the_host_more_than_a_few_percent(stock, way, clock):
+    clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: 50}
+    report = fusenorm.patch(model := norms())
+    ways_of(clock, model, 4)
+    assert [choice.way for choice in report.choices] == [way]
 
 
 def test_a_lookout_naps_in_training_until_gradients_are_off(clock):
@@ -322,7 +340,7 @@ def test_a_way_that_waits_for_a_worker_is_timed_once_that_has_finished(clock, mo
         waiting.note(0 if workers.finished() > before else waiting.WORKER)
         return 20 if workers.finished() > before else 500
 
-    before, clock.costs["rewrite"], clock.costs["compiled"] = workers.finished(), lambda rows: 80, compiled
+    before, clock.costs["rewrite"], clock.costs["compiled"] = workers.finished(), lambda rows: 70, compiled
     monkeypatch.setattr(CompiledBlocks, "__call__", clock.way("compiled"))
     report = fusenorm.compile(norm := nn.LayerNorm(8), cuda_graphs=False)
     assert ways_of(clock, nn.Sequential(norm), 4, passes=16) == {"rewrite": 1}

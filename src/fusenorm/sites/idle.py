@@ -30,6 +30,7 @@ class Idle:
         self._lookout: int | None = None  # a site goes by its module's id
         self._kind: Any = None  # of the lookout's latest call
         self._calls, self._return, self._changed_at = 0, FIRST_RETURN, 0
+        self._calm_kinds: set[Any] = set()  # each has come many times in a row, as the steps after a prompt do
         self._napping: Callable[[], Attachment | None] = lambda: None  # the lookout's
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
 
@@ -42,19 +43,21 @@ class Idle:
         self._calls += 1
         if self._calls >= self._return:
             self._return, self._kind, self._idle_since = self._return * GROWTH, None, {}
+            self._calm_kinds = set()
         if kind != self._kind:
             self._kind, self._changed_at = kind, self._calls
             self._bring_back()
         return True
 
     def nap(self, lookout: nn.Module, x: Tensor, with_its_parts: bool) -> int:
-        """Let an idle lookout skip some calls like this one, if nothing has changed lately. Returns how many.
+        """Let an idle lookout skip some calls like this one, if more are likely to follow. Returns how many.
 
         Its path is long and runs once in a pass, so the host has none of it cached. `with_its_parts` says that the
         sites inside it are asked nothing on such a call, so they leave.
         """
-        attachment = Attachment.of(lookout)
-        if self._calls < self._changed_at + CALM or attachment is None:
+        if self._calls >= self._changed_at + CALM:
+            self._calm_kinds.add(self._kind)
+        if self._kind not in self._calm_kinds or (attachment := Attachment.of(lookout)) is None:
             return 0
         for part in filter(Attachment.of, slots.descendants(lookout) if with_its_parts else ()):
             self._idle_since[self._kind, id(part)] = self._calls

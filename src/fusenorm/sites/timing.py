@@ -19,6 +19,9 @@ from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
+# The least that a way must save the host. Its Python also slows the code around it, which no lap shows: a norm that won
+# its laps in a Llama's decode cost its step 21 us more per call.
+_LEAST_SAVING_S = 25e-6
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
 
@@ -76,7 +79,7 @@ def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
         return max(lap.whole, _SHARE * lap.host)
 
     *ways, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
-    return [*(way * (_HOST_MARGIN if keeps_up else _GPU_MARGIN) for way in ways), stock]
+    return [*(max(way * _HOST_MARGIN, way + _LEAST_SAVING_S) if keeps_up else way * _GPU_MARGIN for way in ways), stock]
 
 
 def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:
