@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from ..runtime import waiting
 from ..runtime.trace import Call
-from ..runtime.waiting import settled
 from .any_zoo import ANY_MODEL, HOST_BOUND
 from .contenders import OWN, as_contender, each_of
 from .example import Example
@@ -86,7 +86,7 @@ def compare(example: Example, ready: Callable[[str], Work], fewest_rounds: int =
             want.extend(outputs[0])
         if isinstance(example, InTheField) and name == "compile":  # it records its CUDA graphs on its second pass
             outputs += [run(), run()]
-        peak, own = settled(lambda: peak_bytes(lambda: outputs.append(run())))
+        peak, own = waiting.settled(lambda: peak_bytes(lambda: outputs.append(run())))
         calls.extend(own)
         runs[name] = run
         return {"differing": max(differing_share(got, want) for got in outputs), "peak_mb": peak / 1e6}
@@ -125,7 +125,7 @@ def footprint(example: Example, activations: float = 1) -> float:
 
 def rehearse(run: Work) -> None:
     torch.cuda.empty_cache()  # other processes can use what the fp32 weights took
-    settled(run)
+    waiting.settled(run)
 
 
 def release() -> None:
@@ -136,9 +136,13 @@ def release() -> None:
 
 def glue_ms(run: Work) -> float:
     """GPU time outside matrix products, convolutions and attention."""
-    with _profiling(unloads=False) as profiler:
-        run()
-        torch.cuda.synchronize()
+    for _ in range(2):  # the first pass may be one that is checked against eager
+        stalls = waiting.thread.stalls
+        with _profiling(unloads=False) as profiler:
+            run()
+            torch.cuda.synchronize()
+        if waiting.thread.stalls == stalls:
+            break
     recorded: Any = profiler.profiler  # `key_averages` would take seconds over the launches of 64 decode steps
     kernels = [event for event in recorded.kineto_results.events() if event.device_type().name == "CUDA"]
     return float(sum(event.duration_ns() for event in kernels if is_glue(event.name()))) / 1e6

@@ -48,7 +48,7 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
     total = torch.cuda.get_device_properties(device).total_memory
-    count, memory = _capacity(2 * sum(map(len, chosen.values())), total)
+    count = _capacity(2 * sum(map(len, chosen.values())), total)
     with contextlib.ExitStack() as stack:
         # Each suite is timed in processes of its own, so that its figures do not depend on the others.
         models = {suite: sum(isinstance(case, Example) for case in cases) for suite, cases in chosen.items()}
@@ -57,6 +57,7 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         }
         pool = [Worker(variables | {"OMP_NUM_THREADS": "1"}) for _ in range(count)]
         stack.callback(close_all, workers := [*itertools.chain(*timers.values()), *pool])
+        memory = 0.9 * total - len(workers) * _CONTEXT_BYTES  # for the tensors of those that compile
         first = stack.enter_context(contextlib.closing(FirstCalls(first_calls, device, memory)))
         say(f"Compiling in {count} processes")
         classes = {case.cls for cases in chosen.values() for case in cases if isinstance(case, Example)}
@@ -98,12 +99,11 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         say("Done")
 
 
-def _capacity(wanted: int, total: float) -> tuple[int, float]:
-    """How many processes may compile at once, and how many of the GPU's `total` bytes their tensors may take."""
+def _capacity(wanted: int, total: float) -> int:
+    """How many processes may compile at once, on a GPU of `total` bytes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4 * _PROCESS_BYTES
-    count = max(1, int(min(wanted, cores, host / _PROCESS_BYTES, total / 4 / _CONTEXT_BYTES)))
-    return count, 0.9 * total - count * _CONTEXT_BYTES
+    return max(1, int(min(wanted, cores, host / _PROCESS_BYTES, total / 4 / _CONTEXT_BYTES)))
 
 
 def _jobs(chosen: Mapping[str, Sequence[Any]], device: str) -> list[Job]:

@@ -135,6 +135,7 @@ def _is_steady(times: Sequence[float]) -> bool:
 
 def peak_bytes(work: Work) -> int:
     """The most memory that the work asks for beyond what is in use already, its results included."""
+    torch.cuda.synchronize()  # ways are chosen during such passes, so they begin on an idle GPU, as timed ones do
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     work()

@@ -37,6 +37,7 @@ class Turns:
     def __init__(self, pool: Sequence[Worker], total_bytes: float) -> None:
         self._spare, self._free = total_bytes - _KEPT_BYTES, SimpleQueue[Worker]()
         self._threads, self._gpu, self._is_closed = ThreadPoolExecutor(len(pool)), threading.Lock(), False
+        self._next_in_line = threading.Lock()
         self._lenders: dict[Worker, int] = {}  # with the bytes that each holds. Only a thread with the GPU changes it
         self._is_shared = len(pool) > 1
         for worker in pool:
@@ -52,7 +53,7 @@ class Turns:
 
     def _run(self, call: Callable[[], Any]) -> Any:
         worker = self._free.get()
-        self._gpu.acquire()
+        self._wait_for_the_gpu()
         try:
             if self._is_closed:
                 raise Failed("the run has ended")
@@ -73,11 +74,16 @@ class Turns:
         return True
 
     def take_back(self, worker: Worker) -> None:
-        self._gpu.acquire()
+        self._wait_for_the_gpu()
         del self._lenders[worker]
 
     def lenders(self, worker: Worker) -> list[int]:
         return [other.pid for other in self._lenders]
+
+    def _wait_for_the_gpu(self) -> None:
+        """With one lock, a process that ends a case would begin its next ahead of those that wait."""
+        with self._next_in_line:
+            self._gpu.acquire()
 
 
 def _signal(processes: Sequence[int], name: str) -> None:

@@ -90,7 +90,8 @@ class Job(NamedTuple):
 def side_by_side(jobs: Sequence[Job], pool: Sequence[Worker], memory: float) -> None:
     """Run the jobs, the earliest first, as many at a time as there are workers and as fit in `memory`.
 
-    A job that fits beside no other runs alone. One that fails is reported and dropped.
+    A job that fits beside no other runs alone. One that runs out of memory gets more, and tries again. One that fails
+    otherwise is reported and dropped.
     """
     waiting = list(jobs)
     running: dict[Worker, Job] = {}
@@ -107,7 +108,10 @@ def side_by_side(jobs: Sequence[Job], pool: Sequence[Worker], memory: float) -> 
             try:
                 worker.result()
             except Failed as error:
-                print(f"Could not warm up {job.name}: {error}", file=sys.stderr, flush=True)
+                if "out of memory" in str(error) and job.memory < memory:
+                    waiting.insert(0, job._replace(memory=max(2 * job.memory, memory / 8)))
+                else:
+                    print(f"Could not warm up {job.name}: {error}", file=sys.stderr, flush=True)
 
 
 def close_all(workers: Sequence[Worker]) -> None:
