@@ -153,7 +153,7 @@ def test_a_lookout_that_is_called_by_keyword_naps_too():
     fusenorm.patch(norm := nn.LayerNorm(8))
     attachment, x = norm.forward.__self__.attachment, torch.randn(4, 8)
     with torch.no_grad(), fusenorm.trace() as calls:
-        attachment.nap(2, x)
+        attachment.nap(1, (), {"input": x})
         norm(input=x)
         assert not calls
         norm(input=x)
@@ -268,12 +268,12 @@ def test_a_lookout_naps_in_training_until_gradients_are_off(clock):
 def test_a_site_that_turns_idle_while_the_lookout_naps_leaves_after_one_pass():
     fusenorm.patch(model := norms())
     (lookout, other, *_), idle = model, Idle()
-    while idle.saw(lookout, "a kind") and not idle.nap(lookout, torch.empty(4), False):
+    while idle.saw(lookout, "a kind") and not idle.nap(lookout, (torch.empty(4),), {}, False):
         pass
     for passes in range(2):
         idle.was_idle(other)
         assert ("forward" in vars(other)) == (passes == 0)
-        lookout.forward.__self__.attachment.naps -= 1
+        lookout.forward.__self__.attachment.napped += 1
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

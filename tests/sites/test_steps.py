@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import types
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusenorm
 from fusenorm.runtime import stack
-from fusenorm.sites import lookout, steps, timing
+from fusenorm.sites import steps, timing
 from fusenorm.sites.attachment import Attachment
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
@@ -38,12 +39,12 @@ def train(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
-    def run(seconds, steps=24, is_checkpointed=False):
+    def run(seconds, steps=24, is_checkpointed=False, rows=(3,)):
         """Whether each step took the compiled way, and the choice. A backward follows the next step's forward."""
         model = copy.deepcopy(stock := Model(is_checkpointed).cpu().float())
         report, compiled, pending = fusenorm.compile(model, cuda_graphs=False), [], None
-        for _ in range(steps):
-            x = torch.randn(3, 8, requires_grad=True)
+        for count in itertools.islice(itertools.cycle(rows), steps):
+            x = torch.randn(count, 8, requires_grad=True)
             with fusenorm.trace() as calls:
                 losses = model(x), stock(x)
             compiled.append(any(call.op == "graph" for call in calls))
@@ -81,19 +82,72 @@ def test_once_the_stock_code_has_won_no_block_asks_until_the_review(train, is_ch
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_the_blocks_sites_then_leave_and_come_back_for_a_review(train, is_checkpointed, monkeypatch):
+@pytest.mark.parametrize("rows", [[100], [100, 101]], ids=["one shape", "two"])
+def test_the_blocks_sites_then_leave_and_come_back_when_the_review_is_due(train, is_checkpointed, rows, monkeypatch):
     def seconds(compiled):
         counts.append(len(called))
         called.clear()
         return 1.2 if compiled == (len(counts) < 60) else 1.0
 
     called, counts, skips = set(), [], Attachment.skips
-    monkeypatch.setattr(Attachment, "skips", lambda *call: called.add(type(call[1])) or skips(*call))
-    monkeypatch.setattr(lookout, "FIRST_RETURN", 60)
-    monkeypatch.setattr(steps, "_NOTICE", 4)
-    compiled, choice = train(seconds, steps=140, is_checkpointed=is_checkpointed)
-    assert set(counts[45:60]) == {1} and not any(compiled[22:60])  # the model's own site
+    monkeypatch.setattr(Attachment, "skips", lambda *call: called.add(id(call[1])) or skips(*call))
+    monkeypatch.setattr(steps, "_FIRST_REVIEW", 100)
+    monkeypatch.setattr(steps, "_NOTICE", 40)
+    compiled, choice = train(seconds, steps=125, is_checkpointed=is_checkpointed, rows=rows)
+    assert set(counts[45:58]) == {2} and not any(compiled[22:95])  # the model's own site, and the last block's
     assert all(compiled[-5:]) and choice.way == "compiled"
+
+
+@pytest.fixture
+def rested(monkeypatch):
+    """Trains a model until its steps have long stayed stock."""
+    monkeypatch.setattr(steps, "_MARGIN", math.inf)
+
+    def run(model, sites_leave=True):
+        report = fusenorm.compile(model := model.cpu().float(), cuda_graphs=False, wait=True)
+        for _ in range(60):
+            model(torch.randn(3, 8, requires_grad=True)).backward()
+        assert [choice.way for choice in report.choices if choice.kind == "a training step"] == ["stock"]
+        assert not sites_leave or "forward" not in vars(model.blocks[0])
+        return model
+
+    return run
+
+
+def test_they_come_back_for_inference_that_passes_the_models_forward_by(rested):
+    model, x = rested(Model(is_checkpointed=False)), torch.randn(3, 8)
+    with torch.no_grad():
+        for block in model.blocks:
+            x = block(x)
+    assert all("forward" in vars(block) for block in model.blocks)
+
+
+@pytest.mark.parametrize("usual", [{}, {"labels": None}], ids=str)
+def test_they_come_back_for_a_call_that_has_labels(rested, usual):
+    class Labelled(Model):
+        def forward(self, x, labels=None):
+            return super().forward(x)
+
+    model = Labelled(is_checkpointed=False)
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, usual | kwargs), with_kwargs=True)
+    rested(model)(torch.randn(3, 8, requires_grad=True), labels=torch.zeros(1))
+    assert "forward" in vars(model.blocks[0])
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_tracer_sees_nothing_of_a_nap(rested):
+    model, x = rested(Model(is_checkpointed=False)), torch.randn(3, 8, requires_grad=True)
+    assert_same(torch.jit.trace(model, x, check_trace=False)(x), model(x))
+
+
+def test_steps_are_timed_though_a_weight_norm_comes_ahead_of_the_blocks(rested):
+    class Normed(Model):
+        def forward(self, x):
+            return super().forward(self.first(x))
+
+    model = Normed(is_checkpointed=False)
+    model.first = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    rested(model, sites_leave=False)
 
 
 def test_steps_that_are_quicker_compiled_lose_only_four_to_the_trial(train):

@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled, nn
 
+from ..runtime.private import running_transform
 from ..runtime.trace import Tally
 from . import slots
 from .pacing import Pacing
 from .steps import Steps
-from .timing import first_argument
+from .timing import first_argument, is_told_by
 from .way import Way
 
 _REDUCE = "__reduce_ex__"
@@ -33,7 +33,8 @@ class Attachment:
         self.ways: Sequence[Way] = ()
         self.pacing: Pacing | None = None
         self.idle_forward: Any = None  # that of a site which has taken itself out
-        self.naps, self._nap_kind = 0, (torch.Size(), False)  # so many calls of that shape and grad mode ask no way
+        self.naps, self._nap_outline = 0, tuple[Any, ...]()  # so many calls with that outline ask no way
+        self.napped = 0  # calls that it has skipped so, and that nobody has counted yet
         self.follows: Steps | None = None  # while they stay stock, nor does a call that needs a gradient
 
     @staticmethod
@@ -47,18 +48,27 @@ class Attachment:
             if isinstance(getattr(vars(module).get(name), "__self__", None), Attachment):
                 del vars(module)[name]
 
-    def nap(self, calls: int, x: Tensor) -> None:
-        """For so many calls like the running one, whose first argument is `x`."""
-        self.naps, self._nap_kind = calls, (x.shape, is_grad_enabled())
+    def nap(self, calls: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """Skip so many calls like this one, if its outline tells its kind. Returns how many."""
+        if is_told_by(x := first_argument(args, kwargs), args, kwargs):
+            self.naps, self._nap_outline = calls, _outline(x, args, kwargs)
+        return self.naps
+
+    def calls_since_counted(self) -> int:
+        """The running one, and those that it has napped through."""
+        calls, self.napped = self.napped + 1, 0
+        return calls
 
     def skips(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call runs the stock code without asking a way, because of `naps` or `follows`."""
-        if type(x := first_argument(args, kwargs)) is not Tensor or x.is_nested:
+        if type(x := first_argument(args, kwargs)) is not Tensor or x.is_nested or running_transform():
             return False
-        grad_enabled = is_grad_enabled()
-        self.naps = self.naps - 1 if self.naps and (x.shape, grad_enabled) == self._nap_kind else 0
-        if self.naps or self.follows is None or not (self.follows.stays_stock and grad_enabled and x.requires_grad):
-            return self.naps > 0
+        if self.naps and _outline(x, args, kwargs) == self._nap_outline:
+            self.naps, self.napped = self.naps - 1, self.napped + 1
+            return True
+        self.naps = 0
+        if self.follows is None or not (self.follows.stays_stock and is_grad_enabled() and x.requires_grad):
+            return False
         self.follows.ran_unasked(module)
         return True
 
@@ -112,6 +122,11 @@ class Attachment:
             own: Any = site.for_copy(twin)
             vars(twin)["forward"], own.attachment.tally = own.forward, self.tally
         return twin
+
+
+def _outline(first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The types tell an optional argument that is given, such as the labels for a loss."""
+    return first.shape, is_grad_enabled(), *map(type, args), *kwargs, *map(type, kwargs.values())
 
 
 def attached(module: nn.Module) -> Attachment:

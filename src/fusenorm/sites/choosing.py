@@ -156,7 +156,7 @@ class Fastest:
         began, group, idle, (module, args, kwargs, _) = timing.now(), self._group, self._idle, call
         is_timed = not (grad_enabled := is_grad_enabled()) or (self._times_gradients and not checkpointing())
         if not is_timed and wants_gradient(module, args, kwargs):
-            return self._in_training(x, call)
+            return self._in_training(call)
         if (kind := self._kind_of(args, kwargs)) not in group.trials:
             self._add_trial(kind, module, args, kwargs)
         is_lookout = idle is not None and idle.saw(module, _WITH_GRADIENTS if grad_enabled else kind)
@@ -182,20 +182,20 @@ class Fastest:
         if not (is_settled and timing.is_told_by(x, args, kwargs)):
             return result
         if idle is not None and is_idle:
-            trial.calls += idle.nap(module, x, trial.stock_way is _stock_throughout) if is_lookout else 0
+            trial.calls += idle.nap(module, args, kwargs, trial.stock_way is _stock_throughout) if is_lookout else 0
         elif not is_lookout:
             self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
             trial.calls += _REPEATS
         return result
 
-    def _in_training(self, x: Any, call: tuple[Any, ...]) -> Any:
+    def _in_training(self, call: tuple[Any, ...]) -> Any:
         idle, (module, args, kwargs, _) = self._idle, call
         is_lookout = idle is not None and idle.saw(module, _WITH_GRADIENTS)
         result = _stock_throughout(*call) if self._is_in_a_stock_step(module, args, kwargs) else self._in_step(call)
         if idle is not None:
             idle.was_idle(module)
-            if is_lookout and type(result) is Declined and timing.is_told_by(x, args, kwargs):
-                idle.nap(module, x, with_its_parts=False)
+            if is_lookout and type(result) is Declined:
+                idle.nap(module, args, kwargs, with_its_parts=False)
         return result
 
     def _is_in_a_stock_step(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

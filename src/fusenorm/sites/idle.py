@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from torch import Tensor, nn
+from torch import nn
 
 from . import slots
 from .attachment import Attachment
 
 _BUSY = sys.maxsize
 FIRST_RETURN, GROWTH = 256, 8  # in calls of the lookout
-CALM, NAP = 16, 32  # likewise
+CALM, NAP = 16, 31  # likewise
 
 
 class Idle:
@@ -40,7 +40,7 @@ class Idle:
             self._lookout = id(module)
         if self._lookout != id(module):
             return False
-        self._calls += 1
+        self._calls += attachment.calls_since_counted() if (attachment := self._napping()) else 1
         if self._calls >= self._return:
             self._return, self._kind, self._idle_since = self._return * GROWTH, None, {}
             self._calm_kinds = set()
@@ -49,7 +49,7 @@ class Idle:
             self._bring_back()
         return True
 
-    def nap(self, lookout: nn.Module, x: Tensor, with_its_parts: bool) -> int:
+    def nap(self, lookout: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], with_its_parts: bool) -> int:
         """Let an idle lookout skip some calls like this one, if more are likely to follow. Returns how many.
 
         Its path is long and runs once in a pass, so the host has none of it cached. `with_its_parts` says that the
@@ -62,16 +62,15 @@ class Idle:
         for part in filter(Attachment.of, slots.descendants(lookout) if with_its_parts else ()):
             self._idle_since[self._kind, id(part)] = self._calls
             self._take_out(part)
-        attachment.nap(NAP, x)
-        self._calls, self._napping = self._calls + NAP, ref(attachment)
-        return NAP
+        self._napping = ref(attachment)
+        return attachment.nap(NAP, args, kwargs)
 
     def was_busy(self, module: nn.Module) -> None:
         self._idle_since[self._kind, id(module)] = _BUSY
 
     def was_idle(self, module: nn.Module) -> None:
         """Its site leaves once it has been so for a whole pass."""
-        now = self._calls - (lookout.naps if (lookout := self._napping()) else 0)  # a nap is counted ahead
+        now = self._calls + (lookout.napped if (lookout := self._napping()) else 0)
         has_passed = self._idle_since.setdefault((self._kind, id(module)), now) < now
         if has_passed and id(module) != self._lookout:
             self._take_out(module)

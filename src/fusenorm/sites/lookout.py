@@ -29,7 +29,7 @@ class Lookout:
     """
 
     def __init__(self, steps: Steps) -> None:
-        self.choosers = WeakSet[Any]([steps])  # each counts calls until its `review`, but none while sites are out
+        self.choosers = WeakSet[Any]()  # each counts calls until its `review`, but hears of none while sites are out
         self._steps, self._lock = steps, threading.Lock()
         self._resting, self._out = WeakSet[Attachment](), WeakSet[Attachment]()
         self._verdicts: dict[Any, bool] = {}  # for a site and a kind of call, whether nothing gains
@@ -45,26 +45,28 @@ class Lookout:
         self, call: Callable[[], Any], site: Attachment, module: nn.Module, args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:  # fmt: skip
-        grad_enabled, steps = is_grad_enabled(), self._steps
+        grad_enabled, steps, calls = is_grad_enabled(), self._steps, site.calls_since_counted()
+        if grad_enabled and self._resting:
+            steps.stayed_stock(calls)
         if ((grad_enabled or steps.has_begun()) and not steps.stays_stock) or interception():
             self._bring_back()
             return call()
-        self._calls += 1
+        self._calls += calls
         if self._calls >= self._return:
             self._return, self._verdicts = self._return * GROWTH, {}
             for chooser in self.choosers if self._resting else ():
                 chooser.review()
         kind = timing.kind_of(tuple([x for value in (*args, *kwargs.values()) for x in leaves_of(value)]), {})
-        key = id(site), grad_enabled, torch.is_autocast_enabled(), kind
+        key = id(site), grad_enabled, torch.is_autocast_enabled(), *kwargs, kind
         if not (is_idle := kind[0] is not None and self._verdicts.get(key)):
             self._bring_back()
         elif self._calm >= CALM:
             self._rest(site, module, args, kwargs)
         if is_idle is None and self._calm >= CALM:
-            with trace() as calls:
+            with trace() as seen:
                 result = call()
-            was_seen = grad_enabled or bool(calls)  # a block that follows the steps records no call
-            is_idle = self._verdicts[key] = was_seen and all(each.reason == NO_GAIN for each in calls)
+            was_seen = grad_enabled or bool(seen)  # a block that follows the steps records no call
+            is_idle = self._verdicts[key] = was_seen and all(each.reason == NO_GAIN for each in seen)
         else:
             result = call()
         if waiting.thread.notes:
@@ -75,14 +77,13 @@ class Lookout:
     def _rest(self, site: Attachment, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The sites inside it leave, and its own skips the next calls like this one."""
         with self._lock:
-            for part in () if site in self._resting else filter(None, map(Attachment.of, slots.descendants(module))):
+            for part in () if site in self._resting else _leaving(module):
                 part.take_site_out()
                 self._out.add(part)
                 self._may_nap &= part.idle_forward is not None
             self._resting.add(site)
-            if self._may_nap and timing.is_told_by(x := timing.first_argument(args, kwargs), args, kwargs):
-                site.nap(NAP, x)
-                self._calls += NAP - 1
+            if self._may_nap:
+                site.nap(NAP, args, kwargs)
 
     def _bring_back(self) -> None:
         if self._resting:
@@ -91,3 +92,12 @@ class Lookout:
                     site.naps = 0
                 self._out = WeakSet(part for part in self._out if not part.put_site_back())
                 self._resting, self._calm, self._may_nap = WeakSet(), 0, True
+
+
+def _leaving(module: nn.Module) -> list[Attachment]:
+    """In training, the last block of each class stays. It asks nothing in a step, but brings the others back for
+    inference that passes the outermost `forward` by, as PEFT's `generate` does.
+    """
+    parts = [(type(part), own) for part in slots.descendants(module) if (own := Attachment.of(part))]
+    staying = {cls: own for cls, own in parts if own.follows and is_grad_enabled()}
+    return [own for cls, own in parts if own is not staying.get(cls)]

@@ -36,6 +36,7 @@ class Steps:
     def __init__(self, choices: list[Choice]) -> None:
         self._choices, self._choice = choices, Choice("", "a training step")
         self._first: int | None = None
+        self._is_placed = False  # the first block's arguments show its device. A weight norm's do not
         self._is_stock, self._count, self._review = False, 0, _FIRST_REVIEW
         self._running: _Step | None = None
         self._stock_checkpoints = WeakKeyDictionary[Any, bool]()
@@ -44,9 +45,10 @@ class Steps:
 
     def takes_stock(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call, which needs a gradient, runs its stock code. A recomputation goes as its forward did."""
-        if self._first in (None, id(module)) and backward_number() < 0:
-            self._first, self._choice.name = id(module), type(module).__name__
-            self._next_step(timing.kind_of(args, kwargs))
+        if (self._first == id(module) or not self._is_placed) and backward_number() < 0:
+            kind = timing.kind_of(args, kwargs)
+            self._first, self._choice.name, self._is_placed = id(module), type(module).__name__, kind[0] is not None
+            self._next_step(kind)
         checkpoint, _ = checkpoint_pass()
         return self._is_stock if checkpoint is None else self._stock_checkpoints.setdefault(checkpoint, self._is_stock)
 
@@ -56,12 +58,11 @@ class Steps:
     def ran_unasked(self, module: object) -> None:
         """While it `stays_stock`."""
         if self._first == id(module) and backward_number() < 0:
-            self._count += 1
-            self.stays_stock = self._count < self._review - _NOTICE
+            self.stayed_stock(1)
 
-    def review(self) -> None:
-        if self.stays_stock:
-            self._count, self.stays_stock = self._review - _NOTICE, False
+    def stayed_stock(self, steps: int) -> None:
+        self._count += steps
+        self.stays_stock &= self._count < self._review - _NOTICE
 
     def disturbed(self) -> None:
         """The running step has done one-off work."""
@@ -69,7 +70,7 @@ class Steps:
 
     def _next_step(self, kind: tuple[Any, ...]) -> None:
         self._count += 1
-        if self._count == self._review:
+        if self._count >= self._review:
             self._review *= _GROWTH
             self._reopen()
         if self._is_open and kind[0] is not None and timing.can_time(kind[0]) and not capturing(kind[0]):
