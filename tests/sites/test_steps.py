@@ -150,6 +150,21 @@ def test_steps_are_timed_though_a_weight_norm_comes_ahead_of_the_blocks(rested):
     rested(model, sites_leave=False)
 
 
+@pytest.mark.parametrize(("seconds", "way"), [(1.2, "stock"), (0.8, "compiled")])
+def test_steps_are_timed_though_every_block_is_inside_a_reentrant_checkpoint(seconds, way, monkeypatch):
+    clock, model = types.SimpleNamespace(now=0.0), copy.deepcopy(stock := Model(is_checkpointed=False).cpu().float())
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    report = fusenorm.compile(model, cuda_graphs=False, wait=True)
+    for x in torch.randn(32, 3, 8):
+        losses = [checkpoint(own, x.requires_grad_(), use_reentrant=True) for own in (model, stock)]
+        with fusenorm.trace() as calls:
+            torch.autograd.backward(losses)
+        clock.now += seconds if (is_compiled := any(call.op == "graph" for call in calls)) else 1.0
+    assert_same(*([weight.grad for weight in own.parameters()] for own in (model, stock)))
+    assert [choice.way for choice in report.choices if choice.kind == "a training step"] == [way]
+    assert is_compiled == (way == "compiled")
+
+
 def test_steps_that_are_quicker_compiled_lose_only_four_to_the_trial(train):
     compiled, choice = train(lambda compiled: 1.0 if compiled else 1.5)
     assert compiled.count(False) == 4 and (choice.way, choice.gain) == ("compiled", 1.5)

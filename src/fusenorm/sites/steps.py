@@ -37,6 +37,7 @@ class Steps:
         self._choices, self._choice = choices, Choice("", "a training step")
         self._first: int | None = None
         self._is_placed = False  # the first block's arguments show its device. A weight norm's do not
+        self._begins_in_backward = True  # as it does if every block is inside a reentrant checkpoint
         self._is_stock, self._count, self._review = False, 0, _FIRST_REVIEW
         self._running: _Step | None = None
         self._stock_checkpoints = WeakKeyDictionary[Any, bool]()
@@ -45,8 +46,8 @@ class Steps:
 
     def takes_stock(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call, which needs a gradient, runs its stock code. A recomputation goes as its forward did."""
-        if (self._first == id(module) or not self._is_placed) and backward_number() < 0:
-            kind = timing.kind_of(args, kwargs)
+        if self._begins_a_step(module):
+            kind, self._begins_in_backward = timing.kind_of(args, kwargs), backward_number() >= 0
             self._first, self._choice.name, self._is_placed = id(module), type(module).__name__, kind[0] is not None
             self._next_step(kind)
         checkpoint, _ = checkpoint_pass()
@@ -57,7 +58,7 @@ class Steps:
 
     def ran_unasked(self, module: object) -> None:
         """While it `stays_stock`."""
-        if self._first == id(module) and backward_number() < 0:
+        if self._begins_a_step(module):
             self.stayed_stock(1)
 
     def stayed_stock(self, steps: int) -> None:
@@ -67,6 +68,11 @@ class Steps:
     def disturbed(self) -> None:
         """The running step has done one-off work."""
         self._calm, self._running = 0, None
+
+    def _begins_a_step(self, module: object) -> bool:
+        return (self._first == id(module) or not self._is_placed) and (
+            self._begins_in_backward or backward_number() < 0
+        )
 
     def _next_step(self, kind: tuple[Any, ...]) -> None:
         self._count += 1

@@ -19,9 +19,10 @@ from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
-# The least that a way must save the host. Its Python also slows the code around it, which no lap shows: a norm that won
-# its laps in a Llama's decode cost its step 21 us more per call.
+# The least that a way must save the host. Laps flatter a short call: a norm that had won its laps in a Llama's decode
+# made whole steps longer, by up to 21 us for each call.
 _LEAST_SAVING_S = 25e-6
+_TICK_S = 5e-7  # of a GPU's clock, by which a call that launches nothing may take no time
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
 
@@ -58,7 +59,7 @@ class Lap:
 
     def seconds(self) -> float:
         """How long it took, if nothing overlaps it."""
-        return max(self.host, self.whole) if self.kept_up else self.whole
+        return max(self.host if self.kept_up else 0, self.whole, _TICK_S)
 
 
 def are_enough(laps: list[Lap]) -> bool:
