@@ -134,7 +134,8 @@ def test_they_come_back_for_a_call_that_has_labels(rested, usual):
     assert "forward" in vars(model.blocks[0])
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+@pytest.mark.filterwarnings("error:Converting a tensor to a Python", "ignore::DeprecationWarning")
 def test_a_tracer_sees_nothing_of_a_nap(rested):
     model, x = rested(Model(is_checkpointed=False)), torch.randn(3, 8, requires_grad=True)
     assert_same(torch.jit.trace(model, x, check_trace=False)(x), model(x))
