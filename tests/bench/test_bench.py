@@ -276,8 +276,10 @@ def test_stored_results_open_whole(path, capsys):
             times = (case.get("us") or case["ms"]).values()
             assert all(f"| {time:.1f}" in row or f"| {time:.0f}" in row for time in times)
     if results["suite"] in ("models", "vae"):
-        figure = dict(plots.figures(results))[results["suite"]]
-        assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == [c["case"] for c in results["cases"]]
+        rows = {name: [y.get_text() for y in plot.axes[0].get_yticklabels()] for name, plot in plots.figures(results)}
+        both = [c["case"] for c in results["cases"] if "compile" in c["ms"] and "exact" in c["ms"]]
+        assert rows.pop(results["suite"]) == [c["case"] for c in results["cases"]]
+        assert rows == ({"compilers": both} if both and results["suite"] == "models" else {})
 
 
 @pytest.mark.parametrize(
