@@ -245,9 +245,12 @@ def test_a_lookout_naps_at_once_when_the_steps_after_a_prompt_come_again(clock):
     assert clock.ran.total() == 2
 
 
-@pytest.mark.parametrize(("stock", "way"), [(70, "stock"), (80, "rewrite")])
-def test_a_short_call_must_save_the_host_more_than_a_few_percent(stock, way, clock):
-    clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: 50}
+@pytest.mark.parametrize(
+    ("stock", "rewrite", "way"),
+    [(65, 50, "stock"), (80, 50, "rewrite"), (160, 125, "stock"), (45, 30, "rewrite"), (570, 500, "rewrite")],
+)
+def test_a_short_call_must_win_by_a_wide_margin_on_any_host(stock, rewrite, way, clock):
+    clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: rewrite}
     report = fusenorm.patch(model := norms())
     ways_of(clock, model, 4)
     assert [choice.way for choice in report.choices] == [way]

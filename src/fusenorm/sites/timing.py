@@ -19,9 +19,9 @@ from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
-# The least that a way must save the host. Laps flatter a short call: a norm that had won its laps in a Llama's decode
-# made whole steps longer, by up to 21 us for each call.
-_LEAST_SAVING_S = 25e-6
+# Laps flatter a short call: a norm that wins them by 1.3x in a Llama's decode can make whole steps longer. So a way
+# that saves the host less than this must win by a wide margin, which suits a slow host and a quick one alike.
+_SURE_SAVING_S, _SHORT_MARGIN = 60e-6, 1.4
 _TICK_S = 5e-7  # of a GPU's clock, by which a call that launches nothing may take no time
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
@@ -79,8 +79,13 @@ def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
             return lap.host + _SHARE * max(lap.whole - lap.host, 0)
         return max(lap.whole, _SHARE * lap.host)
 
+    def with_margin(way: float) -> float:
+        if keeps_up:
+            return max(way * _HOST_MARGIN, min(way * _SHORT_MARGIN, way + _SURE_SAVING_S))
+        return way * _GPU_MARGIN
+
     *ways, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
-    return [*(max(way * _HOST_MARGIN, way + _LEAST_SAVING_S) if keeps_up else way * _GPU_MARGIN for way in ways), stock]
+    return [*map(with_margin, ways), stock]
 
 
 def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:
