@@ -247,7 +247,7 @@ def test_a_lookout_naps_at_once_when_the_steps_after_a_prompt_come_again(clock):
 
 @pytest.mark.parametrize(
     ("stock", "rewrite", "way"),
-    [(65, 50, "stock"), (80, 50, "rewrite"), (160, 125, "stock"), (45, 30, "rewrite"), (570, 500, "rewrite")],
+    [(65, 50, "stock"), (80, 50, "rewrite"), (160, 125, "stock"), (45, 30, "rewrite"), (550, 500, "rewrite")],
 )
 def test_a_short_call_must_win_by_a_wide_margin_on_any_host(stock, rewrite, way, clock):
     clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: rewrite}

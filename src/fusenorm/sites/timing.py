@@ -20,8 +20,8 @@ from ..runtime.device import facts, has_room
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
 # Laps flatter a short call: a norm that wins them by 1.3x in a Llama's decode can make whole steps longer. So a way
-# that saves the host less than this must win by a wide margin, which suits a slow host and a quick one alike.
-_SURE_SAVING_S, _SHORT_MARGIN = 60e-6, 1.4
+# that saves the host less than this must win by a wide margin. Asking 60 us would lose Qwen3's attention, which gains.
+_SURE_SAVING_S, _SHORT_MARGIN = 40e-6, 1.4
 _TICK_S = 5e-7  # of a GPU's clock, by which a call that launches nothing may take no time
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
