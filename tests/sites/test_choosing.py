@@ -160,6 +160,40 @@ def test_a_lookout_that_is_called_by_keyword_naps_too():
     assert calls
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("odd", [torch.Tensor.to_sparse, lambda x: torch.nested.nested_tensor([x, x[:2]]), list])
+def test_a_nap_ends_at_an_argument_that_has_no_plain_size(odd):
+    fusenorm.patch(norm := nn.LayerNorm(8))
+    attachment, x = norm.forward.__self__.attachment, torch.randn(4, 8)
+    assert attachment.nap(2, (x,), {}) == 2 and attachment.skips(norm, (x,), {})
+    assert not attachment.skips(norm, (odd(x),), {}) and not attachment.naps
+
+
+@pytest.mark.parametrize("later_chunks_gain", [False, True])
+def test_a_decoder_of_tiles_naps_through_its_cache_only_if_no_chunk_gains(later_chunks_gain, clock, monkeypatch):
+    class Decoder(nn.Sequential):
+        def forward(self, x, cache):
+            return super().forward(x)
+
+    def rewritten(module, args, *_):
+        if type(module) is nn.LayerNorm:
+            return Declined("it is fused with the decoder")
+        clock.spend("later" if args[1][0] is not None else "first", args[0])
+        return clock.stock(module, args[0])
+
+    clock.costs |= {"first": lambda rows: 1000, "later": lambda rows: 1 if later_chunks_gain else 1000}
+    monkeypatch.setattr(installed, "rewritten", rewritten)
+    fusenorm.patch(model := Decoder(*norms()))
+    model.forward = installed.Site(model, idle=Idle()).forward
+    for _ in range(20):
+        clock.ran.clear()
+        for x in (torch.randn(rows, 8) for rows in (16, 16, 16, 4)):
+            for cache in ([None], [x], [x]):
+                assert_same(model(x, cache), clock.stock(model, x))
+    assert clock.ran == ({"stock": 4, "later": 8} if later_chunks_gain else {"stock": 2})  # once for each size
+    assert sum("forward" in vars(norm) for norm in model) == (4 if later_chunks_gain else 0)
+
+
 def compiled_norms(clock, monkeypatch, model=None):
     """Its compiled code wins from 100 rows on, and its rewrite never."""
     clock.costs = {

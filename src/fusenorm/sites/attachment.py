@@ -15,7 +15,7 @@ from ..runtime.trace import Tally
 from . import slots
 from .pacing import Pacing
 from .steps import Steps
-from .timing import first_argument, is_told_by
+from .timing import first_argument
 from .way import Way
 
 _REDUCE = "__reduce_ex__"
@@ -49,10 +49,24 @@ class Attachment:
                 del vars(module)[name]
 
     def nap(self, calls: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        """Skip so many calls like this one, if its outline tells its kind. Returns how many."""
-        if is_told_by(x := first_argument(args, kwargs), args, kwargs):
-            self.naps, self._nap_outline = calls, _outline(x, args, kwargs)
+        """Skip so many calls with this one's outline, if it has one. Returns how many."""
+        if outline := self._outline(args, kwargs):
+            self.naps, self._nap_outline = calls, outline
         return self.naps
+
+    def _outline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """It is taken once in a pass, when the host has none of its code cached, so each call in here costs much.
+
+        Unlike a shape, `nbytes` is not seen by a tracer. Under `compile`, the types tell whether an optional argument
+        is given, such as the labels for a loss.
+        """
+        if type(x := args[0] if args else first_argument(args, kwargs)) is not Tensor:
+            return ()
+        try:
+            outline = x.nbytes, is_grad_enabled()
+        except RuntimeError:  # it is sparse
+            return ()
+        return outline if self.pacing is None else (outline, *map(type, args), *kwargs, *map(type, kwargs.values()))
 
     def calls_since_counted(self) -> int:
         """The running one, and those that it has napped through."""
@@ -61,13 +75,13 @@ class Attachment:
 
     def skips(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call runs the stock code without asking a way, because of `naps` or `follows`."""
-        if type(x := first_argument(args, kwargs)) is not Tensor or x.is_nested or running_transform():
-            return False
-        if self.naps and _outline(x, args, kwargs) == self._nap_outline:
+        if self.naps and self._outline(args, kwargs) == self._nap_outline:
             self.naps, self.napped = self.naps - 1, self.napped + 1
             return True
         self.naps = 0
-        if self.follows is None or not (self.follows.stays_stock and is_grad_enabled() and x.requires_grad):
+        if self.follows is None or not (self.follows.stays_stock and is_grad_enabled()):
+            return False
+        if type(x := first_argument(args, kwargs)) is not Tensor or not x.requires_grad or running_transform():
             return False
         self.follows.ran_unasked(module)
         return True
@@ -122,11 +136,6 @@ class Attachment:
             own: Any = site.for_copy(twin)
             vars(twin)["forward"], own.attachment.tally = own.forward, self.tally
         return twin
-
-
-def _outline(first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """The types tell an optional argument that is given, such as the labels for a loss."""
-    return first.shape, is_grad_enabled(), *map(type, args), *kwargs, *map(type, kwargs.values())
 
 
 def attached(module: nn.Module) -> Attachment:

@@ -178,12 +178,13 @@ class Fastest:
             result = _run_stock(NOT_READY, *call) if trial.asleep else trial.stock_way(*call)
         else:
             result = self._noting(trial, kind[0], call, began)
-        is_settled = best is not None and best == trial.best and not trial.asleep
-        if not (is_settled and timing.is_told_by(x, args, kwargs)):
+        if best is None or best != trial.best or trial.asleep:
             return result
+        is_told = timing.is_told_by(x, args, kwargs)
         if idle is not None and is_idle:
-            trial.calls += idle.nap(module, args, kwargs, trial.stock_way is _stock_throughout) if is_lookout else 0
-        elif not is_lookout:
+            if is_lookout and (is_told or group.gains_nothing()):
+                trial.calls += idle.nap(module, args, kwargs, trial.stock_way is _stock_throughout)
+        elif is_told and not is_lookout:
             self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
             trial.calls += _REPEATS
         return result

@@ -29,8 +29,10 @@ class Idle:
         self._out, self._lock = WeakKeyDictionary[Attachment, int](), threading.Lock()
         self._lookout: int | None = None  # a site goes by its module's id
         self._kind: Any = None  # of the lookout's latest call
-        self._calls, self._return, self._changed_at = 0, FIRST_RETURN, 0
-        self._calm_kinds: set[Any] = set()  # each has come many times in a row, as the steps after a prompt do
+        self._calls, self._return = 0, FIRST_RETURN
+        self._stirred_at = 0  # when a kind last came that the lookout was not known to be idle on
+        self._calm_kinds: set[Any] = set()  # each has come long after that, as the steps after a prompt do
+        self._parts_left: set[Any] = set()  # kinds for which the sites inside the lookout are out
         self._napping: Callable[[], Attachment | None] = lambda: None  # the lookout's
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
 
@@ -45,7 +47,8 @@ class Idle:
             self._return, self._kind, self._idle_since = self._return * GROWTH, None, {}
             self._calm_kinds = set()
         if kind != self._kind:
-            self._kind, self._changed_at = kind, self._calls
+            self._kind = kind
+            self._stirred_at = self._stirred_at if self._is_idle(id(module)) else self._calls
             self._bring_back()
         return True
 
@@ -55,13 +58,15 @@ class Idle:
         Its path is long and runs once in a pass, so the host has none of it cached. `with_its_parts` says that the
         sites inside it are asked nothing on such a call, so they leave.
         """
-        if self._calls >= self._changed_at + CALM:
+        if self._calls >= self._stirred_at + CALM:
             self._calm_kinds.add(self._kind)
         if self._kind not in self._calm_kinds or (attachment := Attachment.of(lookout)) is None:
             return 0
-        for part in filter(Attachment.of, slots.descendants(lookout) if with_its_parts else ()):
-            self._idle_since[self._kind, id(part)] = self._calls
-            self._take_out(part)
+        if with_its_parts and self._kind not in self._parts_left:
+            self._parts_left.add(self._kind)
+            for part in filter(Attachment.of, slots.descendants(lookout)):
+                self._idle_since[self._kind, id(part)] = self._calls
+                self._take_out(part)
         self._napping = ref(attachment)
         return attachment.nap(NAP, args, kwargs)
 
@@ -75,6 +80,9 @@ class Idle:
         if has_passed and id(module) != self._lookout:
             self._take_out(module)
 
+    def _is_idle(self, site: int) -> bool:
+        return self._idle_since.get((self._kind, site), _BUSY) < _BUSY
+
     def _take_out(self, module: nn.Module) -> None:
         if (attachment := Attachment.of(module)) is not None:
             with self._lock:
@@ -84,6 +92,6 @@ class Idle:
     def _bring_back(self) -> None:
         with self._lock:
             for attachment, site in list(self._out.items()):
-                is_idle = self._idle_since.get((self._kind, site), _BUSY) < _BUSY
-                if not is_idle and attachment.put_site_back():
+                if not self._is_idle(site) and attachment.put_site_back():
                     del self._out[attachment]
+                    self._parts_left.clear()

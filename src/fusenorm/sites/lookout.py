@@ -82,7 +82,7 @@ class Lookout:
                 self._out.add(part)
                 self._may_nap &= part.idle_forward is not None
             self._resting.add(site)
-            if self._may_nap:
+            if self._may_nap and timing.is_told_by(timing.first_argument(args, kwargs), args, kwargs):
                 site.nap(NAP, args, kwargs)
 
     def _bring_back(self) -> None:
