@@ -290,6 +290,42 @@ def test_a_short_call_must_win_by_a_wide_margin_on_any_host(stock, rewrite, way,
     assert [choice.way for choice in report.choices] == [way]
 
 
+def two_kinds_of_norm(clock, monkeypatch, other):
+    """Eight save 20 us each, which is too little. One more costs `other`, and takes many passes to be timed."""
+    clock.costs |= {"rewrite": lambda rows: 80, "other": other}
+    ways = {True: clock.way("rewrite"), False: clock.way("other")}
+    monkeypatch.setattr(installed, "rewritten", lambda norm, *call: ways[norm.bias is not None](norm, *call))
+    model = norms(8).append(nn.LayerNorm(8, bias=False))
+    return model, fusenorm.patch(model)
+
+
+@pytest.mark.parametrize(("other", "are_fused"), [(50, True), (75, True), (90, False), (150, False)])
+def test_narrow_winners_are_fused_together_or_not_at_all(other, are_fused, clock, monkeypatch):
+    model, report = two_kinds_of_norm(clock, monkeypatch, lambda rows: other)
+    assert "rewrite" not in ways_of(clock, model, 4, passes=6) and "forward" not in vars(model[1])
+    assert ways_of(clock, model, 4, passes=60) == ({"rewrite": 8, "other": 1} if are_fused else {})
+    assert [choice.way for choice in report.choices] == ["rewrite" if are_fused else "stock"] * 2
+    assert report.choices[0].gain == pytest.approx(100 / 80 if are_fused else 1)
+    assert sum("forward" in vars(norm) for norm in model) == (9 if are_fused else 1)
+
+
+def test_a_gain_in_the_prompt_does_not_count_for_the_steps_after_it(clock, monkeypatch):
+    model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 10 if rows > 100 else 150)
+    for _ in range(30):
+        prompt, step = ways_of(clock, model, 400, passes=1), ways_of(clock, model, 4, passes=3)
+    assert prompt == {"rewrite": 8, "other": 1} and set(step) <= {"stock"}
+
+
+def test_a_narrow_winner_goes_back_to_stock_once_it_is_alone(clock, monkeypatch):
+    model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 50)
+    assert ways_of(clock, model, 4, passes=60) == {"rewrite": 8, "other": 1}
+    clock.costs["other"] = lambda rows: 150
+    model[-1].forward.__self__.attachment.ways[0]._group.review()
+    assert ways_of(clock, model, 4, passes=60) == {"stock": 8}  # and the lookout naps
+    ways_of(clock, model, 4, passes=FIRST_RETURN)
+    assert sum("forward" in vars(norm) for norm in model) == 1
+
+
 def test_a_lookout_naps_in_training_until_gradients_are_off(clock):
     fusenorm.patch(model := norms(1))
     with torch.enable_grad():
@@ -409,8 +445,8 @@ def laps(host, whole, kept_up):
     ],
 )
 def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins):
-    way, stock = timing.costs([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)])
-    assert (way < stock) == wins
+    winner, saving = timing.winner([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)], [0])
+    assert (winner, saving >= timing.SURE_SAVING_S) == ((0, True) if wins else (1, False))
 
 
 @pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])

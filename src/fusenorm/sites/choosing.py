@@ -45,6 +45,8 @@ class Trial:
     def __init__(self, names: Sequence[str], choice: Choice) -> None:
         self.choice, self.stock, self._names = choice, len(names), [*names, "stock"]
         self.best: int | None = None
+        self._winner, self.saving = self.stock, 0.0  # of the laps. It is the best only if enough is saved
+        self._gain: float | None = None  # the winner's
         self.stock_way = _stock_way  # how the stock code runs, if it is the best
         self.on_gpu = list(reversed(range(self.stock)))  # the ways in the order for a CUDA graph
         self.calls, self.review = 0, _FIRST_REVIEW
@@ -70,7 +72,7 @@ class Trial:
         if lacking:
             return min(lacking, key=lambda i: max(len(laps[i]), 1))  # by turns, since the host's speed drifts
         if (self._has_room is not None or not entered) and all(lap.is_over() for own in laps for lap in own):
-            self._decide([*entered, self.stock])
+            self._decide(entered)
         return None
 
     def ran(self, way: int, lap: Lap | None, notes: int, finished: int) -> None:
@@ -84,16 +86,21 @@ class Trial:
     def declined(self, way: int) -> None:
         self._declined[way] += 1
 
+    def settle(self, saving: float) -> None:
+        """`saving` is the winner's, with that of any others in its pass."""
+        self.best = best = self._winner if saving >= timing.SURE_SAVING_S else self.stock
+        self.choice.way, self.choice.gain = self._names[best], self._gain if best == self._winner else 1.0
+
     def _decide(self, entered: list[int]) -> None:
-        usual = {i: timing.typical(self._laps[i]) for i in entered if self._laps[i]}
-        self.best = best = min(usual, key=timing.costs(self._laps).__getitem__, default=self.stock)
+        usual = {i: timing.typical(self._laps[i]) for i in (*entered, self.stock) if self._laps[i]}
+        self._winner, self.saving = timing.winner(self._laps, entered)
+        self._gain = usual[self.stock].seconds() / usual[self._winner].seconds() if self.stock in usual else None
+        self.settle(self.saving)
         # Where the host held the GPU up, the GPU's own time is not known, and a way is taken to save some.
         known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
         ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))
         self.on_gpu = [i for i in ways if known.get(i, 0) <= known.get(self.stock, math.inf)]
         self.stock_way = _stock_throughout if len(usual) > 1 and not self.asleep else _stock_way
-        self.choice.way = self._names[best]
-        self.choice.gain = usual[self.stock].seconds() / usual[best].seconds() if self.stock in usual else None
         self.choice.reason = NOT_READY if self.asleep else ""
 
 
@@ -169,6 +176,8 @@ class Fastest:
             trial.reopen()
         if trial.asleep:
             waiting.note(waiting.WORKER)
+        if idle is not None and trial.saving and trial.best is not None:
+            trial.settle(idle.saving_with(trial))
         if (best := trial.best) is None and (capturing(kind[0]) or interception()):
             return self._first_of(trial.on_gpu, call)
         self._repeats, is_idle = 0, best == trial.stock

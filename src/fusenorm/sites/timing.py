@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,9 @@ from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
-# Laps flatter a short call: a norm that wins them by 1.3x in a Llama's decode can make whole steps longer. So a way
-# that saves the host less than this must win by a wide margin. Asking 60 us would lose Qwen3's attention, which gains.
-_SURE_SAVING_S, _SHORT_MARGIN = 40e-6, 1.4
+# Laps flatter a way that is the only one in its pass: in a decode, Llama's norms can win theirs by 1.3x and yet make
+# whole steps longer. So a way must win by a wide margin, or else save the host this much, alone or with others.
+SURE_SAVING_S, _WIDE_MARGIN = 40e-6, 1.4
 _TICK_S = 5e-7  # of a GPU's clock, by which a call that launches nothing may take no time
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
@@ -67,9 +67,10 @@ def are_enough(laps: list[Lap]) -> bool:
     return len(laps) > 1 and len(laps) >= (7 if (host := min(lap.host for lap in laps)) < 3e-3 else 3 - (host > 3e-2))
 
 
-def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
-    """What ways are compared by, from the laps of each. The last is the stock code, which gets the benefit of a doubt.
+def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> tuple[int, float]:
+    """The fastest of these ways or the stock code, and the seconds that it saves the host: infinite if it wins clearly.
 
+    `laps` has those of each way, and last those of the stock code, which gets the benefit of a doubt.
     A way's first lap may have paid for a first use, and a disturbance only ever adds. So a quick one stands for it.
     """
     keeps_up = 2 * sum(lap.kept_up for own in laps for lap in own) > sum(map(len, laps))
@@ -79,13 +80,11 @@ def costs(laps: Sequence[Sequence[Lap]]) -> list[float]:
             return lap.host + _SHARE * max(lap.whole - lap.host, 0)
         return max(lap.whole, _SHARE * lap.host)
 
-    def with_margin(way: float) -> float:
-        if keeps_up:
-            return max(way * _HOST_MARGIN, min(way * _SHORT_MARGIN, way + _SURE_SAVING_S))
-        return way * _GPU_MARGIN
-
-    *ways, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
-    return [*map(with_margin, ways), stock]
+    *costs, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
+    way = min((i for i in ways if laps[i]), key=costs.__getitem__, default=None)
+    if way is None or costs[way] * (_HOST_MARGIN if keeps_up else _GPU_MARGIN) > stock:
+        return len(costs), 0.0
+    return way, stock - costs[way] if keeps_up and costs[way] * _WIDE_MARGIN > stock else math.inf
 
 
 def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:
