@@ -304,31 +304,18 @@ def gives_a_view_of_an_input(block, x, y):
     return block.a(y), block.b(y), x.t()
 
 
-def writes_to_an_input(block, x, y):
-    x += block.a(y)
-    return (block.b(y),)
-
-
-def writes_what_an_output_also_reads(block, x, y):
-    x += (h := block.a(y))
-    return block.b(y), h * 2
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [gives_views_of_one_result, gives_a_view_of_an_input, writes_to_an_input, writes_what_an_output_also_reads],
-)
+@pytest.mark.parametrize("forward", [gives_views_of_one_result, gives_a_view_of_an_input])
 def test_whichever_result_the_loss_uses_the_same_tensors_get_gradients(forward):
     stock, model, report = pair(type("Own", (Block,), {"forward": forward}), FP32)
     data = rand(2, 8, 32, dtype=FP32)
 
     def gradients(block, used):
         x, y = (t.clone().requires_grad_() for t in data)
-        results = [*block(written := x * 1, y), written]
-        loss = sum(results[i % len(results)].square().sum() for i in used)
+        results = block(x * 1, y)
+        loss = sum(results[i].square().sum() for i in used)
         return torch.autograd.grad(loss, [x, y, *block.parameters()], allow_unused=True)
 
-    for used in ([0], [1], [2], [-1], [0, -1]):
+    for used in ([0], [1], [2], [0, 2]):
         with fusenorm.trace() as calls, mock.patch.object(Uses, "why_stock", return_value=""):  # each is a surprise
             ours = gradients(model.layers[0], used)
         assert graph_paths(calls) == {"kernel"}

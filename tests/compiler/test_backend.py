@@ -100,42 +100,18 @@ def scales_in_place(x, y):
     return y + 1
 
 
-def forgets_the_write(graph, inputs):
-    def run(*inputs):
-        results = graph(*inputs)
-        next(t for t in inputs if not t.is_leaf).register_hook(torch.zeros_like)
-        return results
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("function", "fault", "state"),
-    [
-        (shifts_in_place, None, "equal"),
-        (shifts_in_place, forgets_the_write, "eager"),
-        (scales_in_place, None, None),  # up to 2.13 at least, PyTorch's compiled backward reads x after the write
-    ],
-)
-@pytest.mark.filterwarnings("ignore:fusenorm.*differs from eager, first in the gradient of")
-def test_the_check_covers_the_gradient_through_a_written_input(function, fault, state, monkeypatch):
+@pytest.mark.parametrize("function", [shifts_in_place, scales_in_place])
+@pytest.mark.parametrize("needs_one", [True, False], ids=["has a gradient", "gains one"])
+def test_a_graph_that_writes_to_an_input_with_a_gradient_runs_eagerly(function, needs_one):
     def gradients(run):
         run(x := data * 1, y)
-        return torch.autograd.grad(x.sum(), [data, y])
+        return torch.autograd.grad(x.sum(), [data, y][not needs_one :])
 
-    data, y = (rand(3, 8, dtype=FP32).requires_grad_() for _ in range(2))
-    if state is None:
-        try:
-            gradients(torch.compile(function, backend="aot_eager"))
-            state = "equal"
-        except RuntimeError as error:
-            assert "modified by an inplace operation" in str(error)
-            state = "eager"
-    monkeypatch.setattr(inductor, "compiled", fault or inductor.compiled)
-    with back_end(real=True, emulated=False):
+    data, y = rand(3, 8, dtype=FP32).requires_grad_(needs_one), rand(3, 8, dtype=FP32).requires_grad_()
+    with back_end(emulated=False), pytest.warns(UserWarning, match="writes to an input that has a gradient"):
         run, outcomes = compiled(function)
         got = gradients(run)
-    assert [outcome.state for outcome in outcomes] == [state]
+    assert [outcome.state for outcome in outcomes] == ["eager"]
     for pair in zip(got, gradients(function), strict=True):
         assert_same_bits(*pair)
 
@@ -227,19 +203,26 @@ PAIRS = {
 
 
 def run_on_pair(function, pair, data, training):
-    data, scale = data.clone().requires_grad_(training), data[0].clone().requires_grad_(training)
-    x, other = PAIRS[pair](whole := data * 1)
+    """With `training`, another input has a gradient."""
+    scale = data[0].clone().requires_grad_(training)
+    x, other = PAIRS[pair](whole := data.clone())
     y = function(x, other, scale)
-    return y, x, whole, *(torch.autograd.grad((y * 2).sum() + (x * 2).sum(), [data, scale]) if training else ())
+    return y, x, whole, *(torch.autograd.grad(y.square().sum(), scale) if training else ())
+
+
+def writes_then_scales(x, other, scale):
+    x.add_(1)
+    return (x + other) * scale
 
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_call_whose_written_input_shows_in_another_runs_eagerly(training):
     data = rand(8, 4, dtype=FP32).mul(8).round()  # whole numbers add up alike in any order
+    stock = writes_then_scales if training else writes_then_reads
     with back_end(real=True, emulated=False), fusenorm.trace() as calls:
-        function, outcomes = compiled(writes_then_reads, strict=True)
+        function, outcomes = compiled(stock, strict=True)
         for pair in PAIRS:
-            results = [run_on_pair(f, pair, data, training) for f in (function, writes_then_reads)]
+            results = [run_on_pair(f, pair, data, training) for f in (function, stock)]
             for got, want in zip(*results, strict=True):
                 assert_same_bits(got, want)
     assert [outcome.state for outcome in outcomes] == ["equal"]

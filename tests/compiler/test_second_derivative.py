@@ -3,8 +3,6 @@
 import contextlib
 import copy
 import gc
-import itertools
-from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +16,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fusenorm
-from fusenorm.compiler import inductor
 from fusenorm.compiler.autograd import backward_node, rerun
 from fusenorm.compiler.backend import backend
 
@@ -136,14 +133,14 @@ def test_gradient_checkpointing():
 
 
 class WithViews(Block):
-    """It writes to its input, and returns a view of that and two views of one result."""
+    """It returns a view of its input, and two views of one result."""
 
     def forward(self, x):
-        y = self.linear(x.mul_(2)).sin()
+        y = self.linear(x * 2).sin()
         return x[:1], y[:1], y[1:]
 
 
-def test_views_and_a_written_input():
+def test_views():
     def call(layer, x):
         a, b, c = layer(x)
         return x.cos() + a * b + c
@@ -175,11 +172,6 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * g
 
 
-class WithAFunction(Block):
-    def forward(self, x):
-        return Cube.apply(self.linear(x))
-
-
 class WithAHiddenFunction(Block):
     def forward(self, x):
         return hidden_cube(self.linear(x))
@@ -195,28 +187,25 @@ def added_in_place(layer, x):
     return x
 
 
-@pytest.mark.parametrize(
-    ("block", "call", "cause"), [(WithAFunction, called, "Function"), (Block, added_in_place, "written")]
-)
-def test_a_graph_that_cannot_run_again_has_a_first_derivative_and_names_the_cause(block, call, cause):
-    stock, model = pair(block, call)
+def test_a_graph_whose_input_was_overwritten_unannounced_has_a_first_derivative_and_names_the_cause():
+    stock, model = pair(Block, added_in_place)
     (_, want, _), (_, got, paths) = first_derivative(stock), first_derivative(model)
     assert_same_bits(got.detach(), want.detach())
     assert paths == {"kernel"}
-    with pytest.raises(RuntimeError, match=f"fusenorm: {block.__name__} has no second derivative, since .*{cause}"):
+    with pytest.raises(RuntimeError, match=r"fusenorm: Block has no second derivative, since .*written"):
         torch.autograd.grad(got.square().sum(), model.layers[1].linear.bias)
 
 
-def test_such_a_function_has_one_where_its_python_runs():
-    x, failing = rand(4, dtype=FP32).requires_grad_(), mock.patch.object(inductor, "compiled", None)
-    with failing, pytest.warns(UserWarning, match="runs eagerly"), fusenorm.trace() as calls:
+def test_a_function_has_a_second_derivative_under_the_back_end():
+    x = rand(4, dtype=FP32).requires_grad_()
+    with pytest.warns(UserWarning, match="runs eagerly, since .*Function"), fusenorm.trace() as calls:
         results = [f(x) for f in (torch.compile(lambda x: Cube.apply(x), backend=backend), Cube.apply)]
     assert [call.path for call in calls] == ["torch"]
     firsts = [torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in results]
     assert_same_bits(*(torch.autograd.grad(first.sum(), x)[0] for first in firsts))
 
 
-def test_the_cure_for_a_function_works():
+def test_a_function_behind_a_graph_break_leaves_the_rest_compiled():
     assert_same_penalty(*pair(WithAHiddenFunction))
 
 
@@ -267,18 +256,3 @@ def test_an_ordinary_step_runs_nothing_again_and_keeps_no_input(monkeypatch):
             assert all(each.expired() for each in storages) and {call.path for call in calls} == {"kernel"}
         finally:
             gc.enable()
-
-
-def test_an_offloader_gets_back_all_that_it_took():
-    taken, numbers, (_, model) = {}, itertools.count(), pair(Block)
-
-    def pack(t):
-        taken[number := next(numbers)] = t
-        return number
-
-    model(x := rand(2, 4, 8, dtype=FP32))
-    with torch.autograd.graph.saved_tensors_hooks(pack, taken.pop), fusenorm.trace() as calls:
-        loss = model(x).square().sum()
-    assert taken and {call.path for call in calls} == {"kernel"}
-    loss.backward()
-    assert not taken

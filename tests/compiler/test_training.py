@@ -348,7 +348,7 @@ def test_a_graph_does_not_run_again_on_weights_that_have_changed_with_no_new_ver
 
         def loss_of(x, step):
             (y := model(x)).norm().backward(retain_graph=True)
-            model[1].linear.weight.data *= 0.9
+            model[1].linear.weight.data *= 0.9 if step > 5 else 1
             return (AFTERWARDS["transposed"] if step > 5 else torch.norm)(y)
 
         return gradients(model, loss_of, 7)
@@ -448,19 +448,6 @@ def test_a_block_whose_layout_keeps_changing_goes_back_to_its_stock_code():
     assert any("keeps changing" in reason for reason in training(program).reasons)
 
 
-def test_a_block_that_could_not_run_again_stays_stock_in_another_layout():
-    def program(use):
-        model = use(blocks(lambda block, x: block.linear(x) * x))
-
-        def loss_of(x, _):
-            with torch.autograd.graph.save_on_cpu():
-                return AFTERWARDS["transposed"](model(x))
-
-        return gradients(model, loss_of)
-
-    assert any("offloaded" in reason for reason in training(program).reasons)
-
-
 # Autograd as stock
 
 
@@ -474,8 +461,10 @@ def test_an_input_that_eager_does_not_save_may_be_written_to(real):
         def loss_of(x, step):
             x = x * 1
             for block in model:
-                x += block(x)
-                if step == STEPS - 1:
+                if step < STEPS - 1:
+                    x = x + block(x)
+                else:
+                    x += block(x)
                     block.position.detach().mul_(0.5)
             return x.square().sum()
 
@@ -537,14 +526,6 @@ def test_a_tensor_that_crosses_a_graph_break_gets_its_whole_gradient():
 
     with pytest.warns(UserWarning, match="it also uses one of its results itself"):
         assert "eager" in training(program).states
-
-
-def test_a_block_that_writes_to_its_input_and_gets_another_layout_runs_stock():
-    def program(use):
-        model = nn.Sequential(nn.Linear(8, 8, device=DEVICE), use(Block(lambda block, x: x.add_(block.linear(x * 2)))))
-        return gradients(model, lambda x, _: AFTERWARDS["transposed"](model(x)))
-
-    assert not training(program).compiled
 
 
 def test_a_partial_backward_after_a_weight_has_been_updated():

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from .tracing.gate import Handler
     from .tracing.graphs import Effects
 
+_UNREPEATABLE = "a second derivative would need a copy of a large tensor that it writes to, or that inference mode made"
+
 
 class Backend:
     """It compiles the graphs of one kind of block, and is told what became of the frames that have none."""
@@ -184,14 +186,14 @@ class Backend:
         from .autograd.uses import Uses
         from .autograd.variants import Variants
         from .autograd.wiring import wiring_of
-        from .graph import CompiledGraph
+        from .graph import CompiledGraph, cannot_be_undone
         from .strengths import as_tensors
 
         wiring = wiring_of(graph, inputs, effects.written, settings.is_complete, cast_readers)
-        if wiring.obstacle:
-            frame.refusal = wiring.obstacle
+        if obstacle := wiring.obstacle or (_UNREPEATABLE if cannot_be_undone(inputs, effects) else None):
+            frame.refusal = obstacle
             return graph
-        uses = Uses(inputs, wiring)
+        uses = Uses(inputs, wiring, effects)
 
         def compiled(layouts: Layouts, given: Sequence[Any], own: Outcome) -> CompiledGraph:
             backward = Backward(graph, effects, wiring, uses, layouts)

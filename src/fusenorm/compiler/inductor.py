@@ -120,12 +120,6 @@ def base_of(t: Tensor) -> Tensor:
     return t if t._base is None else t._base
 
 
-def copied_from(node: Any) -> tuple[Any, int] | None:
-    """If this is autograd's node for a `copy_`: the node that gave the source, and the number of that result."""
-    is_copy = node is not None and node.name().endswith(("::CopyBackwards", "::CopySlices"))
-    return node.next_functions[1] if is_copy and len(node.next_functions) > 1 else None
-
-
 def _without_donation(*args: Any, **kwargs: Any) -> Any:
     """A backward that may overwrite what the forward saved refuses `retain_graph=True`."""
     if (metadata := TracingContext.get().fw_metadata) is not None:

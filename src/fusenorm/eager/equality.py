@@ -24,6 +24,11 @@ def same_bits(got: Tensor | Sequence[Tensor], want: Tensor | Sequence[Tensor]) -
     return differing(got, want) == 0
 
 
+def checksum(t: Tensor) -> Tensor:
+    """It shows a write that leaves the tensor's version as it is, as a fused optimiser's does."""
+    return as_numbers(t.detach()).sum(dtype=torch.float32)
+
+
 def as_numbers(t: Tensor) -> Tensor:
     """A DTensor, or one of a complex, boolean or 8-bit float dtype, in a form that `differing` can compare."""
     t = t.to_local() if hasattr(t, "to_local") else t

@@ -80,9 +80,9 @@ class Backward:
         kept = KeptCall(self._rerun, given, inputs, watcher, self._layouts)
         earlier = earlier_nodes(inputs, self._rerun.saved)
         outputs = list(self._compiled(*inputs))
-        node, sources = node_of(outputs, inputs, self._effects.written, earlier)
+        node, sources = node_of(outputs, earlier)
         if sources:
-            kept.watch(node, sources, [*outputs, *inputs])
+            kept.watch(node, sources, outputs)
         for i in self._exposed_outputs if saves else ():
             outputs[i] = _copy(outputs[i])
         return outputs
@@ -103,17 +103,16 @@ class Backward:
         if splits or layouts:
             with graph.inserting_before(end := graph.output_node()):
                 outputs: Any = end.args[0]
-                written = [x if i in self._effects.written else None for i, x in enumerate(inputs)]
                 plain = [(tuple(source), tuple(layout)) for source, layout in layouts]
-                done = graph.call_function(finish, (outputs, written, splits, plain))
+                done = graph.call_function(finish, (outputs, splits, plain))
                 end.args = (tuple(graph.call_function(operator.getitem, (done, i)) for i in range(len(outputs))),)
         module.recompile()
         return module
 
 
-def finish(outputs: Sequence[Any], written: Sequence[Any], splits: Sequence[Tensor], layouts: Layouts) -> Sequence[Any]:
-    divert([*outputs, *written], splits)
-    expect(layouts, [*outputs, *written])
+def finish(outputs: Sequence[Any], splits: Sequence[Tensor], layouts: Layouts) -> Sequence[Any]:
+    divert(outputs, splits)
+    expect(layouts, outputs)
     return outputs
 
 

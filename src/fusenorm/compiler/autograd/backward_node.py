@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ..inductor import base_of, copied_from
+from ..inductor import base_of
 
 
 class Source(NamedTuple):
     """Which tensor of an eager run stands for one result of the compiled node."""
 
-    number: int  # among the graph's outputs, followed by its inputs as it leaves them
+    number: int  # among the graph's outputs
     is_base: bool = False  # the node gives the tensor that this one is a view of
 
 
@@ -26,23 +26,19 @@ def earlier_nodes(inputs: Sequence[Any], activations: Sequence[int]) -> list[Any
     return [t.grad_fn for i in activations for t in (inputs[i], base_of(inputs[i]))]
 
 
-def node_of(
-    outputs: Sequence[Any], inputs: Sequence[Any], written: Sequence[int], earlier: list[Any]
-) -> tuple[Any, Sources]:
+def node_of(outputs: Sequence[Any], earlier: list[Any]) -> tuple[Any, Sources]:
     own, sources = None, Sources()
-    for node, result, source in _candidates(outputs, inputs, written, earlier):
+    for node, result, source in _candidates(outputs):
         if isinstance(node, BackwardCFunction) and node not in earlier:
             own = node
             sources.setdefault(result, source)
     return own, sources
 
 
-def _candidates(
-    outputs: Sequence[Any], inputs: Sequence[Any], written: Sequence[int], earlier: list[Any]
-) -> Iterator[tuple[Any, int, Source]]:
+def _candidates(outputs: Sequence[Any]) -> Iterator[tuple[Any, int, Source]]:
     """Each node that may be the compiled one, with the number of its result and what that stands for.
 
-    PyTorch makes views of the node's results, and copies results into the inputs that the graph writes to.
+    PyTorch makes views of the node's results.
     """
     differentiable = {i: y for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad}
     for i, y in differentiable.items():
@@ -50,6 +46,3 @@ def _candidates(
     for i, y in differentiable.items():
         if (base := base_of(y)) is not y:
             yield base.grad_fn, base.output_nr, Source(i, is_base=True)
-    for i in written:
-        if (node := base_of(inputs[i]).grad_fn) not in earlier and (edge := copied_from(node)):
-            yield *edge, Source(len(outputs) + i)

@@ -46,10 +46,10 @@ def usual_layout(shape: Sequence[int], strides: Sequence[int]) -> Layout | None:
     return layout_of(shape, torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride())
 
 
-def expect(layouts: Layouts, tensors: Sequence[Any]) -> None:
-    """A graph calls it last, with what `Source` numbers. Their gradients are then laid out so before they are used."""
+def expect(layouts: Layouts, outputs: Sequence[Any]) -> None:
+    """A graph calls it last. The outputs' gradients are then laid out so before they are used."""
     for (number, is_base), layout in layouts:
-        if (y := base_of(tensors[number]) if is_base else tensors[number]).requires_grad:
+        if (y := base_of(outputs[number]) if is_base else outputs[number]).requires_grad:
             y.register_hook(functools.partial(_laid_out, Layout(*layout)))
 
 

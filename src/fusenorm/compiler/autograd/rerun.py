@@ -2,7 +2,7 @@
 
 Each call keeps its inputs, and hooks its node. In an ordinary backward the hooks only let go of the inputs. In these
 they run the graph again, eagerly, and replace the node's gradients with those of that run. `uses` then sees to it that
-later calls need none of this.
+later calls need none of this. A call that is known to be unrepeatable runs stock in the first place.
 """
 
 from __future__ import annotations
@@ -21,10 +21,9 @@ from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...dispatch.autograd import recomputed_gradients
-from ...eager.equality import as_numbers, same_bits
-from ...runtime.device import capturing
+from ...eager.equality import checksum, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
-from ...runtime.private import backward_retains_graph, is_offloading, saving_hooks, version_of
+from ...runtime.private import backward_retains_graph, saving_hooks, version_of
 from ...sites.memory import has_storage
 from ...sites.settings import kernel_settings
 from ..inductor import base_of
@@ -35,17 +34,14 @@ from .edges import edge_of
 from .layouts import Layouts, layout_of, usual_layout
 from .uses import Watcher, is_plain_gradient
 
-_MOST_COPIED = 2**20  # bytes, of a buffer that the graph writes to
 _ATTENTIONS: dict[SDPBackend, Callable[[], bool]] = {
     SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
     SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
     SDPBackend.MATH: cuda.math_sdp_enabled,
 }
-_TRACED_FUNCTION = "Dynamo traces the backward of a torch.autograd.Function for first derivatives only"
 _NEXT_CALL = "Its later calls run the stock code, which has one"
 _UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
-_WRITTEN = "it writes to an input, and gets a gradient in another layout"
 _CHANGED = "one of its inputs or weights was written to or freed after it ran"
 _ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
 
@@ -57,7 +53,7 @@ class _Held(NamedTuple):
 
     saved: Tensor  # the first result of `_Save`
     casts: dict[int, Tensor]  # autocast's, which may be older than the weights' values
-    sums: dict[int, Tensor]  # of its results. A fused optimiser's writes show in these, and in no version
+    sums: dict[int, Tensor]  # of its results
 
 
 class _Refusal(Exception):
@@ -73,7 +69,6 @@ class Rerun:
     ) -> None:  # fmt: skip
         """`origins` has each input's position in a call. For those of `cast_weights`, the input is autocast's cast."""
         self.name, self._graph, self.drawn_on = name, graph, effects.drawn_on
-        self.has_a_function = graphs.has_autograd_function(graph)
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
@@ -81,8 +76,6 @@ class Rerun:
         weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
         self.weights = {i: origins[i] for i in (*weights, *self.cast_to)}
         self.saved = [i for i in tensors if i not in self.weights]
-        self.writes_with_a_gradient = any(tensors[i].requires_grad for i in effects.written)
-        self.obstacle = _obstacle([tensors[i] for i in self.copied])
         self._grad_enabled, self._settings = torch.is_grad_enabled(), kernel_settings()
         self._attentions = [backend for backend, enabled in _ATTENTIONS.items() if enabled()]
         self._autocasts = [
@@ -92,7 +85,7 @@ class Rerun:
         ]
 
     def run_again(self, inputs: Sequence[Any], states: dict[torch.device, Tensor]) -> list[Any]:
-        """The outputs of an eager run, and then its inputs. The real inputs and generators stay as they are."""
+        """The outputs of an eager run. The real inputs and generators stay as they are."""
         inputs = [t.clone() if i in self.copied else t for i, t in enumerate(inputs)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(rewinding(states))
@@ -103,7 +96,7 @@ class Rerun:
             if states and kernel_settings() != self._settings:  # another kernel would draw other numbers
                 raise _Refusal("the attention's or cuDNN's settings have changed")
             set_random_states(states)
-            return [*self._graph(*inputs), *inputs]
+            return [*self._graph(*inputs)]
 
 
 class KeptCall:
@@ -113,21 +106,14 @@ class KeptCall:
         self, graph: Rerun, given: Sequence[Any], inputs: Sequence[Any], watcher: Watcher | None, layouts: Layouts
     ) -> None:
         """`given` is what the call has, and `inputs` what its code gets."""
-        self._graph, self._obstacle, self._watcher, self._layouts = graph, graph.obstacle, watcher, layouts
+        self._graph, self._watcher, self._layouts = graph, watcher, layouts
         self._under_way: tuple[_Held, Gradients] | None = None  # from one hook to the other
         self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
         self._weights = {i: (weakref.ref(given[own]), version_of(given[own])) for i, own in graph.weights.items()}
         self._cast_edges = {i: (inputs[i].grad_fn, 0) for i in graph.cast_to}
-        self._states: dict[torch.device, Tensor] = {}
-        if any(map(capturing, graph.drawn_on)):
-            self._obstacle = "it drew random numbers inside a CUDA graph capture"
-        else:
-            self._states = random_states(graph.drawn_on)
-        if is_offloading():
-            self._obstacle = "it ran under saved_tensors_hooks"
-        copies = None if self._obstacle else [i in graph.copied for i in graph.saved]
+        self._states, copies = random_states(graph.drawn_on), [i in graph.copied for i in graph.saved]
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
             saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
@@ -135,15 +121,14 @@ class KeptCall:
         self._keeps_all = saving_hooks() is None
         self._held: _Held | None = _Held(saved, {i: inputs[i] for i in graph.cast_to if self._keeps_all}, {})
 
-    def watch(self, node: Any, sources: Sources, tensors: Sequence[Any]) -> None:
-        """`tensors` are what the sources number."""
+    def watch(self, node: Any, sources: Sources, outputs: Sequence[Any]) -> None:
         self._node, self._sources = weakref.ref(node), sources  # the node owns this object
         self._strides = {
-            result: (base_of(tensors[i]) if is_base else tensors[i]).stride()
+            result: (base_of(outputs[i]) if is_base else outputs[i]).stride()
             for result, (i, is_base) in sources.items()
         }
         if self._held and self._keeps_all and self._watcher:  # a check's call has none, and never runs again
-            self._held.sums.update({i: _sum(tensors[i]) for i, _ in sources.values() if has_storage(tensors[i])})
+            self._held.sums.update({i: checksum(outputs[i]) for i, _ in sources.values() if has_storage(outputs[i])})
         node.register_prehook(self._before_backward)
         node.register_hook(self._after_backward)
 
@@ -179,8 +164,6 @@ class KeptCall:
             else:
                 seen[source] = layout
         watcher.use.got(tuple(sorted(seen.items())))
-        if seen and self._graph.writes_with_a_gradient:
-            watcher.too_late(_WRITTEN)
         return seen == expected
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -218,11 +201,11 @@ class KeptCall:
             raise unknown
 
         def results(*inputs: Any) -> tuple[Tensor, ...]:
-            tensors = self._graph.run_again(inputs, self._states)
-            if not same_bits([_sum(tensors[i]) for i in held.sums], [*held.sums.values()]):
+            outputs = self._graph.run_again(inputs, self._states)
+            if not same_bits([checksum(outputs[i]) for i in held.sums], [*held.sums.values()]):
                 raise _Refusal(_CHANGED)
             sources = [self._sources[result] for result in given]
-            found = tuple(base_of(tensors[i]) if is_base else tensors[i] for i, is_base in sources)
+            found = tuple(base_of(outputs[i]) if is_base else outputs[i] for i, is_base in sources)
             if [y.shape for y in found] != [g.shape for g in given.values()]:
                 raise unknown
             return found
@@ -232,8 +215,6 @@ class KeptCall:
         return tuple(g if g is None or like is None else g.to(like.dtype) for g, like in own_gradients)
 
     def _inputs(self, save: Any, casts: dict[int, Tensor]) -> list[Any]:
-        if obstacle := self._obstacle or (self._graph.has_a_function and torch.is_grad_enabled() and _TRACED_FUNCTION):
-            raise _Refusal(obstacle)
         changed = _Refusal(_CHANGED)
         inputs: list[Any] = list(self._numbers)
         for i, (reference, version) in self._weights.items():
@@ -259,21 +240,21 @@ class KeptCall:
 class _Save(torch.autograd.Function):
     """Saves tensors as any operator does, so that checkpointing drops them.
 
-    `copies` says which to copy first, or is None to save nothing. The first result is empty, and keeps the node alive.
+    `copies` says which to copy first. The first result is empty, and keeps the node alive.
     """
 
     @staticmethod
-    def forward(ctx: Any, copies: list[bool] | None, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, copies: list[bool], anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         # As results, they keep their present place in autograd's graph if the caller goes on to write to its own.
-        results = [t.clone() if copy else t.detach() for t, copy in zip(tensors, copies or (), strict=False)]
-        ctx.mark_non_differentiable(*[y for y, t in zip(results, tensors, strict=False) if not t.requires_grad])
+        results = [t.clone() if copy else t.detach() for t, copy in zip(tensors, copies, strict=True)]
+        ctx.mark_non_differentiable(*[y for y, t in zip(results, tensors, strict=True) if not t.requires_grad])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results)
         return anchor.detach(), *results
 
     @staticmethod
     def backward(ctx: Any, _: Any, *incoming: Any) -> Any:
-        return None, None, *(incoming or [None] * len(ctx.needs_input_grad[2:]))
+        return None, None, *incoming
 
 
 class _Refuse(torch.autograd.Function):
@@ -291,13 +272,3 @@ class _Refuse(torch.autograd.Function):
 
 _save: Callable[..., Sequence[Tensor]] = _Save.apply
 _refuse: Callable[..., Gradients] = _Refuse.apply
-
-
-def _sum(y: Tensor) -> Tensor:
-    return as_numbers(y.detach()).sum(dtype=torch.float32)
-
-
-def _obstacle(copied: list[Tensor]) -> str | None:
-    if any(t.is_leaf and t.numel() * t.element_size() > _MOST_COPIED for t in copied):
-        return "a buffer that it writes to, or an input from inference mode, is too large to copy"
-    return None

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from ...runtime import waiting
 from ...runtime.cache import remember
-from ...runtime.private import is_batched
+from ...runtime.device import capturing
+from ...runtime.private import is_batched, is_offloading
 from ...sites.pacing import running
+from ..tracing.graphs import Effects
 from .layouts import Layouts
 from .wiring import Wiring
 
@@ -24,6 +26,10 @@ UNWATCHED = "its stock code runs until a backward through it has been seen"
 _AGAIN = "its gradient is differentiated again, which adds to the gradients of the tensors inside it"
 _BATCHED = "it is given batched or sparse gradients"
 _CAST_LEAF = "it is given a leaf that autocast casts once for all readers, whose gradients are then added in 16 bits"
+_OFFLOADED = (
+    "it runs under saved_tensors_hooks, where its inputs cannot be kept for a backward that needs eager's nodes"
+)
+_CAPTURED = "it draws random numbers inside a CUDA graph capture, so it could not run again with the same ones"
 _MOST_CHANGES = 7
 _CHANGING = "the layout of its gradient keeps changing"
 _LATE = "a block's gradients may differ in their last bits in this one step. It runs its stock code from now on"
@@ -59,18 +65,14 @@ class Watcher:
         """Whether a compiled backward can take these gradients."""
         use, use.is_watched = self.use, True
         if torch.is_grad_enabled():
-            self.too_late(_AGAIN)
+            is_new, use.reason = use.reason != _AGAIN, _AGAIN
+            if is_new and self.is_compiled:  # no `rerun` can give eager's order of adding
+                warnings.warn(f"fusenorm: {_LATE}: {_AGAIN}", stacklevel=1)
         elif not all(g is None or is_plain_gradient(g) for g in incoming):
             use.reason = _BATCHED
         else:
             return True
         return False
-
-    def too_late(self, reason: str) -> None:
-        """No `rerun` can give eager's order of adding in these cases."""
-        is_new, self.use.reason = self.use.reason != reason, reason
-        if is_new and self.is_compiled:
-            warnings.warn(f"fusenorm: {_LATE}: {reason}", stacklevel=1)
 
 
 def is_plain_gradient(g: Tensor) -> bool:
@@ -83,17 +85,24 @@ class Uses:
     A block has another use where other inputs of its model need a gradient. That is how a gradient penalty starts.
     """
 
-    def __init__(self, inputs: Sequence[Any], wiring: Wiring) -> None:
+    def __init__(self, inputs: Sequence[Any], wiring: Wiring, effects: Effects) -> None:
         self._weight = next((i for i, t in enumerate(inputs) if isinstance(t, nn.Parameter)), None)
-        self._wiring, self._uses = wiring, dict[Any, Use]()
+        self._wiring, self._effects, self._uses = wiring, effects, dict[Any, Use]()
 
     def of(self, inputs: Sequence[Any]) -> Use:
         key = 0 if self._weight is None else id(inputs[self._weight]), running.inputs
         return self._uses.get(key) or remember(self._uses, key, Use())
 
     def unfit(self, inputs: Sequence[Any]) -> str:
-        """Why the code is not for these inputs, if it is not. Dynamo does not tell a leaf from another tensor."""
+        """Why the code is not for this call, if it is not. Dynamo guards on none of this."""
+        if is_offloading():
+            return _OFFLOADED
+        if any(map(capturing, self._effects.drawn_on)):
+            return _CAPTURED
         return _CAST_LEAF if any(inputs[i].is_leaf for i in self._wiring.cast_others) else ""
+
+    def only_read(self, inputs: Sequence[Any]) -> list[Any]:
+        return [x for i, x in enumerate(inputs) if i not in self._effects.written]
 
     def why_stock(self, inputs: Sequence[Any]) -> str:
         return self.of(inputs).why_stock()

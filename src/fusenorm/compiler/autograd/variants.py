@@ -34,5 +34,6 @@ class Variants:
             return self._variants[layouts](*inputs)
         except RunPython as request:
             if not use.reason and not checkpoints.is_recomputing():
-                request.handler = functools.partial(watched, self._uses.watcher(inputs), inputs, request.handler)
+                watcher, read = self._uses.watcher(inputs), self._uses.only_read(inputs)
+                request.handler = functools.partial(watched, watcher, read, request.handler)
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...runtime.private import checkpointing, is_offloading, version_of
+from ...eager.equality import checksum, same_bits
+from ...runtime.device import capturing
+from ...runtime.private import checkpointing, version_of
+from ...sites.memory import has_storage
 from ..checking.stock import tensors_in
 from ..tracing.gate import Handler, Python
-from .layouts import layout_of, usual_layout
 from .uses import Watcher
 
-_NO_RERUN = "its inputs are offloaded or overwritten, and a result gets no gradient, or one in another layout"
+_OVERWRITTEN = "an input of its is written to ahead of a backward, which may need to run it again"
 _UPDATED = "a weight of its is written to ahead of a backward, which need not read that weight in eager"
 
 Gradients = Sequence[Tensor | None]
@@ -29,34 +30,35 @@ def watched(watcher: Watcher, inputs: Sequence[Any], handler: Handler, python: P
     weakref.finalize(hook, setattr, watcher.use, "is_watched", True).atexit = False
     for y in tensors_in(result).values():
         if y.grad_fn is not None:
-            hook.attach(y)
+            y.grad_fn.register_prehook(hook.show)
     return result
 
 
 class _Hook:
-    """A compiled call learns of an unusual gradient by a `rerun`. So it must not get one where that would fail."""
+    """A compiled call serves an unusual backward by a `rerun`. So a block whose inputs do not last stays stock."""
 
     def __init__(self, watcher: Watcher, inputs: Sequence[Any]) -> None:
-        self._watcher, self._has_no_rerun = watcher, is_offloading()
+        self._watcher = watcher
         own = [t for t in inputs if isinstance(t, Tensor) and not t.is_inference()]
-        self._weights = [(t, version_of(t)) for t in own if isinstance(t, nn.Parameter)]
+        self._weights = [(t, version_of(t), _sum_of(t)) for t in own if isinstance(t, nn.Parameter)]
         activations = [] if checkpointing() else [t for t in own if type(t) is Tensor]
         self._activations = [(t.detach(), version_of(t)) for t in activations]
-        self._unusual: set[object] = set()  # the results that have not yet had a gradient in their own layout
-
-    def attach(self, y: Tensor) -> None:
-        assert y.grad_fn
-        self._unusual.add(token := object())
-        y.grad_fn.register_prehook(functools.partial(self._show, token, y.output_nr, y.stride()))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _show(self, token: object, number: int, strides: Sequence[int], incoming: Gradients) -> None:
+    def show(self, incoming: Gradients) -> None:
         use, activations, self._activations = self._watcher.use, self._activations, []
-        self._has_no_rerun |= any(version_of(t) != version for t, version in activations)
-        g = incoming[number] if self._watcher.saw(incoming) else None
-        if g is not None and layout_of(g.shape, g.stride()) == usual_layout(g.shape, strides):
-            self._unusual.discard(token)
-        if any(version_of(t) != version for t, version in self._weights):
+        self._watcher.saw(incoming)
+        if any(version_of(t) != version or _differs(_sum_of(t), before) for t, version, before in self._weights):
             use.reason = _UPDATED
-        elif self._has_no_rerun and use.reason in ("", _NO_RERUN):
-            use.reason = _NO_RERUN if self._unusual else ""
+        elif any(version_of(t) != version for t, version in activations):
+            use.reason = use.reason or _OVERWRITTEN
+
+
+def _sum_of(weight: Tensor) -> Tensor | None:
+    """None for a quantised weight, for a sharded one while it is freed, and in a capture, which cannot read a value."""
+    is_trainable = weight.is_floating_point() and weight.itemsize > 1
+    return checksum(weight) if is_trainable and has_storage(weight) and not capturing(weight.device) else None
+
+
+def _differs(now: Tensor | None, before: Tensor | None) -> bool:
+    return now is not None and before is not None and now.device == before.device and not same_bits(now, before)

@@ -18,6 +18,8 @@ from .edges import edge_of, is_differentiable, nodes_behind
 
 _MOST_TERMS = 32  # of one gradient. All are in memory at once
 _REENTRANT = "it has a reentrant checkpoint, whose own backward adds to the gradients of the weights inside it"
+_FUNCTION = "it calls a torch.autograd.Function, whose backward Dynamo traces for first derivatives only"
+_WRITTEN = "it writes to an input that has a gradient, whose layout decides the order of eager's sums"
 
 
 class Wiring(NamedTuple):
@@ -33,16 +35,20 @@ def wiring_of(
     """`is_complete` is False for a graph that ends at a graph break."""
     if any(node.kwargs.get("use_reentrant") is not False for node in graphs.checkpoints_in(graph)):
         return Wiring({}, [], [], _REENTRANT)
+    if graphs.has_autograd_function(graph):
+        return Wiring({}, [], [], _FUNCTION)
+    if any(graphs.example(graphs.inputs_of(graph)[i]).requires_grad for i in written):
+        return Wiring({}, [], [], _WRITTEN)
     if not are_only_readers(graph, cast_readers):
         return Wiring({}, [], [], UNSHARED)
     fakes, reference, shared = graphs.fakes_for(graph, inputs, written), graphs.as_reference(graph), [*cast_readers]
     try:
         with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
             fakes = with_casts(fakes, shared)
-            edges = {i: edge_of(t) for i, t in enumerate(fakes) if is_differentiable(t) and i not in written}
+            edges = {i: edge_of(t) for i, t in enumerate(fakes) if is_differentiable(t)}
             outputs = [y for y in reference(*fakes) if is_differentiable(y)]
             results = [y for y in outputs if edge_of(y) not in edges.values()]
-            nodes = nodes_behind([*results, *(fakes[i] for i in written)])
+            nodes = nodes_behind(results)
             counts = Counter(edge for node in nodes for edge in node.next_functions)
             cast = {node.next_functions[0] for node in nodes if node.name() == "ToCopyBackward0"}
             obstacle = _obstacle_among(results, is_complete)

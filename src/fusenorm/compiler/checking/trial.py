@@ -112,8 +112,7 @@ class Trial:
             found = _numbered("output", outputs) | _numbered("operand", given) | self._generators()
             found |= {Place("input", i): inputs[i].detach() for i in self._copied}
             found |= aliases(dict(enumerate([*outputs, *inputs])), len(outputs))
-            results = dict(enumerate(outputs)) | {len(outputs) + i: inputs[i] for i in self._effects.written}
-            roots = [y for i, y in results.items() if is_differentiable(y) and (i < len(outputs) or not y.is_leaf)]
+            roots = [y for y in outputs if is_differentiable(y)]
             if roots and leaves and torch.is_grad_enabled() and not self._recording:
                 found |= self._gradients(roots, leaves, inputs)
         return found
@@ -142,7 +141,7 @@ class Trial:
             alone = torch.autograd.grad(roots, list(leaves.values()), seeds, retain_graph=True, allow_unused=True)
             found: Found = {Place("gradient", i): _dense(g) for i, g in zip(leaves, alone, strict=True)}
             # The order in which a gradient's terms are added shows only beside another, of about their size.
-            shared = [i for i in leaves if i not in self._effects.written and not isinstance(self.inputs[i], Parameter)]
+            shared = [i for i in leaves if not isinstance(self.inputs[i], Parameter)]
             laid_out = {i: g for i, g in zip(leaves, alone, strict=True) if i in shared and has_storage(g)}
             found |= {Place("gradient", i, 1): usual_layout(g.shape, g.stride()) for i, g in laid_out.items()}
             if later := {i: -0.7 * g for i in shared if (g := found[Place("gradient", i)]) is not None}:
