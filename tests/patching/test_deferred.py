@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import BF16, DEVICE, FP16, FP32, GPU, as_tuple, assert_same_bits, cuda_arithmetic, rand
 
 import fusenorm
-from fusenorm.ops.convolution import launch, plan
+from fusenorm.ops.convolution import launch, plan, trial
 from fusenorm.patching.deferred.scope import OPEN, run_deferred
 from fusenorm.patching.deferred.tensor import Deferred
 
@@ -218,6 +218,7 @@ def test_a_spelling_with_another_order_is_refused(monkeypatch):
 
     x, weight = rand(1, 64, 2, 4, 4), rand(8, 64, 1, 1, 1)
     monkeypatch.setattr(launch, "run_cudnn", in_fp32)
+    monkeypatch.setattr(trial, "_milliseconds", lambda call, device: 0.0)  # or a busy GPU may refuse an equal one
     for flipped in (False, True):
         monkeypatch.setattr(plan, "_choices", {})
         spelled = lambda _, x, w, dims=[1] * flipped: in_fp32(x.flip(dims), w.flip(dims), None, None)  # noqa: E731
