@@ -3,7 +3,6 @@
 import functools
 import gc
 import logging
-import math
 import re
 import sys
 import types
@@ -291,7 +290,7 @@ def test_another_nodes_forward_is_kept(stock, shown):
 @pytest.mark.timed
 def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("fusenorm.compiler.background.cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (0, math.inf))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: (min(ways, default=1), 0.0))
     monkeypatch.setattr(blocks._Sites, "have_gained", lambda sites: False)  # so no whole call is timed
     for worker in workers._pool.workers:  # on a CPU, a worker's compiler must see the device as users' do
         worker.stop()
@@ -342,7 +341,7 @@ def test_blocks_that_win_are_kept_only_if_whole_steps_are_quicker(share, keeps_t
         lap._events = []
         return lap
 
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (0, math.inf))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: (min(ways, default=1), 0.0))
     monkeypatch.setattr(timing.Lap, "end", end)
     fast, x, found = through_the_node(stock, "7"), tokens(), []
     for step in range(30):  # noqa: B007

@@ -279,51 +279,93 @@ def test_a_lookout_naps_at_once_when_the_steps_after_a_prompt_come_again(clock):
     assert clock.ran.total() == 2
 
 
+def with_a_price(clock, model, microseconds):
+    """That no lap sees, for each pass in which a way ran."""
+
+    def pay(*_):
+        clock.now += 1e-6 * microseconds * ("rewrite" in clock.ran)
+
+    model.register_forward_hook(pay)
+    return model
+
+
 @pytest.mark.parametrize(
     ("stock", "rewrite", "way"),
     [(65, 50, "stock"), (80, 50, "rewrite"), (160, 125, "stock"), (45, 30, "rewrite"), (550, 500, "rewrite")],
 )
-def test_a_short_call_must_win_by_a_wide_margin_on_any_host(stock, rewrite, way, clock):
+def test_only_a_clear_win_stands_without_a_trial_of_whole_passes(stock, rewrite, way, clock):
     clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: rewrite}
-    report = fusenorm.patch(model := norms())
-    ways_of(clock, model, 4)
+    report = fusenorm.patch(model := with_a_price(clock, norms(), 1000))
+    ways_of(clock, model, 4, passes=20)
     assert [choice.way for choice in report.choices] == [way]
 
 
-def two_kinds_of_norm(clock, monkeypatch, other):
-    """Eight save 20 us each, which is too little. One more costs `other`, and takes many passes to be timed."""
+def two_kinds_of_norm(clock, monkeypatch, other, price):
+    """Eight save 20 us each, which is narrow. One more costs `other`, and takes many passes to be timed."""
     clock.costs |= {"rewrite": lambda rows: 80, "other": other}
     ways = {True: clock.way("rewrite"), False: clock.way("other")}
     monkeypatch.setattr(installed, "rewritten", lambda norm, *call: ways[norm.bias is not None](norm, *call))
-    model = norms(8).append(nn.LayerNorm(8, bias=False))
+    model = with_a_price(clock, norms(8).append(nn.LayerNorm(8, bias=False)), price)
     return model, fusenorm.patch(model)
 
 
-@pytest.mark.parametrize(("other", "are_fused"), [(50, True), (75, True), (90, False), (150, False)])
-def test_narrow_winners_are_fused_together_or_not_at_all(other, are_fused, clock, monkeypatch):
-    model, report = two_kinds_of_norm(clock, monkeypatch, lambda rows: other)
-    assert "rewrite" not in ways_of(clock, model, 4, passes=6) and "forward" not in vars(model[1])
-    assert ways_of(clock, model, 4, passes=60) == ({"rewrite": 8, "other": 1} if are_fused else {})
-    assert [choice.way for choice in report.choices] == ["rewrite" if are_fused else "stock"] * 2
-    assert report.choices[0].gain == pytest.approx(100 / 80 if are_fused else 1)
-    assert sum("forward" in vars(norm) for norm in model) == (9 if are_fused else 1)
+@pytest.mark.parametrize(
+    ("other", "price", "ways"),
+    [
+        (75, 0, {"rewrite": 8, "other": 1}),
+        (97, 0, {"rewrite": 8, "other": 1}),
+        (150, 0, {"rewrite": 8}),
+        (75, 150, {"rewrite": 8, "other": 1}),  # the eight alone would not pay
+        (150, 150, {}),
+        (75, 300, {}),
+    ],
+)
+def test_narrow_winners_are_fused_if_whole_passes_are_shorter(other, price, ways, clock, monkeypatch):
+    model, report = two_kinds_of_norm(clock, monkeypatch, lambda rows: other, price)
+    assert ways_of(clock, model, 4, passes=70) == ways
+    assert [choice.way == "rewrite" for choice in report.choices] == ["rewrite" in ways, "other" in ways]
+    assert report.choices[0].gain == pytest.approx(100 / 80 if ways else 1)
+    assert sum("forward" in vars(norm) for norm in model) == (sum(ways.values()) or 1)
+    with waiting.noted() as notes:
+        ways_of(clock, model, 4)
+    assert notes == [0]
 
 
 def test_a_gain_in_the_prompt_does_not_count_for_the_steps_after_it(clock, monkeypatch):
-    model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 10 if rows > 100 else 150)
-    for _ in range(30):
+    model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 75 if rows > 100 else 150, 150)
+    for _ in range(40):
         prompt, step = ways_of(clock, model, 400, passes=1), ways_of(clock, model, 4, passes=3)
     assert prompt == {"rewrite": 8, "other": 1} and set(step) <= {"stock"}
 
 
-def test_a_narrow_winner_goes_back_to_stock_once_it_is_alone(clock, monkeypatch):
-    model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 50)
+def test_a_review_tries_whole_passes_again(clock, monkeypatch):
+    model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 75, 150)
     assert ways_of(clock, model, 4, passes=60) == {"rewrite": 8, "other": 1}
     clock.costs["other"] = lambda rows: 150
-    model[-1].forward.__self__.attachment.ways[0]._group.review()
-    assert ways_of(clock, model, 4, passes=60) == {"stock": 8}  # and the lookout naps
+    for norm in model[-2:]:
+        norm.forward.__self__.attachment.ways[0]._group.review()
+    assert set(ways_of(clock, model, 4, passes=70)) <= {"stock"}
     ways_of(clock, model, 4, passes=FIRST_RETURN)
     assert sum("forward" in vars(norm) for norm in model) == 1
+
+
+def test_a_saving_that_would_be_lost_in_a_long_pass_gets_no_long_trial(clock):
+    clock.costs["rewrite"] = lambda rows: 80
+    report = fusenorm.patch(model := norms(16))
+    model.register_forward_hook(lambda *_: setattr(clock, "now", clock.now + 1))
+    ways_of(clock, model, 4, passes=4)
+    with waiting.noted() as notes:
+        assert "rewrite" not in ways_of(clock, model, 4)
+    assert notes == [0] and report.choices[0].way == "stock"
+
+
+def test_a_trial_of_passes_ends_if_the_first_site_is_not_called_again(clock):
+    clock.costs["rewrite"] = lambda rows: 80
+    fusenorm.patch(model := norms(17))
+    ways_of(clock, model, 4, passes=1), ways_of(clock, model[1:], 4, passes=130)
+    with waiting.noted() as notes:
+        assert ways_of(clock, model[1:], 4) == {"stock": 16}
+    assert notes == [0]
 
 
 def test_a_lookout_naps_in_training_until_gradients_are_off(clock):
@@ -445,8 +487,8 @@ def laps(host, whole, kept_up):
     ],
 )
 def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins):
-    winner, saving = timing.winner([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)], [0])
-    assert (winner, saving >= timing.SURE_SAVING_S) == ((0, True) if wins else (1, False))
+    winner, narrow_saving = timing.winner([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)], [0])
+    assert (winner, narrow_saving) == (0 if wins else 1, 0)
 
 
 @pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])

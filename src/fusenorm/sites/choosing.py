@@ -45,7 +45,7 @@ class Trial:
     def __init__(self, names: Sequence[str], choice: Choice) -> None:
         self.choice, self.stock, self._names = choice, len(names), [*names, "stock"]
         self.best: int | None = None
-        self._winner, self.saving = self.stock, 0.0  # of the laps. It is the best only if enough is saved
+        self._winner, self.narrow_saving = self.stock, 0.0  # of the laps. A narrow one must shorten whole passes too
         self._gain: float | None = None  # the winner's
         self.stock_way = _stock_way  # how the stock code runs, if it is the best
         self.on_gpu = list(reversed(range(self.stock)))  # the ways in the order for a CUDA graph
@@ -86,16 +86,15 @@ class Trial:
     def declined(self, way: int) -> None:
         self._declined[way] += 1
 
-    def settle(self, saving: float) -> None:
-        """`saving` is the winner's, with that of any others in its pass."""
-        self.best = best = self._winner if saving >= timing.SURE_SAVING_S else self.stock
+    def settle(self, takes_the_winner: bool) -> None:
+        self.best = best = self._winner if takes_the_winner else self.stock
         self.choice.way, self.choice.gain = self._names[best], self._gain if best == self._winner else 1.0
 
     def _decide(self, entered: list[int]) -> None:
         usual = {i: timing.typical(self._laps[i]) for i in (*entered, self.stock) if self._laps[i]}
-        self._winner, self.saving = timing.winner(self._laps, entered)
+        self._winner, self.narrow_saving = timing.winner(self._laps, entered)
         self._gain = usual[self.stock].seconds() / usual[self._winner].seconds() if self.stock in usual else None
-        self.settle(self.saving)
+        self.settle(not self.narrow_saving)
         # Where the host held the GPU up, the GPU's own time is not known, and a way is taken to save some.
         known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
         ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))
@@ -149,7 +148,8 @@ class Fastest:
             return self._first_of(self._in_order, (module, args, kwargs, tally))
         shape, way = self._latest
         may_repeat = self._repeats > 0 and rule is CHOOSE and not is_grad_enabled()
-        if may_repeat and type(x) is Tensor and not x.is_nested and x.shape == shape:
+        is_on_trial = self._idle is not None and self._idle.passes.is_open
+        if may_repeat and not is_on_trial and type(x) is Tensor and not x.is_nested and x.shape == shape:
             self._repeats -= 1
             inner.rule = CHOOSE if way is _stock_way else FIRST
             try:
@@ -176,18 +176,21 @@ class Fastest:
             trial.reopen()
         if trial.asleep:
             waiting.note(waiting.WORKER)
-        if idle is not None and trial.saving and trial.best is not None:
-            trial.settle(idle.saving_with(trial))
+        if idle is not None and trial.best is None:
+            idle.passes.disturb()
+        elif idle is not None and trial.narrow_saving:
+            trial.settle(idle.fuses((trial, trial.review), trial.narrow_saving))
+        is_on_trial = idle is not None and idle.passes.is_open
         if (best := trial.best) is None and (capturing(kind[0]) or interception()):
             return self._first_of(trial.on_gpu, call)
         self._repeats, is_idle = 0, best == trial.stock
-        if idle is not None and best is not None:
+        if idle is not None and best is not None and not (is_on_trial and trial.narrow_saving):
             idle.was_idle(module) if is_idle else idle.was_busy(module)
         if is_idle:
             result = _run_stock(NOT_READY, *call) if trial.asleep else trial.stock_way(*call)
         else:
             result = self._noting(trial, kind[0], call, began)
-        if best is None or best != trial.best or trial.asleep:
+        if best is None or best != trial.best or trial.asleep or is_on_trial:
             return result
         is_told = timing.is_told_by(x, args, kwargs)
         if idle is not None and is_idle:

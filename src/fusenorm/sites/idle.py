@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
 from . import slots
 from .attachment import Attachment
+from .passes import Passes
 
 _BUSY = sys.maxsize
 FIRST_RETURN, GROWTH = 256, 8  # in calls of the lookout
 CALM, NAP = 16, 31  # likewise
-
-
-class Winner(Protocol):
-    saving: float  # seconds of the host's, in one call
 
 
 class Idle:
@@ -39,7 +37,8 @@ class Idle:
         self._parts_left: set[Any] = set()  # kinds for which the sites inside the lookout are out
         self._napping: Callable[[], Attachment | None] = lambda: None  # the lookout's
         self._idle_since: dict[tuple[Any, int], int] = {}  # for such a kind and a site, in the lookout's calls
-        self._winners: dict[Any, tuple[Winner, ...]] = {}  # that have run under each kind
+        self._passes = defaultdict[Any, Passes](Passes)
+        self.passes = Passes()  # of that latest kind
 
     def saw(self, module: nn.Module, kind: Any) -> bool:
         """Whether its site is the lookout, which must then report every call."""
@@ -48,13 +47,17 @@ class Idle:
         if self._lookout != id(module):
             return False
         self._calls += attachment.calls_since_counted() if (attachment := self._napping()) else 1
+        if self.passes.is_open:
+            self.passes.end()
         if self._calls >= self._return:
             self._return, self._kind, self._idle_since = self._return * GROWTH, None, {}
             self._calm_kinds = set()
         if kind != self._kind:
-            self._kind = kind
+            self._kind, self.passes = kind, self._passes[kind]
             self._stirred_at = self._stirred_at if self._is_idle(id(module)) else self._calls
             self._bring_back()
+        if self.passes.is_open:
+            self.passes.begin()
         return True
 
     def nap(self, lookout: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], with_its_parts: bool) -> int:
@@ -75,17 +78,15 @@ class Idle:
         self._napping = ref(attachment)
         return attachment.nap(NAP, args, kwargs)
 
-    def saving_with(self, winner: Winner) -> float:
-        """What it and the other winners in this kind of pass save. A new one may make an idle site worth its place.
-
-        In Qwen3's decode the norms and the attention together shorten a step by 9%, and the attention alone adds 3%.
-        """
-        if winner not in (winners := self._winners.get(self._kind, ())):
-            self._winners[self._kind] = winners = (*winners, winner)
+    def fuses(self, winner: Hashable, saving: float) -> bool:
+        """Whether this call takes a way that won narrowly. A new one may make an idle site worth its place."""
+        if self.passes.enter(winner, saving):
             known = self._idle_since.copy().items()
             self._idle_since = {(kind, site): at for (kind, site), at in known if kind != self._kind or at == _BUSY}
             self._bring_back()
-        return sum([each.saving for each in winners])
+            if lookout := self._napping():
+                lookout.naps = 0
+        return self.passes.fuses
 
     def was_busy(self, module: nn.Module) -> None:
         """It stays until the next return, since the lookout's kind may not tell this call from its idle ones."""

@@ -19,9 +19,8 @@ from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
-# Laps flatter a way that is the only one in its pass: in a decode, Llama's norms can win theirs by 1.3x and yet make
-# whole steps longer. So a way must win by a wide margin, or else save the host this much, alone or with others.
-SURE_SAVING_S, _WIDE_MARGIN = 40e-6, 1.4
+# Laps can flatter a short call, as `passes` says. So a way must also save the host this much, or win by a wide margin.
+_SURE_SAVING_S, _WIDE_MARGIN = 40e-6, 1.4
 _TICK_S = 5e-7  # of a GPU's clock, by which a call that launches nothing may take no time
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
@@ -68,7 +67,7 @@ def are_enough(laps: list[Lap]) -> bool:
 
 
 def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> tuple[int, float]:
-    """The fastest of these ways or the stock code, and the seconds that it saves the host: infinite if it wins clearly.
+    """The fastest of these ways or the stock code. If it wins only narrowly, also the seconds that it saves, or else 0.
 
     `laps` has those of each way, and last those of the stock code, which gets the benefit of a doubt.
     A way's first lap may have paid for a first use, and a disturbance only ever adds. So a quick one stands for it.
@@ -82,9 +81,11 @@ def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> tuple[int, flo
 
     *costs, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
     way = min((i for i in ways if laps[i]), key=costs.__getitem__, default=None)
-    if way is None or costs[way] * (_HOST_MARGIN if keeps_up else _GPU_MARGIN) > stock:
+    if way is None or costs[way] * (1 if keeps_up else _GPU_MARGIN) >= stock:
         return len(costs), 0.0
-    return way, stock - costs[way] if keeps_up and costs[way] * _WIDE_MARGIN > stock else math.inf
+    saving = stock - costs[way]
+    margin = _HOST_MARGIN if saving >= _SURE_SAVING_S else _WIDE_MARGIN
+    return way, saving if keeps_up and costs[way] * margin > stock else 0.0
 
 
 def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:
