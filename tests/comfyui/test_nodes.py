@@ -382,7 +382,7 @@ def test_a_vae_of_an_unknown_kind_is_compiled(is_dynamic):
 
 
 def test_a_vae_with_nothing_to_fuse_says_so(shown):
-    assert blocks.run(functools.partial(abs, 3), nn.Tanh(), status.Display("7"), denoises=False) == 3
+    assert blocks.run(functools.partial(abs, 3), nn.Tanh(), status.Display("7"), False, lambda: 0) == 3
     assert shown == [status.NOTHING]
 
 

@@ -19,6 +19,7 @@ from ..compiler import WORKERS_MODULE
 from ..compiler.backend import Backend
 from ..compiler.blocks import CompiledBlocks
 from ..runtime import waiting, workers
+from ..runtime.device import evictable
 from ..runtime.private import switched_off
 from ..runtime.stack import in_one_chunk
 from ..runtime.trace import Tally, record_fallback
@@ -90,7 +91,7 @@ class _Sites:
         self.progress: dict[_Kind, status.Progress] = {}
         self.whole_calls = defaultdict[Any, WholeCalls](WholeCalls)
 
-    def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
+    def run(self, model: nn.Module, call: Callable[[], Any], evictable_bytes: int) -> Any:
         for progress in self.progress.values():
             progress.kinds_of_call, progress.refusal = set(), ""
         with Overlay() as overlay:
@@ -105,7 +106,11 @@ class _Sites:
                 elif not slots.is_patched(block, block.forward):
                     record_fallback(type(block).__name__, REPLACED)
                     self._progress_of(_shared_kind(block, self._denoises)).refusal = REPLACED
-            return self._pacing.run(call, type(model).__name__, lambda: False)
+            token = evictable.set(evictable_bytes)
+            try:
+                return self._pacing.run(call, type(model).__name__, lambda: False)
+            finally:
+                evictable.reset(token)
 
     def have_gained(self) -> bool:
         """In the latest call. Each block's stock code must have been timed, or it may not fit."""
@@ -156,7 +161,10 @@ def graphs() -> list[Outcome]:
     return [outcome for history in histories() for outcome in history.outcomes]
 
 
-def run(call: functools.partial[Any], model: nn.Module, display: status.Display, denoises: bool) -> Any:
+def run(
+    call: functools.partial[Any], model: nn.Module, display: status.Display, denoises: bool,
+    evictable_bytes: Callable[[], int],
+) -> Any:  # fmt: skip
     """Make one call of a denoiser or a VAE, in which each block takes its fastest way. Then show how things stand."""
     if model not in _models:
         _models[model] = _Sites(model, denoises)
@@ -166,7 +174,7 @@ def run(call: functools.partial[Any], model: nn.Module, display: status.Display,
     lap = timing.Lap(device) if is_timed and denoises and device and timing.can_time(device) else None
     with waiting.noted() as notes:
         # ComfyUI's frames nearly fill a chunk, and even the node's wrapper adds to them.
-        result = in_one_chunk(call) if is_stock else sites.run(model, call)
+        result = in_one_chunk(call) if is_stock else sites.run(model, call, evictable_bytes())
     if lap is not None:
         lap.end()
     if not is_stock:

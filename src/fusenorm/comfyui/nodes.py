@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..runtime.device import evictable
 from .status import Display
 
 _KEY = "fusenorm"
@@ -49,11 +48,7 @@ def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> A
 def _run(call: functools.partial[Any], model: nn.Module, display: Display, denoises: bool) -> Any:
     from . import blocks  # it imports Dynamo
 
-    token = evictable.set(_resident_weights())
-    try:
-        return blocks.run(call, model, display, denoises)
-    finally:
-        evictable.reset(token)
+    return blocks.run(call, model, display, denoises, _resident_weights)
 
 
 def _resident_weights() -> int:
