@@ -75,7 +75,7 @@ def test_it_can_be_cancelled_and_then_runs_again():
 @pytest.mark.timed
 def test_the_log_says_what_was_gained(monkeypatch, caplog):
     monkeypatch.setattr(timing, "can_time", lambda device: True)
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (min(ways, default=1), 0.0))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: timing.Winner(min(ways, default=1)))
     (fast,) = CompileVAE().compile(vae := stand_in.VAE())
     with caplog.at_level(logging.INFO, "fusenorm"):
         found = [check(vae, fast) for _ in range(20)]

@@ -290,7 +290,7 @@ def test_another_nodes_forward_is_kept(stock, shown):
 @pytest.mark.timed
 def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("fusenorm.compiler.background.cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (min(ways, default=1), 0.0))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: timing.Winner(min(ways, default=1)))
     monkeypatch.setattr(blocks._Sites, "have_gained", lambda sites: False)  # so no whole call is timed
     for worker in workers._pool.workers:  # on a CPU, a worker's compiler must see the device as users' do
         worker.stop()
@@ -310,7 +310,7 @@ def test_no_call_waits_and_the_node_shows_each_stage(stock, shown, monkeypatch, 
 
 @pytest.mark.timed
 def test_a_slower_graph_is_not_used_and_refused_calls_do_not_decide_that(stock, shown, monkeypatch):
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (1, 0.0))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: timing.Winner(1))
     for _ in range(20):
         check(stock, tokens(), optimized_attention_override=print)
     found = [check(stock, tokens(), "7") for _ in range(20)]
@@ -325,7 +325,7 @@ def test_a_model_that_gains_nothing_gets_no_sites_for_a_while_but_for_another_si
             assert_same_bits(fast.denoise(x), stock.denoise(x))
         return bool(calls)
 
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (1, 0.0))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: timing.Winner(1))
     fast, x = through_the_node(stock, "7"), tokens()
     found = [asked(x) for _ in range(20 + 2 * (NAP + 1))]
     assert shown[20:] == [f"Block: {status.NO_GAIN}"] * len(found[20:])
@@ -341,7 +341,7 @@ def test_blocks_that_win_are_kept_only_if_whole_steps_are_quicker(share, keeps_t
         lap._events = []
         return lap
 
-    monkeypatch.setattr(timing, "winner", lambda laps, ways: (min(ways, default=1), 0.0))
+    monkeypatch.setattr(timing, "winner", lambda laps, ways: timing.Winner(min(ways, default=1)))
     monkeypatch.setattr(timing.Lap, "end", end)
     fast, x, found = through_the_node(stock, "7"), tokens(), []
     for step in range(30):  # noqa: B007

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import random
 import types
 from collections import Counter, deque
 
@@ -20,6 +21,7 @@ from fusenorm.runtime import waiting, workers
 from fusenorm.runtime.trace import Tally
 from fusenorm.sites import choosing, timing
 from fusenorm.sites.idle import CALM, FIRST_RETURN, Idle
+from fusenorm.sites.passes import Passes
 from fusenorm.sites.way import Declined
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
@@ -291,13 +293,27 @@ def with_a_price(clock, model, microseconds):
 
 @pytest.mark.parametrize(
     ("stock", "rewrite", "way"),
-    [(65, 50, "stock"), (80, 50, "rewrite"), (160, 125, "stock"), (45, 30, "rewrite"), (550, 500, "rewrite")],
+    [(65, 50, "stock"), (80, 50, "stock"), (550, 500, "stock"), (150, 100, "rewrite")],
 )
-def test_only_a_clear_win_stands_without_a_trial_of_whole_passes(stock, rewrite, way, clock):
+def test_only_a_wide_and_large_win_stands_if_whole_passes_are_longer(stock, rewrite, way, clock):
     clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: rewrite}
     report = fusenorm.patch(model := with_a_price(clock, norms(), 1000))
     ways_of(clock, model, 4, passes=20)
     assert [choice.way for choice in report.choices] == [way]
+
+
+@pytest.mark.parametrize(
+    ("stock", "rewrite", "way"),
+    [(65, 50, "stock"), (80, 50, "rewrite"), (160, 125, "stock"), (45, 30, "rewrite"), (550, 500, "rewrite")],
+)
+def test_a_saving_that_would_be_lost_in_a_long_pass_is_judged_by_its_laps(stock, rewrite, way, clock):
+    clock.costs = {"stock": lambda rows: stock, "rewrite": lambda rows: rewrite}
+    report = fusenorm.patch(model := norms(16))
+    model.register_forward_hook(lambda *_: setattr(clock, "now", clock.now + 1))
+    ways_of(clock, model, 4, passes=4)
+    with waiting.noted() as notes:
+        assert ("rewrite" in ways_of(clock, model, 4)) == (way == "rewrite")
+    assert notes == [0] and [choice.way for choice in report.choices] == [way]
 
 
 def two_kinds_of_norm(clock, monkeypatch, other, price):
@@ -349,14 +365,19 @@ def test_a_review_tries_whole_passes_again(clock, monkeypatch):
     assert sum("forward" in vars(norm) for norm in model) == 1
 
 
-def test_a_saving_that_would_be_lost_in_a_long_pass_gets_no_long_trial(clock):
-    clock.costs["rewrite"] = lambda rows: 80
-    report = fusenorm.patch(model := norms(16))
-    model.register_forward_hook(lambda *_: setattr(clock, "now", clock.now + 1))
-    ways_of(clock, model, 4, passes=4)
-    with waiting.noted() as notes:
-        assert "rewrite" not in ways_of(clock, model, 4)
-    assert notes == [0] and report.choices[0].way == "stock"
+@pytest.mark.parametrize(("gain", "fewest", "most"), [(1.065, 19, 20), (0.99, 0, 1), (0.95, 0, 0)])
+def test_passes_that_vary_by_a_few_percent_give_the_right_verdict(gain, fewest, most, clock):
+    """Of twenty trials, so many end with the ways fused."""
+    noise, fused = random.Random(0), 0
+    for _ in range(20):
+        (passes := Passes()).enter("a way", 1.0)
+        while passes.is_open:
+            passes.begin()
+            passes.enter("a way", 1.0)
+            clock.now += noise.gauss(1, 0.02) / (gain if passes.fuses else 1)
+            passes.end()
+        fused += passes.fuses
+    assert fewest <= fused <= most
 
 
 def test_a_trial_of_passes_ends_if_the_first_site_is_not_called_again(clock):
@@ -487,8 +508,8 @@ def laps(host, whole, kept_up):
     ],
 )
 def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins):
-    winner, narrow_saving = timing.winner([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)], [0])
-    assert (winner, narrow_saving) == (0 if wins else 1, 0)
+    winner = timing.winner([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)], [0])
+    assert winner == timing.Winner(0 if wins else 1)
 
 
 @pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])

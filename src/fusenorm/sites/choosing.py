@@ -45,7 +45,7 @@ class Trial:
     def __init__(self, names: Sequence[str], choice: Choice) -> None:
         self.choice, self.stock, self._names = choice, len(names), [*names, "stock"]
         self.best: int | None = None
-        self._winner, self.narrow_saving = self.stock, 0.0  # of the laps. A narrow one must shorten whole passes too
+        self.winner = timing.Winner(self.stock)  # of the laps
         self._gain: float | None = None  # the winner's
         self.stock_way = _stock_way  # how the stock code runs, if it is the best
         self.on_gpu = list(reversed(range(self.stock)))  # the ways in the order for a CUDA graph
@@ -86,15 +86,17 @@ class Trial:
     def declined(self, way: int) -> None:
         self._declined[way] += 1
 
-    def settle(self, takes_the_winner: bool) -> None:
-        self.best = best = self._winner if takes_the_winner else self.stock
-        self.choice.way, self.choice.gain = self._names[best], self._gain if best == self._winner else 1.0
+    def settle(self, fuses: bool | None = None) -> None:
+        """`fuses` is the verdict of whole passes, if they have one."""
+        way, is_clear, _ = self.winner
+        self.best = best = way if (is_clear if fuses is None else fuses) else self.stock
+        self.choice.way, self.choice.gain = self._names[best], self._gain if best == way else 1.0
 
     def _decide(self, entered: list[int]) -> None:
         usual = {i: timing.typical(self._laps[i]) for i in (*entered, self.stock) if self._laps[i]}
-        self._winner, self.narrow_saving = timing.winner(self._laps, entered)
-        self._gain = usual[self.stock].seconds() / usual[self._winner].seconds() if self.stock in usual else None
-        self.settle(not self.narrow_saving)
+        self.winner = timing.winner(self._laps, entered)
+        self._gain = usual[self.stock].seconds() / usual[self.winner.way].seconds() if self.stock in usual else None
+        self.settle()
         # Where the host held the GPU up, the GPU's own time is not known, and a way is taken to save some.
         known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
         ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))
@@ -178,13 +180,13 @@ class Fastest:
             waiting.note(waiting.WORKER)
         if idle is not None and trial.best is None:
             idle.passes.disturb()
-        elif idle is not None and trial.narrow_saving:
-            trial.settle(idle.fuses((trial, trial.review), trial.narrow_saving))
+        elif idle is not None and (saving := trial.winner.doubtful_saving):
+            trial.settle(idle.fuses((trial, trial.review), saving))
         is_on_trial = idle is not None and idle.passes.is_open
         if (best := trial.best) is None and (capturing(kind[0]) or interception()):
             return self._first_of(trial.on_gpu, call)
         self._repeats, is_idle = 0, best == trial.stock
-        if idle is not None and best is not None and not (is_on_trial and trial.narrow_saving):
+        if idle is not None and best is not None and not (is_on_trial and trial.winner.doubtful_saving):
             idle.was_idle(module) if is_idle else idle.was_busy(module)
         if is_idle:
             result = _run_stock(NOT_READY, *call) if trial.asleep else trial.stock_way(*call)

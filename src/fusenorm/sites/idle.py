@@ -78,8 +78,8 @@ class Idle:
         self._napping = ref(attachment)
         return attachment.nap(NAP, args, kwargs)
 
-    def fuses(self, winner: Hashable, saving: float) -> bool:
-        """Whether this call takes a way that won narrowly. A new one may make an idle site worth its place."""
+    def fuses(self, winner: Hashable, saving: float) -> bool | None:
+        """As `Passes.fuses`, for a call with a doubtful winner. A new one may make an idle site worth its place."""
         if self.passes.enter(winner, saving):
             known = self._idle_since.copy().items()
             self._idle_since = {(kind, site): at for (kind, site), at in known if kind != self._kind or at == _BUSY}

@@ -1,7 +1,7 @@
-"""Timing whole passes with and without the ways that won their own laps only narrowly.
+"""Timing whole passes with and without the ways whose own laps leave a doubt.
 
-Where the host is the limit, a lap misses what a way does to the code around it. In a decode, Llama's norms win theirs
-by 1.3x and make a step 1% longer. Qwen3's norms and attention win as narrowly, and make it 6% shorter.
+Where the host is the limit, a lap misses what a way does to the code around it. In Qwen3's decode the attention wins
+its laps by 1.1x. Fused alone it makes a step 5% longer, and together with the norms 6% shorter.
 """
 
 from __future__ import annotations
@@ -24,14 +24,15 @@ class Passes:
     """Of one kind. A pass lasts from one call of the model's first site to the next."""
 
     def __init__(self) -> None:
-        self.is_open, self.fuses = False, False  # whether a trial is under way, and whether this pass takes the ways
+        self.is_open = False  # a trial is under way
+        self.fuses: bool | None = None  # whether this pass takes the ways. None leaves that to each one's laps
         self._entrants: set[Hashable] = set()
         self._seconds, self._count = list[float](), 0
         self._began: float | None = None  # if the running pass is to count
         self._stalls, self._calls, self._promised = 0, 0, 0.0
 
     def enter(self, winner: Hashable, saving: float) -> bool:
-        """On each call that has a narrow winner. Returns whether that is a new one, which starts the trial again."""
+        """On each call that has a doubtful winner. Returns whether that is a new one, which starts the trial again."""
         if is_new := winner not in self._entrants:
             self._entrants.add(winner)
             self.is_open, self._seconds, self._count, self._began = True, [], 0, None
@@ -39,7 +40,7 @@ class Passes:
             self._calls, self._promised = self._calls + 1, self._promised + saving
             waiting.note(waiting.TIMED)
             if self._calls > _MOST_CALLS:
-                self.is_open = self.fuses = False
+                self.is_open, self.fuses = False, None
         return is_new
 
     def disturb(self) -> None:
@@ -57,4 +58,4 @@ class Passes:
         fused, stock = ([s for s, fuses in zip(seconds, cycle(_ORDER)) if fuses == side] for side in (True, False))
         lead = sum(1 if theirs > _MARGIN * ours else -1 for ours, theirs in zip(fused, stock, strict=False))
         if is_negligible or abs(lead) >= _LEAD or self._count >= _MOST_PASSES:
-            self.is_open, self.fuses = False, lead > 0 and not is_negligible
+            self.is_open, self.fuses = False, None if is_negligible or not stock else lead > 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from ..runtime.device import facts, has_room
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
 # Laps can flatter a short call, as `passes` says. So a way must also save the host this much, or win by a wide margin.
-_SURE_SAVING_S, _WIDE_MARGIN = 40e-6, 1.4
+_LARGE_SAVING_S, _WIDE_MARGIN = 40e-6, 1.4
 _TICK_S = 5e-7  # of a GPU's clock, by which a call that launches nothing may take no time
 _BYTES_PER_S = 1e12  # about what a call can allocate and fill
 
@@ -66,8 +66,14 @@ def are_enough(laps: list[Lap]) -> bool:
     return len(laps) > 1 and len(laps) >= (7 if (host := min(lap.host for lap in laps)) < 3e-3 else 3 - (host > 3e-2))
 
 
-def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> tuple[int, float]:
-    """The fastest of these ways or the stock code. If it wins only narrowly, also the seconds that it saves, or else 0.
+class Winner(NamedTuple):
+    way: int
+    is_clear: bool = True  # enough so to be taken where whole passes are not timed
+    doubtful_saving: float = 0.0  # seconds of the host's in one call, that whole passes should confirm
+
+
+def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> Winner:
+    """The fastest of these ways or the stock code.
 
     `laps` has those of each way, and last those of the stock code, which gets the benefit of a doubt.
     A way's first lap may have paid for a first use, and a disturbance only ever adds. So a quick one stands for it.
@@ -82,10 +88,14 @@ def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> tuple[int, flo
     *costs, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
     way = min((i for i in ways if laps[i]), key=costs.__getitem__, default=None)
     if way is None or costs[way] * (1 if keeps_up else _GPU_MARGIN) >= stock:
-        return len(costs), 0.0
-    saving = stock - costs[way]
-    margin = _HOST_MARGIN if saving >= _SURE_SAVING_S else _WIDE_MARGIN
-    return way, saving if keeps_up and costs[way] * margin > stock else 0.0
+        return Winner(len(costs))
+    if not keeps_up or not laps[-1]:
+        return Winner(way)
+    is_large, is_wide = (saving := stock - costs[way]) >= _LARGE_SAVING_S, costs[way] * _WIDE_MARGIN <= stock
+    is_clear = is_wide or (is_large and costs[way] * _HOST_MARGIN <= stock)
+    saves_gpu_time = stock > _HOST_MARGIN * typical(laps[-1], cost).host  # which the length of a pass may not show
+    is_sure = (is_large and is_wide) or (is_clear and saves_gpu_time)
+    return Winner(way, is_clear, 0.0 if is_sure else saving)
 
 
 def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:
