@@ -7,6 +7,7 @@ take any at any call. It asks its ways in turn, and runs the stock code if all d
     slots              where `forward` lives among other libraries' wrappers
     attachment         what a module keeps besides, so that it can be copied
     choosing, timing   which way is the fastest for each kind of call
+    passes, steps      whole passes and training steps, timed with and without the ways
     idle, lookout      taking sites out while they gain nothing, under `patch` and under `compile`
     pacing             how long one call of a compiled model may stall
     settings           what chooses PyTorch's kernels, besides a call's arguments
