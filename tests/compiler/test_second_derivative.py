@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end
-from programs import graph_paths
+from programs import Cube, added_in_place, called, graph_paths
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -49,10 +49,6 @@ class Stack(nn.Module):
         for layer in self.layers:
             x = self.call(layer, x)
         return x
-
-
-def called(layer, x):
-    return layer(x)
 
 
 def checkpointed(layer, x):
@@ -161,17 +157,6 @@ def test_a_result_that_the_loss_does_not_use():
     assert_same_penalty(*pair(WithAnUnusedResult, lambda layer, x: layer(x)[0]))
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, g):
-        return 3 * ctx.saved_tensors[0] ** 2 * g
-
-
 class WithAHiddenFunction(Block):
     def forward(self, x):
         return hidden_cube(self.linear(x))
@@ -180,11 +165,6 @@ class WithAHiddenFunction(Block):
 @torch.compiler.disable
 def hidden_cube(x):
     return Cube.apply(x)
-
-
-def added_in_place(layer, x):
-    x += layer(x)
-    return x
 
 
 def test_a_graph_whose_input_was_overwritten_unannounced_has_a_first_derivative_and_names_the_cause():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from compiling import back_end
-from programs import Block, as_stock, randn
+from programs import Block, randn, training
 from support import BF16, DEVICE, FP32, GPU
 from tiny import TINY, changed
 from tiny_conv import UNETS
@@ -28,10 +28,6 @@ from fusenorm.sites.attachment import Attachment
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 STEPS = 4
 WAITING = {uses.UNWATCHED, "its checkpoint's forward ran the stock code"}
-
-
-def training(program, **options):
-    return as_stock(program, grad=True, wait=True, **options)
 
 
 def assert_compiled_once_watched(ran):

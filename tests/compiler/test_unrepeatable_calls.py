@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import Block, as_stock, graph_paths, randn
+from programs import Block, Cube, added_in_place, called, graph_paths, randn, training
 from support import DEVICE
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -19,21 +19,6 @@ pytestmark = [
 ]
 
 
-def training(program):
-    return as_stock(program, grad=True, wait=True)
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, g):
-        return 3 * ctx.saved_tensors[0] ** 2 * g
-
-
 def plain(block, x):
     return block.linear(x.tanh()).sin()
 
@@ -41,14 +26,6 @@ def plain(block, x):
 def remembering(block, x):
     block.memory[:4] += x.detach()
     return plain(block, x)
-
-
-def called(block, x):
-    return block(x)
-
-
-def added_in_place(block, x):
-    return x.add_(block(x))
 
 
 def offloaded(block, x):

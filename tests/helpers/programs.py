@@ -40,6 +40,26 @@ class Layer(nn.Module):
         return x + self.linear(self.norm(x))
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * ctx.saved_tensors[0] ** 2 * g
+
+
+def called(block, x):
+    return block(x)
+
+
+def added_in_place(block, x):
+    x += block(x)
+    return x
+
+
 def randn(*shape):
     return torch.randn(shape, device=DEVICE)
 
@@ -108,3 +128,7 @@ def as_stock(program, real=GPU, grad=False, **options):
         got = run(compiled)
     assert_same(got, want)
     return what_ran(calls, reports)
+
+
+def training(program, **options):
+    return as_stock(program, grad=True, wait=True, **options)
