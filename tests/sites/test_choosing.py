@@ -22,6 +22,7 @@ from fusenorm.runtime.trace import Tally
 from fusenorm.sites import choosing, timing
 from fusenorm.sites.idle import CALM, FIRST_RETURN, Idle
 from fusenorm.sites.passes import Passes
+from fusenorm.sites.site import Site
 from fusenorm.sites.way import Declined
 
 pytestmark = [pytest.mark.timed, pytest.mark.usefixtures("plain_cpu")]
@@ -347,6 +348,30 @@ def test_narrow_winners_are_fused_if_whole_passes_are_shorter(other, price, ways
     assert notes == [0]
 
 
+def test_a_model_is_not_settled_until_the_parts_of_a_block_that_left_have_been_timed(clock):
+    clock.costs |= {"rewrite": lambda rows: 10, "whole": lambda rows: 1000}
+    fusenorm.patch(parts := norms())
+    group, idle, model = choosing.Group("block", []), Idle(), nn.Sequential(nn.Identity(), parts)
+    for block in model:
+        whole = choosing.Fastest(group, {"whole": lambda m, args, *_: (clock.spend("whole", *args), *args)[1]}, idle)
+        block.forward = Site(block, [whole], installed.STORED).forward
+
+    def one_pass():
+        clock.ran.clear()
+        model(torch.randn(4, 8))
+        return clock.ran["rewrite"]
+
+    assert waiting.settled(one_pass)[0] == 4 and "forward" not in vars(parts)
+
+
+@pytest.mark.parametrize(("seconds", "needed", "made"), [(0.04, 120, 120), (5, 120, 66), (5, 3, 3)])
+def test_short_passes_are_repeated_for_longer_until_they_settle(seconds, needed, made, monkeypatch):
+    passes = []
+    monkeypatch.setattr(waiting, "time", types.SimpleNamespace(perf_counter=lambda: sum(passes)))
+    waiting.settled(lambda: (passes.append(seconds), waiting.note(waiting.TIMED * (len(passes) < needed))))
+    assert len(passes) == made
+
+
 def test_a_gain_in_the_prompt_does_not_count_for_the_steps_after_it(clock, monkeypatch):
     model, _ = two_kinds_of_norm(clock, monkeypatch, lambda rows: 75 if rows > 100 else 150, 150)
     for _ in range(40):
@@ -499,6 +524,7 @@ def laps(host, whole, kept_up):
         (False, (150, 150), (100, 330), True),
         (False, (90, 4), (20, 6), False),
         (True, (10_000, 30_000), (5_000, 90_000), True),
+        (True, (25_000, 25_200), (12_000, 33_000), True),  # a whole encoder, for which the caller waits
         # These are from an H100.
         (False, (204, 92), (189, 1036), True),  # Llama's norm in a prefill
         (True, (1391, 1358), (1437, 2056), True),  # Chroma's attention

@@ -24,7 +24,8 @@ TIMED = 4  # it was one of the calls on which ways are timed
 
 _STALLS_S = 0.25  # in one call of the model, after which no further stall begins
 _NESTED_STALLS_S = 0.75  # likewise, for the parts of a stall that has begun
-_MOST_PASSES = 64
+# A model that has not settled in so many passes gets so much longer. A block's trials and then its parts' can take 120.
+_MOST_PASSES, _GRACE_S = 64, 8.0
 
 
 class Postponed(Exception):
@@ -108,10 +109,12 @@ def without_stalls() -> Iterator[None]:
 
 def settled(run: Callable[[], T]) -> tuple[T, list[Call]]:
     """Repeat a pass until one leaves nothing undone, and so is a usual one. Its result and its calls."""
-    for _ in range(_MOST_PASSES):
+    passes, deadline = 0, math.inf
+    while True:
         thread.notes = 0
         with insisting(), trace() as calls:
             result = run()
-        if not thread.notes:
-            break
-    return result, calls
+        if (passes := passes + 1) == _MOST_PASSES:
+            deadline = time.perf_counter() + _GRACE_S
+        if not thread.notes or time.perf_counter() > deadline:
+            return result, calls

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
+from ..runtime import waiting
 from . import slots
 from .attachment import Attachment
 from .passes import Passes
@@ -93,10 +94,15 @@ class Idle:
         self._idle_since[self._kind, id(module)] = _BUSY
 
     def was_idle(self, module: nn.Module) -> None:
-        """Its site leaves once it has been so for a whole pass."""
+        """Its site leaves once it has been so for a whole pass. Only then may the sites inside it begin their trials."""
         now = self._calls + (lookout.napped if (lookout := self._napping()) else 0)
-        has_passed = self._idle_since.setdefault((self._kind, id(module)), now) < now
-        if has_passed and id(module) != self._lookout:
+        is_new = (key := (self._kind, id(module))) not in self._idle_since
+        passes = now - self._idle_since.setdefault(key, now)
+        if id(module) == self._lookout:
+            return
+        if (is_new or passes == 1) and any(map(Attachment.of, slots.descendants(module))):
+            waiting.note(waiting.TIMED)
+        if passes > 0:
             self._take_out(module)
 
     def _is_idle(self, site: int) -> bool:

@@ -18,6 +18,7 @@ from ..runtime import waiting
 from ..runtime.device import facts, has_room
 
 _SHARE = 0.5  # that counts of the time of the side which is not the limit. Many models are limited by each in turn
+_MOST_HIDDEN_S = 2e-3  # of the GPU's work, behind the Python that follows a call. The rest is waited for
 _GPU_MARGIN, _HOST_MARGIN = 1.01, 1.05  # how many times as fast as the stock code a way must be. The host varies more
 # Laps can flatter a short call, as `passes` says. So a way must also save the host this much, or win by a wide margin.
 _LARGE_SAVING_S, _WIDE_MARGIN = 40e-6, 1.4
@@ -82,7 +83,7 @@ def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> Winner:
 
     def cost(lap: Lap) -> float:
         if keeps_up:
-            return lap.host + _SHARE * max(lap.whole - lap.host, 0)
+            return max(lap.host + _SHARE * max(lap.whole - lap.host, 0), lap.whole - _MOST_HIDDEN_S)
         return max(lap.whole, _SHARE * lap.host)
 
     *costs, stock = [cost(typical(own, cost)) if own else math.inf for own in laps]
