@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import fake_gpu
 import pytest
@@ -199,33 +198,6 @@ def test_a_worker_outlives_an_error_and_is_replaced_if_it_ends(monkeypatch):
             worker(os.getpid)
     finally:
         worker.close()
-
-
-def test_jobs_run_side_by_side_only_as_far_as_memory_allows():
-    running, together = {}, []
-
-    class Watched(fake_gpu.InlineWorker):
-        def submit(self, call):
-            running[self] = call()
-            together.append(sorted(running.values()))
-            super().submit(call)
-
-        def result(self):
-            del running[self]
-            return super().result()
-
-    jobs = [workers.Job("", partial(abs, size), size) for size in (6, 5, 20, 3, 1)]
-    workers.side_by_side(jobs, [Watched({}), Watched({})], 10)
-    assert together == [[6], [3, 6], [5], [1, 5], [20]]
-
-
-@pytest.mark.parametrize(("failures", "tries"), [(1, 2), (9, 4)])
-def test_a_job_that_runs_out_of_memory_tries_again_until_it_has_had_all(failures, tries, capsys):
-    call = mock.Mock(side_effect=[*[torch.OutOfMemoryError("CUDA out of memory")] * failures, None])
-    worker = fake_gpu.InlineWorker({})
-    worker.submit = lambda call: worker._theirs.send(workers.outcome(call))  # a mock cannot be pickled
-    workers.side_by_side([workers.Job("a job", call, 10)], [worker], 80)
-    assert call.call_count == tries and ("Could not warm up a job" in capsys.readouterr().err) == (failures > tries)
 
 
 def test_case_names_are_unique():

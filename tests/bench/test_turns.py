@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from fusenorm.bench import turns, workers
+from fusenorm.bench import lending, turns, warming, workers
 
 pytestmark = pytest.mark.skipif(turns.most(2, 8, 80e9) < 2, reason="this system cannot stop a process")
 
@@ -41,7 +41,7 @@ def until_the_other_has_timed(log):
 
 
 def timing(log):
-    with turns.idle_host():
+    with lending.idle_host():
         time.sleep(0.5)  # for the signal
         note(log, "times")
         time.sleep(0.2)
@@ -83,3 +83,10 @@ def die(log):
 def test_one_that_dies_while_it_compiles_holds_up_no_other(pool, tmp_path):
     (died, error), events = in_turn(pool, 80e9, tmp_path / "log", die)
     assert "ended with status 3" in str(died) and error is None and events[-1] == "ends"
+
+
+def test_warming_up_goes_on_past_a_job_that_dies_while_it_compiles(pool, tmp_path, capsys):
+    jobs = [warming.Job(each.__name__, partial(compiling, tmp_path / "log", each), 6) for each in (die, a_while)]
+    warming.side_by_side(jobs, pool, 10)
+    assert (tmp_path / "log").read_text().split() == ["compiles", "compiles", "runs"]
+    assert "Could not warm up die: its process ended with status 3" in capsys.readouterr().err

@@ -18,7 +18,8 @@ from . import models
 from .contenders import each_of
 from .example import Example
 from .timing import Work
-from .workers import Job, Worker, close_all, side_by_side
+from .warming import Job, side_by_side
+from .workers import Worker, close_all
 
 _AT_ONCE = 3  # models whose processes wait for their turn
 _LONGEST_S = 300  # until full speed

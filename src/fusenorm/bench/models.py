@@ -115,12 +115,12 @@ def shortened(example: E) -> E:
 
 
 @cache
-def footprint(example: Example, activations: float = 1) -> float:
+def footprint(example: Example) -> float:
     """About how many bytes the shortened model takes. It is built in fp32."""
     sizes = example.sizes
     tokens = sizes.batch * (sizes.text + sizes.tokens * example.is_diffusers)
     weights = sum(parameter.nbytes for parameter in shortened(example).unprepared("meta").parameters())
-    return float(max(weights, weights / 2 + activations * tokens * _TOKEN_BYTES))
+    return float(max(weights, weights / 2 + tokens * _TOKEN_BYTES))
 
 
 def rehearse(run: Work) -> None:
@@ -143,7 +143,7 @@ def glue_ms(run: Work) -> float:
             torch.cuda.synchronize()
         if waiting.thread.stalls == stalls:
             break
-    recorded: Any = profiler.profiler  # `key_averages` would take seconds over the launches of 64 decode steps
+    recorded: Any = profiler.profiler  # `key_averages` would take seconds over the launches of a `generate`
     kernels = [event for event in recorded.kineto_results.events() if event.device_type().name == "CUDA"]
     return float(sum(event.duration_ns() for event in kernels if is_glue(event.name()))) / 1e6
 

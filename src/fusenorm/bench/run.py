@@ -10,6 +10,7 @@ import pkgutil
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import as_completed
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,10 @@ from .example import Example
 from .feature_cases import group_norm_parts
 from .first_call import FirstCalls
 from .results import FORMAT, Results
+from .runs import Run
 from .suites import SUITES, packages_for
-from .workers import Failed, Job, Worker, close_all, side_by_side
+from .warming import Job, side_by_side
+from .workers import Failed, Worker, close_all
 
 _CONTEXT_BYTES = 0.8e9  # what a process takes on the GPU before its first tensor
 _PROCESS_BYTES = 4e9  # and in the host's memory
@@ -63,7 +66,8 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         classes = {case.cls for cases in chosen.values() for case in cases if isinstance(case, Example)}
         for worker in workers:
             worker.submit(partial(_import, [*packages_for(chosen), *classes]))
-        jobs = [*_jobs(chosen, device), *first.jobs()]  # which needs the same imports here
+        efforts = {suite: {case.name: _effort(case) for case in cases} for suite, cases in chosen.items()}
+        jobs = [*_jobs(chosen, efforts, device), *first.jobs()]  # which needs the same imports here
         for worker in workers:
             with contextlib.suppress(Failed):  # the cases that need the import will say so
                 worker.result()
@@ -83,11 +87,14 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
                     with _noting_failure(results, "GroupNorm's parts"):
                         results["group_norm_us"] = timer(partial(group_norm_parts, device))
             shared = stack.enter_context(contextlib.closing(turns.Turns(timers[suite], total)))
-            futures = [shared.submit(partial(_measure, suite, _packed(case), device)) for case in cases]
-            for number, (case, future) in enumerate(zip(cases, futures, strict=True), 1):
-                say(f"{suite} [{number}/{len(cases)}] {case.name}")
-                with _noting_failure(results, case.name):
-                    results["cases"].append(future.result())
+            # The longest compiles begin first, so that there are other cases to time meanwhile.
+            queue, done = sorted(cases, key=lambda case: -efforts[suite][case.name]), {}
+            names = {shared.submit(partial(_measure, suite, _packed(case), device)): case.name for case in queue}
+            for number, future in enumerate(as_completed(names), 1):
+                say(f"{suite} [{number}/{len(cases)}] {names[future]}")
+                with _noting_failure(results, names[future]):
+                    done[names[future]] = future.result()
+                results["cases"] = [done[case.name] for case in cases if case.name in done]
                 yield results
             close_all(timers[suite])
             for case in first_calls if suite == "models" else ():
@@ -106,7 +113,15 @@ def _capacity(wanted: int, total: float) -> int:
     return max(1, int(min(wanted, cores, host / _PROCESS_BYTES, total / 4 / _CONTEXT_BYTES)))
 
 
-def _jobs(chosen: Mapping[str, Sequence[Any]], device: str) -> list[Job]:
+def _effort(case: Any) -> int:
+    """About how long a case takes to compile, in modules. A backward takes twice as long as its forward."""
+    if isinstance(case, Example):
+        with contextlib.suppress(Exception):  # measuring the case will report it
+            return len(list(case.unprepared("meta").modules())) * (3 if isinstance(case, Run) else 1)
+    return 0
+
+
+def _jobs(chosen: Mapping[str, Sequence[Any]], efforts: Mapping[str, Mapping[str, int]], device: str) -> list[Job]:
     """The longest compiles come first, so that none is left to run alone at the end."""
     ranked = []
     for suite in chosen:
@@ -114,7 +129,8 @@ def _jobs(chosen: Mapping[str, Sequence[Any]], device: str) -> list[Job]:
             with contextlib.suppress(Exception):  # measuring the case will report it
                 for name, memory in SUITES[suite].warm_ups(case).items():
                     job = Job(f"{case.name} ({name})", partial(_warm, suite, _packed(case), name, device), memory)
-                    ranked.append(((not isinstance(case, Example), name != "compile"), job))
+                    effort = efforts[suite][case.name]
+                    ranked.append(((not effort, name == "fusenorm", -effort), job))
     return [job for _, job in sorted(ranked, key=lambda pair: pair[0])]
 
 

@@ -35,6 +35,7 @@ class Run(Example):
     """With `has_lora`, each linear layer but a language model's head gets one, and the blocks are checkpointed."""
 
     has_lora: bool = False
+    gigabytes: float = 0  # about how many it takes on the GPU to warm up
 
     def compiled_by_pytorch(self, model: Any) -> None:
         model.compile(dynamic=False)
@@ -51,11 +52,12 @@ _MODELS = {
     "ViT-B, 6 blocks, batch 64": ("transformers.ViTModel", {"num_hidden_layers": 6}, Sizes(64, text=197)),
     "Qwen3 0.6B, 8 blocks": ("transformers.Qwen3ForCausalLM", QWEN3 | {"use_cache": False}, Sizes(2, text=2048)),
 }
+_GIGABYTES = {"Full fine-tuning": (7, 9, 10, 4, 15), "LoRA": (4, 4, 4, 2, 11)}  # of each model
 # A whole UNet and its backward would take `torch.compile` many minutes.
 CASES = [
-    Run(f"{kind}: {name}", *model, compiled=name != "SD 1.5", exact="exact", has_lora=kind == "LoRA")
-    for kind in ("Full fine-tuning", "LoRA")
-    for name, model in _MODELS.items()
+    Run(f"{kind}: {name}", *model, compiled=name != "SD 1.5", exact="exact", has_lora=kind == "LoRA", gigabytes=size)
+    for kind, sizes in _GIGABYTES.items()
+    for (name, model), size in zip(_MODELS.items(), sizes, strict=True)
 ]
 
 
@@ -65,11 +67,12 @@ def names_for(run: Run) -> list[str]:
 
 
 def warm_ups(run: Run) -> dict[str, float]:
-    return {name: models.footprint(run, activations=2.5) * 4 for name in names_for(run)[1:] if name != "fusenorm"}
+    return {name: run.gigabytes * 1e9 for name in names_for(run)[1:] if name != "fusenorm"}
 
 
 def warm(run: Run, name: str, device: str) -> None:
-    models.rehearse(prepare(run if name == "compile" else models.shortened(run), name, device)[0])
+    """No compiler sees the optimiser, so it is one that keeps no state."""
+    models.rehearse(prepare(run if name == "compile" else models.shortened(run), name, device, torch.optim.SGD)[0])
     models.release()
 
 
@@ -97,7 +100,7 @@ def measure(run: Run, device: str) -> dict[str, Any]:
     return {"case": run.name, "path": "+".join(sorted(paths))} | measured
 
 
-def prepare(run: Run, name: str, device: str) -> tuple[Work, list[Tensor]]:
+def prepare(run: Run, name: str, device: str, optimizing: Any = torch.optim.AdamW) -> tuple[Work, list[Tensor]]:
     """A function that takes one step and returns its loss, and the weights. Each contender starts from the same."""
     dtype = torch.bfloat16 if run.has_lora else torch.float32
     model, inputs = run.build(dtype, device).train(), run.inputs(dtype, device)
@@ -106,7 +109,7 @@ def prepare(run: Run, name: str, device: str) -> tuple[Work, list[Tensor]]:
     model = _with_lora(model, device) if run.has_lora else model.requires_grad_()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     around = _with_liger(model) if name == "liger" else contextlib.nullcontext()
-    model, optimizer = as_contender(run, model, name), torch.optim.AdamW(trained, lr=1e-5)
+    model, optimizer = as_contender(run, model, name), optimizing(trained, lr=1e-5)
 
     def step() -> Tensor:
         with repeatable_attention(), around:

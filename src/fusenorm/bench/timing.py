@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..eager.equality import differing
-from .turns import idle_host
+from .lending import idle_host
 
 Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache

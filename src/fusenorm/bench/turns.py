@@ -6,20 +6,16 @@ idle GPU. While passes are timed, the other processes are stopped, so that the h
 
 from __future__ import annotations
 
-import contextlib
-import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-import torch
-
-from ..runtime.replacing import replaced
-from .workers import Failed, Worker, ask_parent
+from .lending import lending, send_signal
+from .workers import Failed, Worker
 
 _MOST_PROCESSES = 4
 _KEPT_BYTES = 60e9  # of the GPU, for the case whose turn it is
@@ -32,7 +28,7 @@ def most(cases: int, cores: int, total_bytes: float) -> int:
 
 
 class Turns:
-    """The parent's side. It has a thread for each process."""
+    """It has a thread for each process, and answers what `lending` asks."""
 
     def __init__(self, pool: Sequence[Worker], total_bytes: float) -> None:
         self._spare, self._free = total_bytes - _KEPT_BYTES, SimpleQueue[Worker]()
@@ -57,12 +53,12 @@ class Turns:
         try:
             if self._is_closed:
                 raise Failed("the run has ended")
-            worker.submit(partial(_lending, call) if self._is_shared else call)
-            return worker.result(lambda request: request(self, worker))
+            worker.submit(partial(lending, call) if self._is_shared else call)
+            return worker.result(lambda request: getattr(self, request[0])(worker, *request[1:]))
         finally:
             if worker in self._lenders:  # it has died meanwhile
                 self.take_back(worker)
-            _signal(self.lenders(worker), "SIGCONT")  # in case it has died while they were stopped
+            send_signal(self.lenders(worker), "SIGCONT")  # in case it has died while they were stopped
             self._gpu.release()
             self._free.put(worker)
 
@@ -84,63 +80,3 @@ class Turns:
         """With one lock, a process that ends a case would begin its next ahead of those that wait."""
         with self._next_in_line:
             self._gpu.acquire()
-
-
-def _signal(processes: Sequence[int], name: str) -> None:
-    for pid in processes:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, getattr(signal, name))
-
-
-# What follows runs in the workers.
-
-_may_lend = False
-
-
-def _lending(call: Callable[[], Any]) -> Any:
-    from torch._dynamo.callback import CallbackTrigger, callback_handler  # `timing` is used without Dynamo
-
-    from ..compiler import inductor
-
-    global _may_lend
-    _may_lend, compiled, callbacks = True, inductor.compiled, callback_handler.install_callbacks
-
-    @contextlib.contextmanager
-    def around(trigger: CallbackTrigger, compile_id: str) -> Iterator[None]:
-        compiles = trigger in (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD)
-        with _lent() if compiles else contextlib.nullcontext(), callbacks(trigger, compile_id):
-            yield
-
-    with replaced(callback_handler, "install_callbacks", around), replaced(inductor, "compiled", _lent()(compiled)):
-        return call()
-
-
-@contextlib.contextmanager
-def _lent() -> Iterator[None]:
-    global _may_lend
-    if not _may_lend or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        yield
-        return
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-    _may_lend, is_lent = False, ask_parent(partial(Turns.lend, held=torch.cuda.memory_reserved()))
-    try:
-        yield
-    finally:
-        _may_lend = True
-        if is_lent:
-            ask_parent(Turns.take_back)
-
-
-@contextlib.contextmanager
-def idle_host() -> Iterator[None]:
-    """It stops the others itself, so that none stays stopped if the parent is killed."""
-    global _may_lend
-    before, _may_lend = _may_lend, False
-    _signal(others := ask_parent(Turns.lenders) if before else [], "SIGSTOP")
-    try:
-        yield
-    finally:
-        _may_lend = before
-        _signal(others, "SIGCONT")

@@ -61,7 +61,7 @@ _480P = ("832 x 480, 9 frames", (3, 60, 104))
 _HUNYUAN_SIZE, _HUNYUAN15_SIZE = ("960 x 544, 5 frames", (2, 68, 120)), ("848 x 480, 9 frames", (3, 30, 53))
 _LTX_SIZE = ("1216 x 704, 33 frames", (5, 22, 38))
 
-WAN_DECODE = _decode(_WAN, ("832 x 480, 21 frames", (6, 60, 104)), compiled=True)
+WAN_DECODE = _decode(_WAN, ("832 x 480, 21 frames", (6, 60, 104)))
 LONG_WAN_DECODE = _decode(_WAN, ("832 x 480, 209 frames", (53, 60, 104)))
 DECODES = [
     _decode(_FLUX, _1024, compiled=True),

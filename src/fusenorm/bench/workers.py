@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ class Failed(Exception):
     """A call raised, or its process ended."""
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     content: Any
 
 
@@ -32,14 +32,23 @@ class Worker:
     def submit(self, call: Callable[[], Any]) -> None:
         if self.connection.closed:
             self._start()
-        with contextlib.suppress(ConnectionError):  # `result` says that it has ended
-            self.connection.send(call)
+        self.send(call)
 
     def result(self, answer: Callable[[Any], Any] = str) -> Any:
         """`answer` gives the reply to each `ask_parent` of the call."""
+        while isinstance(message := self.receive(), Request):
+            self.send(answer(message.content))
+        return message
+
+    def send(self, content: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` says that it has ended
+            self.connection.send(content)
+
+    def receive(self) -> Any:
+        """The call's next `Request`, or else its result."""
         try:
-            while isinstance(message := self.connection.recv(), _Request):
-                self.connection.send(answer(message.content))
+            if isinstance(message := self.connection.recv(), Request):
+                return message
             value, error, usable = message
         except (EOFError, ConnectionError):
             self._process.join()
@@ -80,40 +89,6 @@ class Worker:
             theirs.close()
 
 
-class Job(NamedTuple):
-    name: str
-    call: Callable[[], Any]
-    memory: float = 0  # an estimate of the bytes that it takes on the GPU
-    worker: Worker | None = None  # if only this one will do
-
-
-def side_by_side(jobs: Sequence[Job], pool: Sequence[Worker], memory: float) -> None:
-    """Run the jobs, the earliest first, as many at a time as there are workers and as fit in `memory`.
-
-    A job that fits beside no other runs alone. One that runs out of memory gets more, and tries again. One that fails
-    otherwise is reported and dropped.
-    """
-    waiting = list(jobs)
-    running: dict[Worker, Job] = {}
-    while waiting or running:
-        for job in list(waiting):
-            worker = next((w for w in ([job.worker] if job.worker else pool) if w not in running), None)
-            if worker and (not running or job.memory + sum(other.memory for other in running.values()) <= memory):
-                worker.submit(job.call)
-                running[worker] = job
-                waiting.remove(job)
-        ready = wait([worker.connection for worker in running])
-        for worker in [worker for worker in running if worker.connection in ready]:
-            job = running.pop(worker)
-            try:
-                worker.result()
-            except Failed as error:
-                if "out of memory" in str(error) and job.memory < memory:
-                    waiting.insert(0, job._replace(memory=max(2 * job.memory, memory / 8)))
-                else:
-                    print(f"Could not warm up {job.name}: {error}", file=sys.stderr, flush=True)
-
-
 def close_all(workers: Sequence[Worker]) -> None:
     for waits in (False, True):
         for worker in workers:
@@ -140,7 +115,7 @@ _parent: Connection  # in a worker
 
 
 def ask_parent(content: Any) -> Any:
-    _parent.send(_Request(content))
+    _parent.send(Request(content))
     return _parent.recv()
 
 

@@ -25,7 +25,7 @@ def _language(name: str, cls: str, ffn: int) -> list[Example]:
     return [
         replace(model, name=f"{model.name}, {phase} at batch {batch}", sizes=Sizes(batch, text=text), new_tokens=new)
         for batch in (1, 5, 32)
-        for phase, text, new in (("prefill of 512 tokens", 512, 1), ("64 decode steps", 8, 65))
+        for phase, text, new in (("prefill of 512 tokens", 512, 1), ("16 decode steps", 8, 17))
     ]
 
 

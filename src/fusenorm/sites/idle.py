@@ -94,7 +94,7 @@ class Idle:
         self._idle_since[self._kind, id(module)] = _BUSY
 
     def was_idle(self, module: nn.Module) -> None:
-        """Its site leaves once it has been so for a whole pass. Only then may the sites inside it begin their trials."""
+        """Its site leaves once it has been so for a whole pass. Only then do the sites inside it begin their trials."""
         now = self._calls + (lookout.napped if (lookout := self._napping()) else 0)
         is_new = (key := (self._kind, id(module))) not in self._idle_since
         passes = now - self._idle_since.setdefault(key, now)
