@@ -10,6 +10,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ import torch
 from ..runtime.replacing import replaced
 from .workers import ask_parent
 
-_may_lend = False
+_process = SimpleNamespace(may_lend=False)
 
 
 def lending(call: Callable[[], Any]) -> Any:
@@ -34,7 +35,7 @@ def lending(call: Callable[[], Any]) -> Any:
             yield
 
     with (
-        _allowing(True),
+        replaced(_process, "may_lend", True),
         replaced(callback_handler, "install_callbacks", around),
         replaced(inductor, "compiled", _lent()(compiled)),
     ):
@@ -44,9 +45,9 @@ def lending(call: Callable[[], Any]) -> Any:
 @contextlib.contextmanager
 def idle_host() -> Iterator[None]:
     """It stops the others itself, so that none stays stopped if the parent is killed."""
-    send_signal(others := ask_parent(("lenders",)) if _may_lend else [], "SIGSTOP")
+    send_signal(others := ask_parent(("lenders",)) if _process.may_lend else [], "SIGSTOP")
     try:
-        with _allowing(False):
+        with replaced(_process, "may_lend", False):
             yield
     finally:
         send_signal(others, "SIGCONT")
@@ -60,7 +61,7 @@ def send_signal(processes: Sequence[int], name: str) -> None:
 
 @contextlib.contextmanager
 def _lent() -> Iterator[None]:
-    if not _may_lend or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not _process.may_lend or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         yield
         return
     if torch.cuda.is_initialized():
@@ -68,18 +69,8 @@ def _lent() -> Iterator[None]:
         torch.cuda.empty_cache()
     is_lent = ask_parent(("lend", torch.cuda.memory_reserved()))
     try:
-        with _allowing(False):
+        with replaced(_process, "may_lend", False):
             yield
     finally:
         if is_lent:
             ask_parent(("take_back",))
-
-
-@contextlib.contextmanager
-def _allowing(may_lend: bool) -> Iterator[None]:
-    global _may_lend
-    before, _may_lend = _may_lend, may_lend
-    try:
-        yield
-    finally:
-        _may_lend = before
