@@ -61,10 +61,16 @@ def test_a_loss_function_of_the_users_own_gets_the_real_logits(pair):
         assert not calls
 
 
-def test_a_second_derivative_that_begins_late_says_so_and_then_runs_stock(pair):
-    model, ids = pair[1], torch.arange(6, device=DEVICE).view(2, 3)
-    step(model)
-    with sdpa_kernel(SDPBackend.MATH), pytest.warns(UserWarning, match="in this one step"):
-        torch.autograd.grad(model(ids, labels=ids).loss, model.lm_head.weight, create_graph=True)
+@torch.autograd.set_multithreading_enabled(False)
+def test_a_second_derivative_that_begins_late_has_eagers_bits_and_then_runs_stock(pair):
+    ids, found = torch.arange(6, device=DEVICE).view(2, 3), []
+    for model in pair:
+        step(model)
+        with sdpa_kernel(SDPBackend.MATH), fusenorm.trace() as calls:
+            loss = model(ids, labels=ids).loss
+        (slope,) = torch.autograd.grad(loss, model.model.norm.weight, create_graph=True)
+        found.append((slope, torch.autograd.grad(loss + slope.square().sum(), [*model.parameters()])))
+    assert_same(*found)
+    assert [call.path for call in calls if call.op == "loss"] == ["kernel"]
     ((path, reason),) = step(model)[1]
     assert path == "torch" and "differentiated again" in reason

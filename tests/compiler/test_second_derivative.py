@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end
-from programs import Cube, added_in_place, called, graph_paths
+from programs import Cube, added_in_place, assert_same, called, graph_paths
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -18,8 +18,6 @@ from torch.utils.checkpoint import checkpoint
 import fusenorm
 from fusenorm.compiler.autograd import backward_node, rerun
 from fusenorm.compiler.backend import backend
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*in this one step")  # no first backward is waited for here
 
 
 @pytest.fixture(autouse=True)
@@ -73,18 +71,16 @@ def first_derivative(model, around=contextlib.nullcontext):
     return loss, torch.autograd.grad(loss, x, create_graph=True)[0], graph_paths(c for c in calls if c.op == "graph")
 
 
-def assert_same_penalty(stock, model, around=contextlib.nullcontext, tolerance=1e-5):
-    exact, close = [], []
+@torch.autograd.set_multithreading_enabled(False)
+def assert_same_penalty(stock, model, around=contextlib.nullcontext):
+    found = []
     for each in (stock, model):
         loss, slope, paths = first_derivative(each, around)
         (loss + 1e3 * slope.square().sum()).backward()
-        exact.append([loss.detach(), slope.detach(), torch.rand(3, device=DEVICE), *each.buffers()])
-        close.append([weight.grad for weight in each.parameters()])
+        gradients = [weight.grad for weight in each.parameters()]
+        found.append([loss, slope, torch.rand(3, device=DEVICE), *each.buffers(), *gradients])
     assert paths == {"kernel"}
-    for want, got in zip(*exact, strict=True):
-        assert_same_bits(got, want)
-    scale = max(float(g.abs().max()) for g in close[0] if g is not None)
-    torch.testing.assert_close(close[1], close[0], rtol=0, atol=tolerance * scale)
+    assert_same(found[1], found[0])
 
 
 @pytest.mark.whole_matrix
@@ -121,7 +117,7 @@ def autocast_with_plain_attention():
 
 
 def test_the_forwards_autocast_and_attention_hold():
-    assert_same_penalty(*pair(Attending), autocast_with_plain_attention, tolerance=2e-2)
+    assert_same_penalty(*pair(Attending), autocast_with_plain_attention)
 
 
 def test_gradient_checkpointing():
@@ -201,7 +197,7 @@ def test_the_back_end_alone_gives_a_third_derivative():
         for _ in range(3):
             (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         found.append(y)
-    torch.testing.assert_close(*found)
+    assert_same(*found)
     assert [call.path for call in calls] == ["kernel"]
 
 

@@ -553,15 +553,6 @@ def test_a_checkpoint_whose_forward_passed_no_site_is_recomputed_stock():
     assert_compiled_once_watched(training(program))
 
 
-def test_a_second_derivative_that_begins_late_says_so():
-    model = blocks(lambda block, x: block.linear(x).tanh() * x)
-    with back_end(GPU, emulated=False, stock_first=True):
-        fusenorm.compile(model, wait=True)
-        gradients(model, lambda x, _: model(x).square().sum())
-        with pytest.warns(UserWarning, match="in this one step"):
-            torch.autograd.grad(model(x := randn(4, 8).requires_grad_()).square().sum(), x, create_graph=True)
-
-
 def test_a_gradient_penalty_runs_stock_and_has_eagers_bits():
     def program(use):
         model = use(blocks(lambda block, x: block.linear(x).tanh() * x))

@@ -80,7 +80,8 @@ def test_second_and_batched_derivatives():
         (slope,) = torch.autograd.grad(loss := function(x, target), x, create_graph=True)
         batched = torch.autograd.grad(loss, x, torch.tensor([1.0, 2.0], device=DEVICE), True, is_grads_batched=True)
         found.append((*batched, *torch.autograd.grad(loss + 1e3 * slope.square().sum(), x)))
-    torch.testing.assert_close(*found)
+    for want, got in zip(*found, strict=True):
+        assert_same_bits(got, want)
 
 
 @pytest.mark.skipif(GPU, reason="it ends the process's use of a GPU")

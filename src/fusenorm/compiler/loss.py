@@ -64,13 +64,10 @@ class FusedLoss:
             return type(model).forward(model, *args, **kwargs)
 
     def _loss(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        watcher = Watcher(self._use)
-
         def either(python: Callable[[], Any], _: Any) -> Any:
             try:
                 if not (reason := self._use.why_stock()):
-                    loss, watcher.is_compiled = _on_a_stand_in(stock, args, kwargs), True
-                    return loss
+                    return _on_a_stand_in(stock, args, kwargs)
             except _Unfused as why:
                 reason = str(why)
             except (AttributeError, TypeError, ValueError):  # if the input is bad, the stock call raises too
@@ -78,7 +75,7 @@ class FusedLoss:
             record_fallback("loss", reason)
             return python()
 
-        return watched(watcher, (), either, functools.partial(stock, *args, **kwargs), None)
+        return watched(Watcher(self._use), (), either, functools.partial(stock, *args, **kwargs), None)
 
 
 def _on_a_stand_in(stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.autograd.edges import nodes_behind, outside_autocast
+from ..dispatch.edges import nodes_behind, outside_autocast
 from ..eager.equality import differing
 from ..sites.objects import modules_of, tensors_of
 

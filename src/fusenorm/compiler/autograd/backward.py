@@ -62,15 +62,16 @@ class Backward:
             self._exposed_outputs = sorted(ours.outputs - eagers.outputs)
         inputs = [t.detach() if i in self._exposed_inputs else t for i, t in enumerate(self._all(trial.inputs))]
         origins = [*range(len(trial.inputs)), *self._repeated]
-        graph = self._extended(graphs.as_reference(self._graph), self._terms, ())
-        self._rerun = Rerun(name, graph, inputs, effects, origins, self._cast_weights)
+        self._rerun = Rerun(
+            name, graphs.as_reference(self._graph), inputs, effects, origins, self._cast_weights, self._exposed_inputs
+        )
 
     def on_stand_ins(self, *inputs: Any) -> Sequence[Any]:
         """A check's gradients say nothing about the block's use."""
         return self._call(inputs, None)
 
     def _run(self, *inputs: Any) -> Sequence[Any]:
-        return self._call(inputs, self.uses.watcher(inputs, is_compiled=True))
+        return self._call(inputs, self.uses.watcher(inputs))
 
     def _call(self, given: Sequence[Any], watcher: Watcher | None) -> Sequence[Any]:
         """The user may write to a tensor that eager does not save. So if the code saves it, it gets a copy."""

@@ -1,8 +1,9 @@
 """A backward that the compiled code cannot serve: under `create_graph=True`, batched, partial or in a new layout.
 
 Each call keeps its inputs, and hooks its node. In an ordinary backward the hooks only let go of the inputs. In these
-they run the graph again, eagerly, and replace the node's gradients with those of that run. `uses` then sees to it that
-later calls need none of this. A call that is known to be unrepeatable runs stock in the first place.
+they run the graph again, eagerly, and replace the node's gradients with those of that run, which under `create_graph`
+stays as a graft. `uses` then sees to it that later calls need none of this. A call that is known to be unrepeatable
+runs stock in the first place.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from torch.backends import cuda
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...dispatch.autograd import recomputed_gradients
+from ...dispatch.edges import edge_of
+from ...dispatch.grafts.graft import eager_terms
+from ...dispatch.grafts.steering import handed_over
 from ...eager.equality import checksum, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.private import backward_retains_graph, saving_hooks, version_of
@@ -30,7 +33,6 @@ from ..inductor import base_of
 from ..tracing import graphs
 from ..tracing.graphs import Effects
 from .backward_node import Sources
-from .edges import edge_of
 from .layouts import Layouts, layout_of, usual_layout
 from .uses import Watcher, is_plain_gradient
 
@@ -65,10 +67,13 @@ class Rerun:
 
     def __init__(
         self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects,
-        origins: Sequence[int], cast_weights: Sequence[int],
+        origins: Sequence[int], cast_weights: Sequence[int], exposed: Sequence[int],
     ) -> None:  # fmt: skip
-        """`origins` has each input's position in a call. For those of `cast_weights`, the input is autocast's cast."""
-        self.name, self._graph, self.drawn_on = name, graph, effects.drawn_on
+        """`origins` has each input's position in a call. For those of `cast_weights`, the input is autocast's cast,
+        and for those of `exposed` it may be a copy.
+        """
+        self.exposed = exposed
+        self.name, self._graph, self.drawn_on, self.origins = name, graph, effects.drawn_on, origins
         tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
         # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
@@ -86,7 +91,7 @@ class Rerun:
 
     def run_again(self, inputs: Sequence[Any], states: dict[torch.device, Tensor]) -> list[Any]:
         """The outputs of an eager run. The real inputs and generators stay as they are."""
-        inputs = [t.clone() if i in self.copied else t for i, t in enumerate(inputs)]
+        inputs = [t.clone() if i in self.copied else t for i, t in enumerate(inputs) if i == self.origins[i]]
         with contextlib.ExitStack() as stack:
             stack.enter_context(rewinding(states))
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
@@ -108,7 +113,7 @@ class KeptCall:
         """`given` is what the call has, and `inputs` what its code gets."""
         self._graph, self._watcher, self._layouts = graph, watcher, layouts
         self._under_way: tuple[_Held, Gradients] | None = None  # from one hook to the other
-        self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions
+        self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions. Only once it has a graft
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
         self._weights = {i: (weakref.ref(given[own]), version_of(given[own])) for i, own in graph.weights.items()}
@@ -138,12 +143,16 @@ class KeptCall:
         held, self._under_way = self._held, None
         if not backward_retains_graph():
             self._held = None
-        if held is None or (watcher := self._watcher) is None:
+        if self._unpacked is not None and handed_over(self._node(), incoming):
+            self._unpacked = self._unpacked if self._held else None
+        elif (
+            held is None
+            or (watcher := self._watcher) is None
+            or (watcher.saw(incoming) and self._lie_as_expected(incoming, watcher))
+        ):
             return None
-        if watcher.saw(incoming) and self._lie_as_expected(incoming, watcher):
-            self._unpacked = None
-            return None
-        self._under_way = held, incoming
+        else:
+            self._under_way = held, incoming
         return tuple(None if g is None or not is_plain_gradient(g) else g.detach() for g in incoming)
 
     def _lie_as_expected(self, incoming: Gradients, watcher: Watcher) -> bool:
@@ -200,18 +209,23 @@ class KeptCall:
         if given.keys() - self._sources.keys() or wanted.count(None) != sum(g is None for g in gradients):
             raise unknown
 
-        def results(*inputs: Any) -> tuple[Tensor, ...]:
+        def results(*inputs: Any) -> dict[int, Tensor]:
             outputs = self._graph.run_again(inputs, self._states)
             if not same_bits([checksum(outputs[i]) for i in held.sums], [*held.sums.values()]):
                 raise _Refusal(_CHANGED)
-            sources = [self._sources[result] for result in given]
-            found = tuple(base_of(outputs[i]) if is_base else outputs[i] for i, is_base in sources)
-            if [y.shape for y in found] != [g.shape for g in given.values()]:
+            found = {n: base_of(outputs[i]) if is_base else outputs[i] for n, (i, is_base) in self._sources.items()}
+            if any(found[n].shape != g.shape for n, g in given.items()):
                 raise unknown
             return found
 
-        found = recomputed_gradients(results, inputs, [i in wanted for i in range(len(inputs))], [*given.values()])
-        own_gradients = zip((None if i is None else found[i] for i in wanted), gradients, strict=True)
+        origins = [None if i is None else self._graph.origins[i] for i in wanted]
+        room = {i: origins.count(i) for i in edges if i == self._graph.origins[i] and inputs[i].requires_grad}
+        if self._keeps_all:  # eager's nodes read the inputs themselves
+            edges |= {i: edges[i][0].next_functions[0] for i in self._graph.exposed if i in room}
+        terms = eager_terms(node, results, inputs, edges, room, given)
+        own_gradients = zip(
+            (terms[i].pop(0) if i is not None and terms[i] else None for i in origins), gradients, strict=True
+        )
         return tuple(g if g is None or like is None else g.to(like.dtype) for g, like in own_gradients)
 
     def _inputs(self, save: Any, casts: dict[int, Tensor]) -> list[Any]:
@@ -229,7 +243,7 @@ class KeptCall:
         except RuntimeError as error:
             raise changed from error
         # A second derivative goes through `save`, and on a device's thread may free it before it reaches this call.
-        self._unpacked = unpacked if torch.is_grad_enabled() else None
+        self._unpacked = unpacked if torch.is_grad_enabled() else self._unpacked
         for i, (t, version) in zip(self._graph.saved, unpacked, strict=True):
             if version_of(t) != version:
                 raise changed

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .edges import nodes_behind
+from ...dispatch.edges import nodes_behind
 
 
 class _Split(torch.autograd.Function):

@@ -6,7 +6,6 @@ watched, and for good once it has had one of those.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +31,6 @@ _OFFLOADED = (
 _CAPTURED = "it draws random numbers inside a CUDA graph capture, so it could not run again with the same ones"
 _MOST_CHANGES = 7
 _CHANGING = "the layout of its gradient keeps changing"
-_LATE = "a block's gradients may differ in their last bits in this one step. It runs its stock code from now on"
 
 
 class Use:
@@ -58,16 +56,14 @@ class Use:
 class Watcher:
     """Of one call, whether it ran compiled or not."""
 
-    def __init__(self, use: Use, is_compiled: bool = False) -> None:
-        self.use, self.is_compiled = use, is_compiled
+    def __init__(self, use: Use) -> None:
+        self.use = use
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
         """Whether a compiled backward can take these gradients."""
         use, use.is_watched = self.use, True
         if torch.is_grad_enabled():
-            is_new, use.reason = use.reason != _AGAIN, _AGAIN
-            if is_new and self.is_compiled:  # no `rerun` can give eager's order of adding
-                warnings.warn(f"fusenorm: {_LATE}: {_AGAIN}", stacklevel=1)
+            use.reason = _AGAIN
         elif not all(g is None or is_plain_gradient(g) for g in incoming):
             use.reason = _BATCHED
         else:
@@ -107,5 +103,5 @@ class Uses:
     def why_stock(self, inputs: Sequence[Any]) -> str:
         return self.of(inputs).why_stock()
 
-    def watcher(self, inputs: Sequence[Any], is_compiled: bool = False) -> Watcher:
-        return Watcher(self.of(inputs), is_compiled)
+    def watcher(self, inputs: Sequence[Any]) -> Watcher:
+        return Watcher(self.of(inputs))

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from ...dispatch.edges import edge_of, is_differentiable, nodes_behind
 from ..inductor import base_of
 from ..shared_casts import UNSHARED, Readers, are_only_readers, may_be_cast_once, with_casts
 from ..tracing import graphs
-from .edges import edge_of, is_differentiable, nodes_behind
 
 _MOST_TERMS = 32  # of one gradient. All are in memory at once
 _REENTRANT = "it has a reentrant checkpoint, whose own backward adds to the gradients of the weights inside it"

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...dispatch.autograd import grad_dtype_of, new_leaf
+from ...dispatch.edges import is_differentiable, outside_autocast
 from ...eager.equality import as_numbers, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.trace import untraced
 from ...sites.memory import Saved, has_storage, place_of
-from ..autograd.edges import is_differentiable, outside_autocast
 from ..autograd.layouts import usual_layout
 from ..tracing.graphs import Effects
 from .aliasing import overlaps

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...dispatch.autograd import recomputed_gradients
 from ...dispatch.core import dispatch
 from ...dispatch.exactness import require
+from ...dispatch.grafts.graft import eager_terms
+from ...dispatch.grafts.steering import handed_over
 from ...eager.orders import NoKernelOrder
 from ...runtime.device import DTYPES, facts
 from ...runtime.launch import CompileFailure
@@ -45,32 +46,44 @@ def obstacle(logits: Tensor, target: Any, ignore_index: int) -> str | None:
 
 def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     """`F.cross_entropy(logits.float(), target)`, for operands that have no `obstacle`."""
-    picked = _Picked.apply(logits, target)[0]  # type: ignore[no-untyped-call]
+    picked, statistics, copy = dispatch(LOSS, ("loss",), (logits.detach(), target))
+    copy = _Copy.apply(logits, (copy,))  # type: ignore[no-untyped-call]
+    picked = _Picked.apply(logits, (picked, copy, target, statistics))  # type: ignore[no-untyped-call]
     is_class = (target >= 0) & (target < logits.shape[1])  # any other is ignored, or raises PyTorch's own error
     return F.nll_loss(picked, target.masked_fill(is_class, 0), ignore_index=ignore_index, reduction=reduction)
 
 
-class _Picked(torch.autograd.Function):
-    """The copy is a result, so that a second derivative leads through it to the logits."""
+class _Copy(torch.autograd.Function):
+    """Gives the kernel's copy of the logits an edge to them, which only a second derivative takes."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        picked, statistics, copy = dispatch(LOSS, ("loss",), (logits.detach(), target))
-        ctx.save_for_backward(copy, target, statistics)
+    def forward(ctx: Any, logits: Tensor, computed: tuple[Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
-        return picked, copy
+        return computed[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any, of_copy: Any) -> tuple[Any, None]:
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        return gradient, None
+
+
+class _Picked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, computed: tuple[Tensor, ...]) -> Tensor:
+        ctx.save_for_backward(*computed[1:])
+        ctx.set_materialize_grads(False)
+        return computed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        if handed_over(ctx, [gradient]) or gradient is None:
+            return None, None
         copy, target, statistics = ctx.saved_tensors
-        if gradient is None:
-            return of_copy, None
         if torch.is_grad_enabled() or is_batched(gradient):
-            (found,) = recomputed_gradients(
-                lambda x: picked_from(x.float().log_softmax(-1), target), [copy], [True], [gradient]
-            )
-        else:
-            x = copy.detach()
-            operands = x, target, gradient.contiguous(), statistics, None if backward_retains_graph() else x
-            found = dispatch(LOSS_BACKWARD, ("loss_backward",), operands)
-        return found if of_copy is None else found + of_copy, None
+
+            def results(x: Tensor) -> dict[int, Tensor]:
+                return {0: picked_from(x.float().log_softmax(-1), target)}
+
+            return eager_terms(ctx, results, [copy], {0: ctx.next_functions[0]}, {0: 1}, {0: gradient})[0][0], None
+        x = copy.detach()
+        operands = x, target, gradient.contiguous(), statistics, None if backward_retains_graph() else x
+        return dispatch(LOSS_BACKWARD, ("loss_backward",), operands), None

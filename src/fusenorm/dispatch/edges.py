@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ...runtime.autocast import autocast_to
+from ..runtime.autocast import autocast_to
+
+Edge = tuple[Any, int]  # as `next_functions` has it: a node, and the number of its result
 
 
-def edge_of(t: Tensor) -> tuple[Any, int]:
-    """As `next_functions` has it."""
-    node, number, *_ = get_gradient_edge(t)
+def edge_of(t: Tensor | GradientEdge) -> Edge:
+    node, number, *_ = t if isinstance(t, GradientEdge) else get_gradient_edge(t)
     return node, number
 
 
@@ -31,11 +32,11 @@ def outside_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def nodes_behind(results: Iterable[Any]) -> set[Any]:
-    """Those that a backward from these results may run."""
+def nodes_behind(results: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
+    """Those that a backward from these results may run, ahead of the `ends`."""
     seen, waiting = set(), [edge_of(y)[0] for y in results if is_differentiable(y)]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        if (node := waiting.pop()) is not None and node not in seen and node not in ends:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen

@@ -1,0 +1,115 @@
+"""Running a fused node's call again, eagerly, for the terms of its inputs' gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..autograd import grad_dtype_of, new_leaf
+from ..edges import Edge, edge_of, nodes_behind
+from . import order, steering
+
+_UNSTEERED = "in this one step, a second derivative may differ in its last bits: it is inside another backward, or late"
+
+
+def eager_terms(
+    fused: Any, function: Callable[..., dict[int, Tensor]], inputs: Sequence[Any], edges: Mapping[int, Edge],
+    room: Mapping[int, int], incoming: Mapping[int, Tensor],
+) -> dict[int, list[Tensor]]:  # fmt: skip
+    """For the node's backward to return at once. Under `create_graph`, the run stays as its graft.
+
+    `function(*inputs)` gives the node's results by their numbers, as `incoming` has their gradients. `room` has how
+    many terms the node can return for each input that has a gradient, and `edges` has its edge to that input.
+    """
+    again, wanted = torch.is_grad_enabled(), [inputs[i] for i in room]
+    with torch.enable_grad():
+        own = _entered(wanted, [edges[i] for i in room]) if again else [new_leaf(t, grad_dtype_of(t)) for t in wanted]
+        results = function(*map(dict(zip(room, own, strict=True)).get, range(len(inputs)), inputs))
+    results = {i: y for i, y in results.items() if y.requires_grad}
+    positions = {edge_of(t): i for i, t in zip(room, own, strict=True)}
+    nodes = nodes_behind(results.values(), ends={node for node, _ in positions})
+    given = {i: g for i, g in incoming.items() if i in results}
+    terms = _Terms(positions, room, {edge_of(results[i]): g for i, g in given.items()})
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            stack.enter_context(node.register_hook(functools.partial(terms.take, node)))
+        if given:
+            torch.autograd.grad(
+                [results[i] for i in given], own, [*given.values()], create_graph=again, allow_unused=True
+            )
+    if again:
+        fused.metadata[steering.RESULTS] = results
+        order.place_with(fused, nodes)
+        terms.place_their_additions()
+        steering.steer_backwards()
+    return {i: [term for term, _ in each] for i, each in terms.found.items()}
+
+
+class _Terms:
+    """Takes the terms of the inputs' gradients from a backward, before it adds them."""
+
+    def __init__(self, positions: Mapping[Edge, int], room: Mapping[int, int], roots: Mapping[Edge, Tensor]) -> None:
+        self._positions, self._room, self._additions = positions, room, order.Additions(roots)
+        self.found = {i: list[tuple[Tensor, order.Place]]() for i in room}  # each with its addition's place in eager
+
+    def take(self, node: Any, terms: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        positions = [*map(self._positions.get, node.next_functions)]
+        left = tuple(term if i is None else None for i, term in zip(positions, terms, strict=True))
+        for i, term, place in zip(positions, terms, self._additions.places(node, left), strict=True):
+            if i is not None and term is not None and self._room[i]:
+                own = self.found[i]
+                own.append((own.pop()[0] + term if len(own) == self._room[i] else term, place))
+        return left
+
+    def place_their_additions(self) -> None:
+        """A term may be a tensor that others add too. So it gets an entry, by which its own addition is known."""
+        places = {}
+        for own in self.found.values():
+            for n, (term, place) in enumerate(own):
+                if term.requires_grad:
+                    (term,) = _entered([term], [edge_of(term)])
+                    own[n], places[term.grad_fn] = (term, place), place
+        order.place_additions(places, sum(self._room.values()))
+
+
+def _entered(tensors: Sequence[Tensor], targets: Sequence[Edge]) -> Sequence[Tensor]:
+    """The tensors behind an entry. Any node between that and a target only passes its gradient on."""
+    results = _enter(*tensors)
+    entry: Any = results[0].grad_fn
+    entry.metadata[steering.TARGETS] = [*map(_behind_any_entry, targets)]
+    order.place_at(order.AT_ONCE, entry)
+    for edge, target in zip(entry.next_functions, targets, strict=True):
+        if edge != target:
+            order.place_at(order.AT_ONCE, edge[0])
+    return results
+
+
+def _behind_any_entry(edge: Edge) -> Edge:
+    targets = edge[0].metadata.get(steering.TARGETS)
+    return targets[edge[1]] if targets else edge
+
+
+class _Entry(torch.autograd.Function):
+    """The inputs as a graft reads them. The first derivative ends here, even if one was computed from another."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(map(Tensor.detach, inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        if steered := ctx.metadata.get(steering.STEERING):
+            sums = [steered.emitted(ctx, edge) for edge in ctx.metadata[steering.TARGETS]]
+            return tuple(map(steering.added, incoming, sums))
+        warnings.warn(f"fusenorm: {_UNSTEERED}", stacklevel=1)
+        return incoming
+
+
+_enter: Callable[..., Sequence[Tensor]] = _Entry.apply

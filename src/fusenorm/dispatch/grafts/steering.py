@@ -1,0 +1,197 @@
+"""A backward that runs each graft in the place of its fused node, with every sum in eager's order.
+
+Terms that eager adds at one edge may here arrive at two: a graft's own, and the real one that it stands for. So they
+are held back and added by hooks, and one node, the edge's emitter, hands on their sum.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.private import backward_number, backward_retains_graph
+from ..edges import Edge, edge_of
+from . import engine
+from .order import AT_ONCE, Additions, eager_order, place_at
+
+# The keys in a node's metadata.
+RESULTS = "fusenorm.results"  # of a fused node: its graft's results, by the numbers of its own
+TARGETS = "fusenorm.targets"  # of an entry: the real edge that each of its results stands for
+STEERING = "fusenorm.steering"  # of either, while a steered backward runs
+
+MOST_IN_VAIN = 32
+_MISSED = "in this one step, a hook on a block's result or a gradient for it misses a term of the second derivative"
+
+Gradients = Sequence[Tensor | None]
+
+
+def steer_backwards() -> None:
+    """Looking for grafts takes a walk through the graph, so it ends once some backwards in a row have had none."""
+    global _in_vain
+    _in_vain = 0
+    _interception.begin()
+
+
+def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args: Any, **kwargs: Any) -> Any:
+    """What `run` gives for these arguments."""
+    global _in_vain
+    if backward_number() >= 0 or _in_vain >= MOST_IN_VAIN:  # one that is running may have the same nodes
+        return run(roots, gradients, *args, **kwargs)
+    steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
+    _in_vain = 0 if steering.has_grafts() else _in_vain + 1
+    if _in_vain >= MOST_IN_VAIN:
+        _interception.end()
+    if not steering.has_grafts():
+        return run(roots, gradients, *args, **kwargs)
+    handovers = [*steering.handovers.values()]
+    call = functools.partial(run, (*roots, *handovers), (*gradients, *map(Tensor.detach, handovers)), *args, **kwargs)
+    with steering.hooked(_edges_of(args[2])):
+        return _on_one_thread(handovers[0].device, call) if handovers else call()
+
+
+_interception, _in_vain = engine.Interception(_backward), 0
+
+
+def handed_over(fused: Any, incoming: Gradients) -> bool:
+    """A fused node asks it first. If so, its graft gets these gradients, and its own results are dropped."""
+    if steering := fused.metadata.get(STEERING):
+        steering.incoming[fused] = incoming
+    return bool(steering)
+
+
+class Steering:
+    """Of one backward."""
+
+    def __init__(self, roots: Mapping[Edge, Tensor | None]) -> None:
+        self.handovers: dict[Any, Tensor] = {}  # further roots, by fused node
+        self.incoming: dict[Any, Gradients] = {}  # by fused node, until its handover runs
+        self._following: dict[Any, list[Any]] = {}  # the nodes that wait for each
+        self._real: dict[Edge, Edge] = {}  # for each edge of a graft that stands for one
+        self._emitters: dict[Edge, Any] = {}  # by real edge, until they have run
+        self._sums: dict[Edge, Tensor] = {}  # by real edge
+        self._additions, waiting = Additions(roots), [node for node, _ in roots]
+        while waiting:
+            if (node := waiting.pop()) not in self._following:
+                waiting += self._visit(node)
+
+    def has_grafts(self) -> bool:
+        return bool(self._real)
+
+    @contextlib.contextmanager
+    def hooked(self, asked_for: Sequence[Edge]) -> Iterator[None]:
+        order = eager_order(self._following, self.handovers)
+        self._choose_emitters(order, asked_for)
+        self._let_pass(asked_for)
+        with engine.running_in(order), contextlib.ExitStack() as stack:
+            for node in order:
+                if node in self.handovers or TARGETS in node.metadata:
+                    node.metadata[STEERING] = self
+                    stack.callback(node.metadata.pop, STEERING)
+                stack.enter_context(node.register_hook(functools.partial(self._after, node)))
+            yield
+
+    def emitted(self, node: Any, edge: Edge) -> Tensor | None:
+        """The sum for that edge, if this node hands it on."""
+        if self._emitters.get(edge) is not node:
+            return None
+        del self._emitters[edge]
+        return self._sums.pop(edge, None)
+
+    def for_graft(self, fused: Any) -> Gradients:
+        """An emitter that has no term of its own cannot hand on a sum, so that is added here."""
+        incoming, results = self.incoming.pop(fused), fused.metadata[RESULTS]
+        if not backward_retains_graph():
+            del fused.metadata[RESULTS]
+        return [added(self._sums.pop((fused, i), None), incoming[i]) for i in results]
+
+    def _visit(self, node: Any) -> list[Any]:
+        self._following[node] = following = [each for each, _ in node.next_functions if each is not None]
+        self._real |= {(node, i): edge for i, edge in enumerate(node.metadata.get(TARGETS, ()))}
+        if results := node.metadata.get(RESULTS):
+            self._real |= {edge_of(y): (node, i) for i, y in results.items()}
+            with torch.enable_grad():
+                self.handovers[node] = handover = _hand_over(node, *results.values())
+            place_at(AT_ONCE, handover.grad_fn)
+            following.append(handover.grad_fn)
+        return following
+
+    def _choose_emitters(self, order: Sequence[Any], asked_for: Sequence[Edge]) -> None:
+        """An input's is the last entry that reads it. A result's, if no graft reads it, is its last reader."""
+        own = {handover.grad_fn for handover in self.handovers.values()}
+        # The terms that a derivative has for a result, since the call's last step saved that.
+        saved = [(i, self._real[e]) for i, node in enumerate(order) if node not in own for e in node.next_functions
+                 if e in self._real and TARGETS not in e[0].metadata]  # fmt: skip
+        readers = {edge: node for node in order for edge in node.next_functions}
+        self._emitters = {edge: readers[edge] for _, edge in saved if edge in readers}
+        self._emitters |= {edge: node for node in order for edge in node.metadata.get(TARGETS, ())}
+        if any(edge in asked_for or self._emitters.get(edge) not in order[i:] for i, edge in saved):
+            warnings.warn(f"fusenorm: {_MISSED}", stacklevel=1)
+
+    def _let_pass(self, asked_for: Sequence[Edge]) -> None:
+        """The user may hold an entry's result. Its terms arrive there if they are asked for, or have none to meet."""
+        edges = Counter(e for node in self._following for e in (*node.next_functions, *node.metadata.get(TARGETS, ())))
+        alone = [own for own, real in self._real.items() if TARGETS in own[0].metadata and edges[real] <= 2]
+        for edge in (*asked_for, *alone):
+            self._real.pop(edge, None)
+
+    def _after(self, node: Any, terms: Gradients, _: Gradients) -> Gradients:
+        left: list[Tensor | None] = [None] * len(terms) if node in self.handovers else [*terms]
+        edges, additions = node.next_functions, {}
+        for i, own in enumerate(edges):
+            if (edge := self._real.get(own, own)) in self._emitters and (term := left[i]) is not None:
+                self._sums[edge] = total = added(self._sums.get(edge), term)
+                left[i] = None if own in edges[i + 1 :] else self.emitted(node, edge)
+                if total is not term and total.grad_fn is not None:
+                    additions[i] = total.grad_fn
+        for edge in edges:
+            if self._emitters.get(edge) is node:
+                del self._emitters[edge]
+        places = self._additions.places(node, left)
+        for i, addition in additions.items():
+            place_at(places[i], addition)
+        return tuple(left)
+
+
+def _edges_of(given: Sequence[Any]) -> list[Edge]:
+    """PyTorch raises its own error for a tensor that has none."""
+    return [edge_of(each) for each in given if not isinstance(each, Tensor) or each.requires_grad]
+
+
+def added(so_far: Any, term: Any) -> Any:
+    return term if so_far is None else so_far if term is None else so_far + term
+
+
+class _Handover(torch.autograd.Function):
+    """Its backward gives a graft's results the gradients that the fused node got."""
+
+    @staticmethod
+    def forward(ctx: Any, fused: Any, *results: Tensor) -> Tensor:
+        ctx.fused = fused
+        return results[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> Any:
+        return None, *ctx.fused.metadata[STEERING].for_graft(ctx.fused)
+
+
+_hand_over: Callable[..., Tensor] = _Handover.apply
+
+
+def _on_one_thread(device: torch.device, call: Callable[[], Any]) -> Any:
+    """With two, a handover could run ahead of its fused node. It is the device's, which numbers any new nodes."""
+    found, anchor = [], torch.empty(0, device=device, requires_grad=True)
+
+    def inside(_: Tensor) -> None:
+        with torch.autograd.set_multithreading_enabled(False):
+            found.append(call())
+
+    anchor.register_hook(inside)
+    torch.autograd.grad(anchor, anchor, anchor.detach())
+    return found.pop()

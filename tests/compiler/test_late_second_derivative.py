@@ -1,0 +1,283 @@
+"""A second derivative that first comes after some compiled steps has eager's bits."""
+
+import functools
+import gc
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import Block, graph_paths, randn, training
+from support import BF16, DEVICE
+from test_training import MODELS
+from torch import nn
+from torch.autograd import grad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import fusenorm
+from fusenorm.dispatch.edges import nodes_behind
+from fusenorm.dispatch.grafts import engine
+from fusenorm.dispatch.grafts.steering import MOST_IN_VAIN, RESULTS
+
+pytestmark = [
+    pytest.mark.usefixtures("plain_cpu", "device_thread"),
+    pytest.mark.filterwarnings("error:fusenorm. in this one step"),
+]
+STEPS = 4  # ahead of it
+
+
+def rms(x):
+    return x * (x.square().mean(-1, keepdim=True) + 1).rsqrt()
+
+
+BLOCKS = {
+    "residual": lambda block, x, c: x + block.linear(F.silu(rms(x) * c)),
+    "one gradient is several terms": lambda block, x, c: block.linear(c - x + x) + c,
+    "its last step saves the result": lambda block, x, c: (block.linear(x.tanh() + x) * c).sigmoid(),
+}
+
+
+class Model(nn.Module):
+    """Each block reads one condition. Its input `skips` it too, and the first block is called twice."""
+
+    def __init__(self, steps, checkpoints=False, autocast=False, skips=True):
+        super().__init__()
+        self.checkpoints, self.autocast, self.skips = checkpoints, autocast, skips
+        self.first = nn.Linear(8, 8, device=DEVICE)
+        self.layers = nn.ModuleList(Block(steps, spare=nn.Linear(8, 8)) for _ in range(2))
+
+    def forward(self, x):
+        call = functools.partial(checkpoint, use_reentrant=False) if self.checkpoints else nn.Module.__call__
+        with torch.autocast(DEVICE, BF16, self.autocast):
+            c = self.first(x).float().tanh()
+            for layer in (*self.layers, self.layers[0]):
+                x = x + call(layer, x, c) if self.skips else call(layer, x, c)
+        return (x * c).sin().mean()
+
+
+def penalty(loss, x, weights):
+    (slope,) = grad(loss, x, create_graph=True)
+    (loss + 1e3 * slope.square().sum()).backward()
+    return [slope, x.grad, *(weight.grad for weight in weights)]
+
+
+def hessian_products(loss, x, weights):
+    slopes = [g for g in grad(loss, weights, create_graph=True, allow_unused=True) if g is not None]
+    vectors = [[*map(torch.randn_like, slopes)] for _ in range(2)]
+    return [grad(slopes_with(slopes, v), weights, retain_graph=True, allow_unused=True) for v in vectors]
+
+
+def slopes_with(slopes, vector):
+    return sum((slope * v).sum() for slope, v in zip(slopes, vector, strict=True))
+
+
+def two_first_derivatives(loss, x, weights):
+    (a,), (b,) = (grad(y, x, create_graph=True) for y in (loss, loss.square()))
+    return grad((a * b).sum(), weights, allow_unused=True)
+
+
+def third_derivative(loss, x, weights):
+    (first,) = grad(loss, x, create_graph=True)
+    (second,) = grad(loss + first.square().sum(), x, create_graph=True)
+    return grad(loss + (first * second).sum(), weights, allow_unused=True)
+
+
+def vectorised_hessian(loss, x, weights):
+    (slope,) = grad(loss, x, create_graph=True)
+    return grad(slope, x, randn(3, *x.shape), is_grads_batched=True)
+
+
+def on_the_backwards_thread(function):
+    x, found = torch.empty(0, device=DEVICE, requires_grad=True), []
+    x.register_hook(lambda _: found.append(function()))
+    grad(x, x, x.detach())
+    return found[0]
+
+
+def put_ahead(thread):
+    """Stock's order of adding depends on which thread has made more nodes. Their numbers then do not overlap."""
+    x, lead = torch.empty(0, requires_grad=True), on_the_backwards_thread(engine.next_number) - engine.next_number()
+
+    @torch.enable_grad()
+    def make(count):
+        for _ in range(count + 5000):
+            x.view(0)
+
+    make(lead) if thread == "caller" else on_the_backwards_thread(lambda: make(-lead))
+
+
+def assert_as_stock(make, late, ahead=None, inputs=lambda: randn(4, 8).requires_grad_()):
+    def program(use):
+        model, loss_of = make()
+        use(model)
+        with torch.autograd.set_multithreading_enabled(ahead is not None):
+            for _ in range(STEPS):
+                loss_of(inputs()).backward()
+            model.zero_grad()
+            if ahead:
+                put_ahead(ahead)
+            with fusenorm.trace() as calls:
+                loss = loss_of(x := inputs())
+            paths.append(graph_paths(call for call in calls if call.op == "graph"))
+            return late(loss, x, [weight for weight in model.parameters() if weight.requires_grad])
+
+    paths = []
+    training(program)
+    assert "kernel" in paths[1]
+
+
+def small(steps=BLOCKS["residual"], **options):
+    return lambda: (model := Model(steps, **options), model)
+
+
+@pytest.mark.parametrize("late", [penalty, hessian_products, two_first_derivatives, third_derivative])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_each_use(block, late):
+    assert_as_stock(small(BLOCKS[block]), late)
+
+
+@pytest.mark.parametrize("steps", [*BLOCKS.values(), lambda block, x, c: x + c + block.linear(c).sin()])
+def test_a_first_derivative_that_a_block_gives_directly_may_be_a_root_or_be_asked_for(steps):
+    def make():
+        return (block := Block(steps)), lambda x: block(x, x.detach().requires_grad_()).sin().sum()
+
+    def late(loss, x, weights):
+        (slope,) = grad(loss, x, create_graph=True)
+        return grad(slope, [x, *weights], randn(4, 8), retain_graph=True), grad(slope.square().sum(), slope)
+
+    assert_as_stock(make, late)
+
+
+def test_a_term_that_passes_from_block_to_block():
+    def steps(block, x, c):
+        return block.linear(block.linear(x + c)) + c + c
+
+    assert_as_stock(small(steps, skips=False), hessian_products)
+
+
+def random_steps(choose):
+    """Each step reads the one before, and perhaps an earlier one. The last adds an input, as a residual does."""
+    single = [torch.tanh, torch.sin, F.silu, torch.relu, rms, lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (8,))]
+    kinds = [lambda block, a, b, f=f: f(a) for f in single] + [lambda block, a, b: block.linear(a)] * 4
+    kinds += [lambda block, a, b: a + b] * 5 + [lambda block, a, b: a - b, lambda block, a, b: a * b] * 2
+    plan = [(choose(kinds), choose(range(n + 2))) for n in range(choose(range(2, 7)))]
+    last = choose([0, 1])
+
+    def steps(block, *values):
+        values = [*values]
+        for step, other in plan:
+            values.append(step(block, values[-1], values[other]))
+        return block.linear(values[-1]) + values[last]
+
+    return steps
+
+
+@pytest.mark.parametrize("seed", [*range(10), 142])  # in the last, one node has several terms whose order counts
+def test_random_blocks(seed):
+    choose = random.Random(seed).choice
+    model = small(random_steps(choose), checkpoints=choose([False, False, True]), autocast=choose([False, True]))
+    assert_as_stock(model, choose([penalty, hessian_products, two_first_derivatives, third_derivative]))
+
+
+def test_a_first_derivative_that_a_block_gives_directly_retains_its_gradient():
+    def make():
+        return (block := Block(lambda block, x: block.linear(x).sin())), lambda x: block(x).square().sum()
+
+    def late(loss, x, weights):
+        (slope,) = grad(loss, x, create_graph=True)
+        slope.retain_grad()
+        slope.square().sum().backward()
+        return slope.grad
+
+    assert_as_stock(make, late)
+
+
+def test_a_vectorised_hessian():
+    assert_as_stock(small(), vectorised_hessian)
+
+
+@pytest.mark.parametrize("ahead", ["caller", "device"])
+@pytest.mark.parametrize("late", [penalty, third_derivative])
+def test_with_a_thread_for_the_backward(late, ahead):
+    assert_as_stock(small(), late, ahead)
+
+
+@pytest.mark.parametrize("checkpoints, autocast", [(True, False), (False, True), (True, True)])
+def test_with_checkpoints_and_autocast(checkpoints, autocast):
+    assert_as_stock(small(checkpoints=checkpoints, autocast=autocast), penalty)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models(name):
+    def make():
+        model, inputs = MODELS[name]()
+        return model.requires_grad_(), lambda _: model(**inputs)[0].square().mean()
+
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        assert_as_stock(make, hessian_products)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_hook_on_a_result_sees_and_changes_eagers_gradient(block):
+    def make():
+        model = Model(BLOCKS[block])
+        model.layers[1].register_forward_hook(lambda _, __, y: y.register_hook(halved) and None)
+        return model, model
+
+    def halved(gradient):
+        seen.append(gradient.detach())
+        return gradient / 2
+
+    seen = []
+    assert_as_stock(make, lambda *given: (penalty(*given), seen[-2:]))
+
+
+def test_a_gradient_for_a_result_that_the_last_step_saves_says_what_it_misses():
+    def make():
+        model = Model(BLOCKS["its last step saves the result"])
+        model.layers[1].register_forward_hook(lambda _, __, y: results.append(y))
+        return model, model
+
+    def late(loss, x, weights):
+        grad(grad(loss, x, create_graph=True)[0].sum(), results[-1])
+
+    results = []
+    with pytest.warns(UserWarning, match="misses a term"):
+        assert_as_stock(make, late)
+
+
+def test_inside_another_backward_it_is_right_and_says_that_its_bits_may_differ():
+    def late(loss, x, weights):
+        (slope,) = grad(loss, x, create_graph=True)
+        found.append(on_the_backwards_thread(lambda: grad(slope, x, torch.ones_like(x))))
+
+    found = []
+    with pytest.warns(UserWarning, match="inside another backward"):
+        assert_as_stock(small(), late)
+    torch.testing.assert_close(*found)
+
+
+def test_it_leaves_nothing_behind():
+    def late(loss, x, weights):
+        (slope,) = grad(loss, x, create_graph=True)
+        storages = [StorageWeakRef(y.untyped_storage()) for y in grafted_results(loss)]
+        (loss + slope.square().sum()).backward()
+        freed.append([each.expired() for each in storages])
+
+    freed, run = [], torch.autograd._engine_run_backward
+    gc.collect()
+    gc.disable()
+    try:
+        assert_as_stock(small(), late)
+        assert freed == [[], [True] * 3]
+    finally:
+        gc.enable()
+    for _ in range(MOST_IN_VAIN):
+        on_the_backwards_thread(list)
+    assert torch.autograd._engine_run_backward is getattr(run, "args", [run])[0]
+
+
+def grafted_results(loss):
+    return [y for node in nodes_behind([loss]) for y in node.metadata.get(RESULTS, {}).values()]
