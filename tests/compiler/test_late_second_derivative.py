@@ -259,6 +259,22 @@ def test_inside_another_backward_it_is_right_and_says_that_its_bits_may_differ()
     torch.testing.assert_close(*found)
 
 
+def test_other_code_may_wrap_the_backward_in_between(monkeypatch):
+    """Ours is then there twice. The last backward also meets a graft's nodes and no fused one."""
+
+    def late(loss, x, weights):
+        (slope,) = grad(loss, x, create_graph=True)
+        return grad(slope.square().sum(), x)
+
+    def make():
+        return (block := Block(lambda block, x: block.linear(x).sin())), lambda x: block(x).mul(2).sum()
+
+    for _ in range(2):
+        assert_as_stock(make, late)
+        run = torch.autograd._engine_run_backward
+        monkeypatch.setattr(torch.autograd, "_engine_run_backward", lambda *a, run=run, **k: run(*a, **k))
+
+
 def test_it_leaves_nothing_behind():
     def late(loss, x, weights):
         (slope,) = grad(loss, x, create_graph=True)

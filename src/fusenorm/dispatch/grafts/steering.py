@@ -53,7 +53,7 @@ def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args
     handovers = [*steering.handovers.values()]
     call = functools.partial(run, (*roots, *handovers), (*gradients, *map(Tensor.detach, handovers)), *args, **kwargs)
     with steering.hooked(_edges_of(args[2])):
-        return _on_one_thread(handovers[0].device, call) if handovers else call()
+        return _on_one_thread(next(g.device for g in (*handovers, *gradients) if g is not None), call)
 
 
 _interception, _in_vain = engine.Interception(_backward), 0
