@@ -108,18 +108,18 @@ def put_ahead(thread):
     make(lead) if thread == "caller" else on_the_backwards_thread(lambda: make(-lead))
 
 
-def assert_as_stock(make, late, ahead=None, inputs=lambda: randn(4, 8).requires_grad_()):
+def assert_as_stock(make, late, ahead=None):
     def program(use):
         model, loss_of = make()
         use(model)
         with torch.autograd.set_multithreading_enabled(ahead is not None):
             for _ in range(STEPS):
-                loss_of(inputs()).backward()
+                loss_of(randn(4, 8).requires_grad_()).backward()
             model.zero_grad()
             if ahead:
                 put_ahead(ahead)
             with fusenorm.trace() as calls:
-                loss = loss_of(x := inputs())
+                loss = loss_of(x := randn(4, 8).requires_grad_())
             paths.append(graph_paths(call for call in calls if call.op == "graph"))
             return late(loss, x, [weight for weight in model.parameters() if weight.requires_grad])
 

@@ -77,11 +77,14 @@ def test_second_and_batched_derivatives():
     x, target = rand(3, WIDTHS[0], dtype=FP32).requires_grad_(), torch.tensor([5, -100, 7], device=DEVICE)
     found = []
     for function in (F.cross_entropy, cross_entropy):
-        (slope,) = torch.autograd.grad(loss := function(x, target), x, create_graph=True)
+        with fusenorm.trace() as calls:
+            loss = function(x, target)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
         batched = torch.autograd.grad(loss, x, torch.tensor([1.0, 2.0], device=DEVICE), True, is_grads_batched=True)
         found.append((*batched, *torch.autograd.grad(loss + 1e3 * slope.square().sum(), x)))
     for want, got in zip(*found, strict=True):
         assert_same_bits(got, want)
+    assert [(call.op, call.path) for call in calls] == [("loss", "kernel")]
 
 
 @pytest.mark.skipif(GPU, reason="it ends the process's use of a GPU")

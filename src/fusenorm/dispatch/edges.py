@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from ..runtime.autocast import autocast_to
 
 Edge = tuple[Any, int]  # as `next_functions` has it: a node, and the number of its result
+Gradients = Sequence[Tensor | None]
 
 
 def edge_of(t: Tensor | GradientEdge) -> Edge:

@@ -21,7 +21,7 @@ from torch.backends import cuda
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...dispatch.edges import edge_of
+from ...dispatch.edges import Gradients, edge_of
 from ...dispatch.grafts.graft import eager_terms
 from ...dispatch.grafts.steering import handed_over
 from ...eager.equality import checksum, same_bits
@@ -46,8 +46,6 @@ _NEXT_CALL = "Its later calls run the stock code, which has one"
 _UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
 _CHANGED = "one of its inputs or weights was written to or freed after it ran"
 _ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
-
-Gradients = Sequence[Tensor | None]
 
 
 class _Held(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...dispatch.edges import Gradients
 from ...eager.equality import checksum, same_bits
 from ...runtime.device import capturing
 from ...runtime.private import checkpointing, version_of
@@ -19,8 +20,6 @@ from .uses import Watcher
 
 _OVERWRITTEN = "an input of its is written to ahead of a backward, which may need to run it again"
 _UPDATED = "a weight of its is written to ahead of a backward, which need not read that weight in eager"
-
-Gradients = Sequence[Tensor | None]
 
 
 def watched(watcher: Watcher, inputs: Sequence[Any], handler: Handler, python: Python, arguments: Any) -> Any:

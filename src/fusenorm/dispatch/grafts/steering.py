@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.private import backward_number, backward_retains_graph
-from ..edges import Edge, edge_of
+from ..edges import Edge, Gradients, edge_of
 from . import engine
 from .order import AT_ONCE, Additions, eager_order, place_at
 
@@ -28,8 +28,6 @@ STEERING = "fusenorm.steering"  # of either, while a steered backward runs
 
 MOST_IN_VAIN = 32
 _MISSED = "in this one step, a hook on a block's result or a gradient for it misses a term of the second derivative"
-
-Gradients = Sequence[Tensor | None]
 
 
 def steer_backwards() -> None:
@@ -45,12 +43,12 @@ def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args
     if backward_number() >= 0 or _in_vain >= MOST_IN_VAIN:  # one that is running may have the same nodes
         return run(roots, gradients, *args, **kwargs)
     steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
-    _in_vain = 0 if steering.has_grafts() else _in_vain + 1
-    if _in_vain >= MOST_IN_VAIN:
-        _interception.end()
     if not steering.has_grafts():
+        _in_vain += 1
+        if _in_vain >= MOST_IN_VAIN:
+            _interception.end()
         return run(roots, gradients, *args, **kwargs)
-    handovers = [*steering.handovers.values()]
+    _in_vain, handovers = 0, [*steering.handovers.values()]
     call = functools.partial(run, (*roots, *handovers), (*gradients, *map(Tensor.detach, handovers)), *args, **kwargs)
     with steering.hooked(_edges_of(args[2])):
         return _on_one_thread(next(g.device for g in (*handovers, *gradients) if g is not None), call)
