@@ -174,7 +174,7 @@ class _Ways:
         self._report, self._pacing, self._strict, self._cuda_graphs = report, pacing, strict, cuda_graphs
         self._groups: dict[Any, Group] = {}
         self._compiled: dict[Any, Any] = {}
-        report._pacing, pacing.lookout = pacing, Lookout(pacing.steps)
+        report._pacing, pacing.lookout = pacing, Lookout(pacing.steps, report._choices)
 
     def install(self, module: nn.Module, is_rewritten: bool, is_compiled: bool, is_replayed: bool) -> None:
         """A copy or a pickle of the module is only patched."""

@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fusenorm
 from fusenorm.patching.installed import NEEDS_GRADIENT
 from fusenorm.runtime.device import facts
+from fusenorm.sites.steps import Steps
 
 SMALL = {"num_attention_heads": 2, "num_layers": 1}  # Ulysses gives each rank a head
 EXAMPLES = {
@@ -197,3 +198,19 @@ def ranks_that_choose_differently(variant):
             assert torch.equal(model(x), stock(x))
     assert ["communicates" in graph.reason for graph in report.graphs] == [True] * len(report.graphs) != []
     assert {choice.way for choice in report.choices} == {"no replay"}
+
+
+@case()
+def ranks_whose_training_steps_choose_differently():
+    """The second rank's steps turn out quicker stock. Their blocks scale by a sum over both."""
+
+    def steps(block, x):
+        return block.linear(x).tanh() * funcol.all_reduce(x.detach(), "sum", dist.group.WORLD)
+
+    stock = torch.nn.Sequential(Block(steps), Block(steps))
+    model, x = copy.deepcopy(stock), (torch.randn(2, 8) + dist.get_rank()).requires_grad_()
+    with mock.patch.object(Steps, "takes_stock", lambda *_: dist.get_rank() == 1), warnings.catch_warnings(record=True):
+        report = fusenorm.compile(model, wait=True)
+        for _ in range(4):
+            assert torch.equal(*(torch.autograd.grad(own(x).sum(), x)[0] for own in (model, stock)))
+    assert all("communicates" in graph.reason for graph in report.graphs) and (report.graphs or dist.get_rank())

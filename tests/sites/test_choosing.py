@@ -16,6 +16,7 @@ from torch import nn
 import fusenorm
 from fusenorm.compiler.blocks import CompiledBlocks
 from fusenorm.patching import installed
+from fusenorm.replay.calls import Arguments
 from fusenorm.replay.recording import Recording
 from fusenorm.runtime import waiting, workers
 from fusenorm.runtime.trace import Tally
@@ -208,7 +209,7 @@ def compiled_norms(clock, monkeypatch, model=None):
     model = (model or norms()).requires_grad_(False)
     blocks = {name: module for name, module in model.named_modules() if type(module) is nn.LayerNorm}
     monkeypatch.setattr("fusenorm.entry._blocks", lambda model: blocks)
-    fusenorm.compile(model, wait=True)
+    clock.report = fusenorm.compile(model, wait=True)
     return model
 
 
@@ -218,10 +219,56 @@ def test_under_compile_all_leave_if_none_gains_and_come_back_for_another_kind(cl
     assert ways_of(clock, model, 4, passes=20) == {} and not any("forward" in vars(norm) for norm in model)
     assert ways_of(clock, model, 400, passes=40) == {"compiled": 4}
     for _ in range(20):
-        assert [ways_of(clock, model, rows, passes=1) for rows in (4, 400)] == [{"stock": 4}, {"compiled": 4}]
+        assert [ways_of(clock, model, rows, passes=1) for rows in (4, 400)] == [{"stock": 1}, {"compiled": 4}]
     assert ways_of(clock, model, 4, passes=20) == {}
     fusenorm.unpatch(model)
     assert not ways_of(clock, model, 400)
+
+
+class WithAHead(nn.Sequential):
+    """Its last norm gets one row. It `skips` the others on some calls, as a cache of features does."""
+
+    skips = itertools.repeat(False)
+
+    def forward(self, x):
+        *blocks, head = self
+        for block in () if next(self.skips) else blocks:
+            x = block(x)
+        return head(x[:1])
+
+
+def last_ways(clock, model, passes):
+    for _ in range(passes):
+        clock.ran.clear()
+        model(torch.randn(4, 8))
+    return dict(clock.ran)
+
+
+@pytest.mark.parametrize(
+    ("block", "head", "they_stay"),
+    [(1000, 100, False), (1000, 400, True), (100_000, 400, False), (100_000, 1000, True)],
+)
+def test_a_part_that_gains_keeps_the_sites_only_if_it_pays_for_them_all(block, head, they_stay, clock, monkeypatch):
+    model = compiled_norms(clock, monkeypatch, WithAHead(*norms(5)))
+    clock.costs |= {
+        "stock": lambda rows: head if rows == 1 else block,
+        "compiled": lambda rows: 10 if rows == 1 else 1e6,
+    }
+    clock.costs["rewrite"] = lambda rows: 1e6
+    assert last_ways(clock, model, 60) == ({"stock": 4, "compiled": 1} if they_stay else {})
+    assert ["forward" in vars(norm) for norm in model] == [they_stay] * 5
+    assert ("WithAHead, float32 [4, 8]: stock (its parts' ways save less" in str(clock.report)) != they_stay
+
+
+@pytest.mark.parametrize("phase", range(3))
+def test_they_stay_though_most_calls_skip_the_blocks_that_gain(phase, clock, monkeypatch):
+    model = compiled_norms(clock, monkeypatch, WithAHead(*norms(5)))
+    clock.costs |= {"stock": lambda rows: 100 * rows, "compiled": lambda rows: 200}
+    last_ways(clock, model, 24)
+    model.skips = itertools.cycle([False, True, True])
+    last_ways(clock, model, FIRST_RETURN + 3 * CALM + phase)
+    model.skips = itertools.repeat(False)
+    assert last_ways(clock, model, 1) == {"compiled": 4, "stock": 1}
 
 
 def test_they_come_back_for_a_review(clock, monkeypatch):
@@ -250,7 +297,7 @@ def test_a_tensor_in_a_container_tells_the_kind_or_else_they_stay(box, leave, cl
         clock.ran.clear()
         model(box(torch.randn(rows, 8)))
         ways.append(dict(clock.ran))
-    assert (ways[39], ways[-1]) == ({} if leave else {"stock": 4}, {"compiled": 4})
+    assert (ways[39], ways[-1]) == ({"stock": 1 if leave else 4}, {"compiled": 4})  # the model, or each part
 
 
 def test_they_come_back_for_good_once_the_model_trains(clock, monkeypatch):
@@ -535,7 +582,7 @@ def laps(host, whole, kept_up):
 )
 def test_what_a_call_costs_depends_on_what_limits_the_model(gpu_keeps_up, way, stock, wins):
     winner = timing.winner([laps(*way, gpu_keeps_up), laps(*stock, gpu_keeps_up)], [0])
-    assert winner == timing.Winner(0 if wins else 1)
+    assert winner[:3] == (0 if wins else 1, True, True) and (winner.saving > 0) == wins
 
 
 @pytest.mark.parametrize(("stalled_calls", "way"), [(5, "rewrite"), (10**6, "stock")])
@@ -553,16 +600,26 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
     assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
 
 
-@pytest.mark.parametrize(("replay_s", "is_kept"), [(1e-5, True), (1e-1, False)])
-def test_a_replay_is_kept_only_if_it_is_faster(replay_s, is_kept, clock, monkeypatch):
-    def timed(lap):
-        lap.host = lap.whole = replay_s if clock.ran.pop("replay", 0) else 1e-2
-        lap._events = []
+@pytest.mark.parametrize(
+    ("host", "checking", "replay", "is_kept"),
+    [(10, 0, 1, True), (10, 0, 11, False), (10, 9, 2, False), (4.5, 0, 7, True), (3, 0, 7, False)],
+    ids=["quicker", "slower", "slower with its checks", "the host takes nearly half", "the GPU is the limit"],
+)
+def test_a_replay_is_kept_only_if_it_is_faster(host, checking, replay, is_kept, clock, monkeypatch):
+    """In ms. The stock code takes 10 in all, and `host` of the host's."""
+
+    def end(lap, own=timing.Lap.end):
+        own(lap)._events = []
+        lap.host, lap.whole = (lap.host, lap.host) if clock.ran.pop("replay", 0) else (host / 1e3, 10 / 1e3)
         return lap
 
-    replay = Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda *args: clock.ran.update(["replay"]) or replay(*args))
-    monkeypatch.setattr(timing.Lap, "end", timed)
+    def taking(name, function):
+        return lambda *args: clock.spend(name, ()) or function(*args)
+
+    clock.costs |= {"checking": lambda _: 1e3 * checking, "replay": lambda _: 1e3 * replay}
+    monkeypatch.setattr(Recording, "replay", taking("replay", Recording.replay))
+    monkeypatch.setattr(Arguments, "__init__", taking("checking", Arguments.__init__))
+    monkeypatch.setattr(timing.Lap, "end", end)
     model = Block(lambda block, x: block.linear(x))
     with replaying.replays():
         fusenorm.compile(model)

@@ -7,6 +7,7 @@ The model's own loss function runs, on a stand-in for the logits. That follows o
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..ops.loss.functions import cross_entropy, obstacle
 from ..runtime.private import checkpointing, interception
 from ..runtime.trace import Tally, counted_in, record_fallback
 from ..sites.slots import with_loss_function
-from ..sites.way import PASS
+from ..sites.way import PASS, inner
 from .autograd.uses import Use, Watcher
 from .autograd.watching import watched
 
@@ -60,6 +61,7 @@ class FusedLoss:
             return PASS
         if not getattr(stock := model.loss_function, "__module__", "").startswith("transformers.loss."):
             return PASS
+        inner.saved = math.inf  # it is not timed, and saves memory too
         with with_loss_function(model, functools.partial(counted_in, tally, self._loss, stock)):
             return type(model).forward(model, *args, **kwargs)
 

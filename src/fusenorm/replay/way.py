@@ -17,6 +17,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import math
 import sys
 import threading
 from collections import OrderedDict
@@ -58,7 +59,9 @@ REPLAYED_STOCK = Call("replay", "torch", "a CUDA graph of PyTorch's own kernels 
 CHECKING = Call("replay", "torch", "its stock code ran, to be observed or to check a CUDA graph against")
 logger = logging.getLogger("fusenorm")
 
-_HOST_SHARE = 0.5  # of a call's time, from which a replay is tried
+# Of a call's time, from which a replay is tried. A way that shortens the GPU's work can double the share, and may
+# then win only inside a replay.
+_HOST_SHARE = 0.4
 _LONGEST_S = 0.3  # of a call that is tried. Recording takes about six times as long
 _LEAST_GAIN = 1.02
 _FIRST_RETRY, _GROWTH = 64, 8  # in calls, after a refusal
@@ -86,6 +89,7 @@ class _Kind:
     stock: list[Lap] = field(default_factory=list)
     replayed: list[Lap] = field(default_factory=list)
     saves: float | None = None  # the share of a call's time, once that is known
+    saving: float = math.inf  # seconds, against the stock code
     is_tried: bool = False
     was_replayed: bool = False  # on its latest call
     claims: bool = True
@@ -145,6 +149,7 @@ class Replay:
             return (
                 self._timed(kind, device, call) if kind.calls >= kind.rests_until else self._plainly(call, kind.claims)
             )
+        lap = Lap(device) if kind.saves is None and not timing.are_enough(kind.replayed) else None
         try:
             arguments = Arguments(args, kwargs, self._is_block)
         except Refused as why:
@@ -169,7 +174,7 @@ class Replay:
             if exact.recording is not None and not _is_in_the_state(exact.state, exact.findings, arguments):
                 kind.was_replayed = True
                 with contextlib.suppress(Unwanted):
-                    return self._replay(kind, exact, memory, arguments, call, is_early)
+                    return self._replay(kind, exact, memory, arguments, call, is_early, lap)
                 kind.was_replayed, is_early = False, False
                 self._lapse(kind, exact, exact.state.changed if exact.state else "")
             if is_early and exact.state is not None and not exact.state.holds():
@@ -257,8 +262,9 @@ class Replay:
             self._refuse(kind, Refused(f"{changed} changes between its calls"))
 
     def _replay(
-        self, kind: _Kind, exact: _Exact, memory: Any, arguments: Arguments, call: tuple[Any, ...], is_early: bool
-    ) -> Any:
+        self, kind: _Kind, exact: _Exact, memory: Any, arguments: Arguments, call: tuple[Any, ...], is_early: bool,
+        lap: Lap | None,
+    ) -> Any:  # fmt: skip
         """If it `is_early`, only the state's tensors are known to hold. It raises `Unwanted` if the rest does not."""
         assert exact.recording and exact.state and exact.findings
         if exact.lacks_a_workers_code:
@@ -268,7 +274,6 @@ class Replay:
                 raise Unwanted
             with waiting.stall():
                 return self._check(kind, exact, memory, arguments, call)
-        lap = Lap(memory.device) if kind.saves is None and not timing.are_enough(kind.replayed) else None
         try:
             result = exact.recording.replay(arguments.values, exact.state.python_holds if is_early else None)
         except pauses.OtherMask as other:
@@ -279,6 +284,7 @@ class Replay:
         if kind.saves is None:
             self._weigh(kind, lap and lap.end())
         self._credit = min(self._credit + (kind.saves or 0), _MOST_CREDIT)
+        inner.saved += kind.saving
         call[3][FUSED if exact.traced[-1] is REPLAYED else REPLAYED_STOCK.reason] += 1
         for calls in listeners.get()[1:]:
             for each in exact.traced:
@@ -290,8 +296,8 @@ class Replay:
         if lap is not None:
             kind.replayed.append(lap)
         elif kind.stock and all(lap.is_over() for lap in kind.replayed):
-            replayed = min(map(Lap.seconds, kind.replayed))
-            kind.choice.gain = min(map(Lap.seconds, kind.stock)) / replayed
+            replayed, stock = min(map(Lap.seconds, kind.replayed)), min(map(Lap.seconds, kind.stock))
+            kind.choice.gain, kind.saving = stock / replayed, stock - replayed
             gain = min(map(Lap.seconds, kind.plain + kind.stock)) / replayed
             kind.saves = 1 - 1 / gain
             if gain < _LEAST_GAIN:

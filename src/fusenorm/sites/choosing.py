@@ -88,7 +88,7 @@ class Trial:
 
     def settle(self, fuses: bool | None = None) -> None:
         """`fuses` is the verdict of whole passes, if they have one."""
-        way, is_clear, _ = self.winner
+        way, is_clear = self.winner.way, self.winner.is_clear
         self.best = best = way if (is_clear if fuses is None else fuses) else self.stock
         self.choice.way, self.choice.gain = self._names[best], self._gain if best == way else 1.0
 
@@ -101,7 +101,7 @@ class Trial:
         known = {i: lap.whole for i, lap in usual.items() if i == self.stock or lap.host < 0.7 * lap.whole}
         ways = sorted(reversed(range(self.stock)), key=lambda i: known.get(i, 0))
         self.on_gpu = [i for i in ways if known.get(i, 0) <= known.get(self.stock, math.inf)]
-        self.stock_way = _stock_throughout if len(usual) > 1 and not self.asleep else _stock_way
+        self.stock_way = stock_throughout if len(usual) > 1 and not self.asleep else _stock_way
         self.choice.reason = NOT_READY if self.asleep else ""
 
 
@@ -137,7 +137,8 @@ class Fastest:
         self._times_gradients, self._kind_of = times_gradients, kind_of
         self._group, self._names, self._ways, self._idle = group, list(ways), list(ways.values()), idle
         self._in_order = range(len(ways))
-        self._latest: tuple[Any, Way] = None, _stock_way  # the shape of a call's first argument, and its way
+        # The shape of a call's first argument, its way, and the seconds that this saves.
+        self._latest: tuple[Any, Way, float] = None, _stock_way, 0.0
         self._repeats = 0  # further calls of that shape that take it without a look at their kind
         self._is_sharded: bool | None = None  # in training
 
@@ -148,11 +149,12 @@ class Fastest:
         x = timing.first_argument(args, kwargs)
         if rule is FIRST or running_transform():
             return self._first_of(self._in_order, (module, args, kwargs, tally))
-        shape, way = self._latest
+        shape, way, saving = self._latest
         may_repeat = self._repeats > 0 and rule is CHOOSE and not is_grad_enabled()
         is_on_trial = self._idle is not None and self._idle.passes.is_open
         if may_repeat and not is_on_trial and type(x) is Tensor and not x.is_nested and x.shape == shape:
             self._repeats -= 1
+            inner.saved += saving
             inner.rule = CHOOSE if way is _stock_way else FIRST
             try:
                 if type(result := way(module, args, kwargs, tally)) is not Declined:
@@ -170,6 +172,7 @@ class Fastest:
             self._add_trial(kind, module, args, kwargs)
         is_lookout = idle is not None and idle.saw(module, _WITH_GRADIENTS if grad_enabled else kind)
         if (trial := group.trials[kind]) is None:
+            inner.saved = math.inf
             return self._in_step(call) if group.is_sharded else self._first_of(self._in_order, call)
         if inner.rule is LEAST_GPU_TIME:
             return self._first_of(trial.on_gpu, call)
@@ -180,33 +183,35 @@ class Fastest:
             waiting.note(waiting.WORKER)
         if idle is not None and trial.best is None:
             idle.passes.disturb()
-        elif idle is not None and (saving := trial.winner.doubtful_saving):
-            trial.settle(idle.fuses((trial, trial.review), saving))
+        elif idle is not None and not trial.winner.is_sure:
+            trial.settle(idle.fuses((trial, trial.review), trial.winner.saving))
         is_on_trial = idle is not None and idle.passes.is_open
         if (best := trial.best) is None and (capturing(kind[0]) or interception()):
             return self._first_of(trial.on_gpu, call)
         self._repeats, is_idle = 0, best == trial.stock
-        if idle is not None and best is not None and not (is_on_trial and trial.winner.doubtful_saving):
+        if idle is not None and best is not None and (trial.winner.is_sure or not is_on_trial):
             idle.was_idle(module) if is_idle else idle.was_busy(module)
         if is_idle:
             result = _run_stock(NOT_READY, *call) if trial.asleep else trial.stock_way(*call)
         else:
             result = self._noting(trial, kind[0], call, began)
+            inner.saved += trial.winner.saving
         if best is None or best != trial.best or trial.asleep or is_on_trial:
             return result
         is_told = timing.is_told_by(x, args, kwargs)
         if idle is not None and is_idle:
             if is_lookout and (is_told or group.gains_nothing()):
-                trial.calls += idle.nap(module, args, kwargs, trial.stock_way is _stock_throughout)
+                trial.calls += idle.nap(module, args, kwargs, trial.stock_way is stock_throughout)
         elif is_told and not is_lookout:
-            self._latest, self._repeats = (x.shape, trial.stock_way if is_idle else self._ways[best or 0]), _REPEATS
+            way, saving = (trial.stock_way, 0.0) if is_idle else (self._ways[best], trial.winner.saving)
+            self._latest, self._repeats = (x.shape, way, saving), _REPEATS
             trial.calls += _REPEATS
         return result
 
     def _in_training(self, call: tuple[Any, ...]) -> Any:
         idle, (module, args, kwargs, _) = self._idle, call
         is_lookout = idle is not None and idle.saw(module, _WITH_GRADIENTS)
-        result = _stock_throughout(*call) if self._is_in_a_stock_step(module, args, kwargs) else self._in_step(call)
+        result = stock_throughout(*call) if self._is_in_a_stock_step(module, args, kwargs) else self._in_step(call)
         if idle is not None:
             idle.was_idle(module)
             if is_lookout and type(result) is Declined:
@@ -234,7 +239,8 @@ class Fastest:
 
     def _in_step(self, call: tuple[Any, ...]) -> Any:
         """Both passes of a checkpoint must take the same way, and so must all ranks that share a DTensor."""
-        before, inner.is_in_step = inner.is_in_step, True
+        before, inner.saved = inner.is_in_step, math.inf
+        inner.is_in_step = bool(self._is_sharded) or self._group.is_sharded  # the steps of others are timed
         try:
             with contextlib.nullcontext() if waiting.thread.waits else waiting.insisting():
                 return self._first_of(self._in_order, call)
@@ -289,7 +295,7 @@ def _run_stock(reason: str, module: nn.Module, args: tuple[Any, ...], kwargs: di
 _stock_way: Way = functools.partial(_run_stock, NO_GAIN)
 
 
-def _stock_throughout(*call: Any) -> Any:
+def stock_throughout(*call: Any) -> Any:
     """As it was timed, and beat the ways that fuse what is inside it. A part that fused alone might cost the rest."""
     before, inner.rule = inner.rule, STOCK
     try:

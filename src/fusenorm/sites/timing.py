@@ -70,7 +70,8 @@ def are_enough(laps: list[Lap]) -> bool:
 class Winner(NamedTuple):
     way: int
     is_clear: bool = True  # enough so to be taken where whole passes are not timed
-    doubtful_saving: float = 0.0  # seconds of the host's in one call, that whole passes should confirm
+    is_sure: bool = True  # or else whole passes should confirm it
+    saving: float = 0.0  # seconds in one call. Infinite if the stock code could not be timed
 
 
 def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> Winner:
@@ -90,13 +91,14 @@ def winner(laps: Sequence[Sequence[Lap]], ways: Iterable[int]) -> Winner:
     way = min((i for i in ways if laps[i]), key=costs.__getitem__, default=None)
     if way is None or costs[way] * (1 if keeps_up else _GPU_MARGIN) >= stock:
         return Winner(len(costs))
+    saving = stock - costs[way]
     if not keeps_up or not laps[-1]:
-        return Winner(way)
-    is_large, is_wide = (saving := stock - costs[way]) >= _LARGE_SAVING_S, costs[way] * _WIDE_MARGIN <= stock
+        return Winner(way, saving=saving)
+    is_large, is_wide = saving >= _LARGE_SAVING_S, costs[way] * _WIDE_MARGIN <= stock
     is_clear = is_wide or (is_large and costs[way] * _HOST_MARGIN <= stock)
     saves_gpu_time = stock > _HOST_MARGIN * typical(laps[-1], cost).host  # which the length of a pass may not show
     is_sure = (is_large and is_wide) or (is_clear and saves_gpu_time)
-    return Winner(way, is_clear, 0.0 if is_sure else saving)
+    return Winner(way, is_clear, is_sure, saving)
 
 
 def typical(laps: Sequence[Lap], cost: Callable[[Lap], float] = Lap.seconds) -> Lap:

@@ -39,6 +39,7 @@ class Rule(enum.Enum):
 class _Inner(threading.local):
     rule = Rule.CHOOSE
     is_in_step = False  # the call is not timed, so every rank compiles and checks at the same moments
+    saved = 0.0  # seconds, that the ways taken have saved by their laps. The `Lookout` reads it, and begins it anew
 
 
 inner = _Inner()
