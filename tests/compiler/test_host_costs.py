@@ -63,7 +63,7 @@ def test_large_weights_that_are_trained_are_cast_together_up_to_a_limit(monkeypa
     def layers(x, *weights):
         with torch.autocast(DEVICE, BF16):
             for weight, bias in zip(weights[::2], weights[1::2], strict=True):
-                x = F.linear(x, weight, bias).relu()
+                x = F.linear(x, weight, bias).sin()
         return x
 
     monkeypatch.setattr(casts, "_MOST_ELEMENTS", 0)

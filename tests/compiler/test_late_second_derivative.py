@@ -234,18 +234,43 @@ def test_a_hook_on_a_result_sees_and_changes_eagers_gradient(block):
     assert_as_stock(make, lambda *given: (penalty(*given), seen[-2:]))
 
 
-def test_a_gradient_for_a_result_that_the_last_step_saves_says_what_it_misses():
+LAST_STEPS = {
+    "tanh": torch.tanh,
+    "softmax": lambda y: y.softmax(dim=-1),
+    "in place": lambda y: F.relu(y, inplace=True),
+    "in place, of a saved tensor": lambda y: y.sin().mul(y).exp_(),
+}
+
+
+@pytest.mark.parametrize("is_asked_for", [True, False], ids=["asked for", "retained"])
+@pytest.mark.parametrize("last", LAST_STEPS)
+def test_a_result_that_the_last_step_saves_gets_that_steps_term(last, is_asked_for):
+    """It is its only one."""
+
     def make():
-        model = Model(BLOCKS["its last step saves the result"])
-        model.layers[1].register_forward_hook(lambda _, __, y: results.append(y))
-        return model, model
+        block = Block(lambda block, x: LAST_STEPS[last](block.linear(rms(x)) * x))
+        return block, lambda x: results.append(block(x)) or results[-1].mul(torch.arange(8, device=DEVICE)).sum()
 
     def late(loss, x, weights):
-        grad(grad(loss, x, create_graph=True)[0].sum(), results[-1])
+        total, y = grad(loss, x, create_graph=True)[0].square().sum(), results[-1]
+        if is_asked_for:
+            return grad(total, y)
+        y.retain_grad()
+        total.backward()
+        return y.grad.clone(), x.grad
 
     results = []
-    with pytest.warns(UserWarning, match="misses a term"):
-        assert_as_stock(make, late)
+    assert_as_stock(make, late)
+
+
+def test_any_number_of_other_backwards_may_come_first():
+    def late(loss, x, weights):
+        (slope,) = grad(loss, x, create_graph=True)
+        for _ in range(2 * MOST_IN_VAIN):
+            on_the_backwards_thread(list)
+        return grad(loss + slope.square().sum(), weights, allow_unused=True)
+
+    assert_as_stock(small(), late)
 
 
 def test_inside_another_backward_it_is_right_and_says_that_its_bits_may_differ():
@@ -279,10 +304,11 @@ def test_it_leaves_nothing_behind():
     def late(loss, x, weights):
         (slope,) = grad(loss, x, create_graph=True)
         storages = [StorageWeakRef(y.untyped_storage()) for y in grafted_results(loss)]
-        (loss + slope.square().sum()).backward()
+        logged.append(loss + slope.square().sum())
+        logged[-1].backward()
         freed.append([each.expired() for each in storages])
 
-    freed, run = [], torch.autograd._engine_run_backward
+    freed, logged, run = [], [], torch.autograd._engine_run_backward
     gc.collect()
     gc.disable()
     try:

@@ -484,6 +484,15 @@ def test_a_tensor_that_the_block_keeps_gets_its_whole_gradient():
         assert training(program).states == {"eager"}
 
 
+def test_a_result_that_an_earlier_step_saves_keeps_its_block_stock():
+    def program(use):
+        model = use(Block(lambda block, x: ((y := block.linear(x)).tanh(), y * x)))
+        return gradients(model, lambda x, _: sum(y.square().sum() for y in model(x)))
+
+    with pytest.warns(UserWarning, match="a step ahead of its last saves one of its results"):
+        assert training(program).states == {"eager"}
+
+
 def test_independent_results_are_differentiated_apart():
     def program(use):
         model = use(Block(lambda block, x: (block.linear(x), block.critic(x)), critic=nn.Linear(8, 1)))
@@ -500,7 +509,7 @@ def test_independent_results_are_differentiated_apart():
 def test_a_result_that_the_loss_does_not_use_gives_no_nan(first):
     def steps(block, x):
         shared = block.linear(x).relu()
-        return shared * x, shared.sqrt()
+        return shared * x, shared.sqrt() * x
 
     def program(use):
         model = use(Block(steps))

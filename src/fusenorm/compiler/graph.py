@@ -278,7 +278,7 @@ class CompiledGraph:
             self._effects = self._effects._replace(written=trial.written(traced))
         if self._backward:
             if is_first:
-                self._backward.prepare(self._outcome.name, trial, self._reference, self._effects)
+                self._backward.prepare(self._outcome.name, trial, self._effects)
             run = self._backward.on_stand_ins
         verdict = trial.compare(run, self._reference, traced, wanted(traced))
         kept = {*self._effects.written, *graphs.resident_inputs(self._graph)}

@@ -15,7 +15,7 @@ from ...runtime.layout import span
 from ...runtime.private import checkpointing
 from ...sites.memory import has_storage
 from ..building import Code, compiled_on_fakes
-from ..checking.trial import Graph, Trial
+from ..checking.trial import Trial
 from ..shared_casts import with_casts
 from ..tracing import graphs
 from ..tracing.graphs import Effects
@@ -31,8 +31,9 @@ _ALIGNMENT = 16  # bytes
 
 class Backward:
     def __init__(self, graph: GraphModule, effects: Effects, wiring: Wiring, uses: Uses, layouts: Layouts) -> None:
-        self._graph, self._effects, self._terms, self._layouts = graph, effects, wiring.terms, layouts
-        self._cast_weights = wiring.cast_weights
+        self._effects, self._terms, self._layouts = effects, wiring.terms, layouts
+        self._cast_weights, self._last_step = wiring.cast_weights, wiring.last_step
+        self._graph = self._last_step.without(graph) if self._last_step else graph
         self.uses, self._repeated = uses, [i for i, count in wiring.terms.items() for _ in range(count)]
         # The positions of those that the code saves for its backward, and that eager does not.
         self._exposed_inputs, self._exposed_outputs = list[int](), list[int]()
@@ -51,20 +52,22 @@ class Backward:
 
     def reference(self) -> GraphModule:
         """Eager's nodes, which get their gradients in these layouts."""
-        return self._extended(graphs.as_reference(self._graph), {}, self._layouts)
+        module = self._extended(graphs.as_reference(self._graph), {}, self._layouts)
+        if self._last_step:
+            self._last_step.put_back(module)
+        return module
 
-    def prepare(self, name: str, trial: Trial, reference: Graph, effects: Effects) -> None:
+    def prepare(self, name: str, trial: Trial, effects: Effects) -> None:
         """Before its first call. The trial has found all its `effects`."""
-        self._effects = effects
+        self._effects, stock = effects, graphs.as_reference(self._graph)
         if not graphs.checkpoints_in(self._graph):  # or eager too would read its inputs again in the backward
-            ours, eagers = trial.saved_by(lambda *given: self._compiled(*self._all(given))), trial.saved_by(reference)
+            ours = trial.saved_by(lambda *given: self._compiled(*self._all(given)))
+            eagers = trial.saved_by(functools.partial(graphs.run_unwinding, stock))
             self._exposed_inputs = sorted(ours.inputs - eagers.inputs - {*effects.written})
             self._exposed_outputs = sorted(ours.outputs - eagers.outputs)
         inputs = [t.detach() if i in self._exposed_inputs else t for i, t in enumerate(self._all(trial.inputs))]
         origins = [*range(len(trial.inputs)), *self._repeated]
-        self._rerun = Rerun(
-            name, graphs.as_reference(self._graph), inputs, effects, origins, self._cast_weights, self._exposed_inputs
-        )
+        self._rerun = Rerun(name, stock, inputs, effects, origins, self._cast_weights, self._exposed_inputs)
 
     def on_stand_ins(self, *inputs: Any) -> Sequence[Any]:
         """A check's gradients say nothing about the block's use."""
@@ -86,7 +89,7 @@ class Backward:
             kept.watch(node, sources, outputs)
         for i in self._exposed_outputs if saves else ():
             outputs[i] = _copy(outputs[i])
-        return outputs
+        return self._last_step.after(outputs) if self._last_step else outputs
 
     def _all(self, inputs: Sequence[Any]) -> list[Any]:
         given = with_casts(inputs, self._cast_weights)

@@ -15,6 +15,7 @@ from ...dispatch.edges import edge_of, is_differentiable, nodes_behind
 from ..inductor import base_of
 from ..shared_casts import UNSHARED, Readers, are_only_readers, may_be_cast_once, with_casts
 from ..tracing import graphs
+from .last_step import LastStep, is_saved_by_its_node, saved_names, saving_last_step
 
 _MOST_TERMS = 32  # of one gradient. All are in memory at once
 _REENTRANT = "it has a reentrant checkpoint, whose own backward adds to the gradients of the weights inside it"
@@ -27,6 +28,7 @@ class Wiring(NamedTuple):
     cast_weights: list[int]  # the positions of the weights that it reads through autocast's shared cast, and only so
     cast_others: list[int]  # those of the other inputs that autocast would cast once, if they were leaves
     obstacle: str | None  # why one node cannot stand for these
+    last_step: LastStep | None = None  # that keeps its own node
 
 
 def wiring_of(
@@ -41,10 +43,11 @@ def wiring_of(
         return Wiring({}, [], [], _WRITTEN)
     if not are_only_readers(graph, cast_readers):
         return Wiring({}, [], [], UNSHARED)
-    fakes, reference, shared = graphs.fakes_for(graph, inputs, written), graphs.as_reference(graph), [*cast_readers]
+    fakes, shared = graphs.fakes_for(graph, inputs, written), [*cast_readers]
     try:
         with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
-            fakes = with_casts(fakes, shared)
+            fakes, last_step = with_casts(fakes, shared), saving_last_step(graph)
+            reference = graphs.as_reference(last_step.without(graph) if last_step else graph)
             edges = {i: edge_of(t) for i, t in enumerate(fakes) if is_differentiable(t)}
             outputs = [y for y in reference(*fakes) if is_differentiable(y)]
             results = [y for y in outputs if edge_of(y) not in edges.values()]
@@ -60,7 +63,7 @@ def wiring_of(
     if max(terms.values(), default=0) > _MOST_TERMS:
         obstacle = f"it reads an input more than {_MOST_TERMS} times, and each term of its gradient would be kept"
     others = [i for i, edge in edges.items() if edge in cast and not isinstance(inputs[i], nn.Parameter)]
-    return Wiring(terms, shared, [i for i in others if may_be_cast_once(inputs[i])], obstacle)
+    return Wiring(terms, shared, [i for i in others if may_be_cast_once(inputs[i])], obstacle, last_step)
 
 
 def _obstacle_among(results: Sequence[Tensor], is_complete: bool) -> str | None:
@@ -68,12 +71,9 @@ def _obstacle_among(results: Sequence[Tensor], is_complete: bool) -> str | None:
     read = {edge for nodes in behind.values() for node in nodes for edge in node.next_functions}
     if read & behind.keys():
         return "it also uses one of its results itself, whose gradient would lack that part"
-    saving = [{node for node in nodes if _saves(node)} for nodes in behind.values()]
+    if any(is_saved_by_its_node(t) for y in results for t in (y, base_of(y))):
+        return "a step ahead of its last saves one of its results, which would miss that term of a second derivative"
+    saving = [{node for node in nodes if saved_names(node)} for nodes in behind.values()]
     if is_complete and any(saving) and any(a.isdisjoint(b) for a, b in itertools.combinations(saving, 2)):
         return "two of its results are independent, so each may have a backward of its own"
     return None
-
-
-def _saves(node: Any) -> bool:
-    """Whether it has tensors that a backward frees, so that a second one through it fails."""
-    return any(name.startswith("_raw_saved_") for name in dir(type(node)))

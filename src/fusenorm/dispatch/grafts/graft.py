@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.private import backward_retains_graph
 from ..autograd import grad_dtype_of, new_leaf
 from ..edges import Edge, edge_of, nodes_behind
 from . import order, steering
 
-_UNSTEERED = "in this one step, a second derivative may differ in its last bits: it is inside another backward, or late"
+_UNSTEERED = "in this one step, a second derivative may differ in its last bits: it is inside another backward, or its graph was freed"
 
 
 def eager_terms(
@@ -47,7 +48,7 @@ def eager_terms(
         fused.metadata[steering.RESULTS] = results
         order.place_with(fused, nodes)
         terms.place_their_additions()
-        steering.steer_backwards()
+        steering.steer_backwards(own[0].grad_fn)
     return {i: [term for term, _ in each] for i, each in terms.found.items()}
 
 
@@ -105,6 +106,8 @@ class _Entry(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
+        if not backward_retains_graph():
+            steering.unfreed.discard(ctx)
         if steered := ctx.metadata.get(steering.STEERING):
             sums = [steered.emitted(ctx, edge) for edge in ctx.metadata[steering.TARGETS]]
             return tuple(map(steering.added, incoming, sums))

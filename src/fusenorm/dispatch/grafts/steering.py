@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -27,13 +27,14 @@ TARGETS = "fusenorm.targets"  # of an entry: the real edge that each of its resu
 STEERING = "fusenorm.steering"  # of either, while a steered backward runs
 
 MOST_IN_VAIN = 32
-_MISSED = "in this one step, a hook on a block's result or a gradient for it misses a term of the second derivative"
+unfreed = WeakSet[Any]()  # the entry of each graft that no backward has freed
 
 
-def steer_backwards() -> None:
-    """Looking for grafts takes a walk through the graph, so it ends once some backwards in a row have had none."""
+def steer_backwards(entry: Any) -> None:
+    """Looking for grafts takes a walk through the graph. So it ends some backwards after the last was freed."""
     global _in_vain
     _in_vain = 0
+    unfreed.add(entry)
     _interception.begin()
 
 
@@ -44,7 +45,7 @@ def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args
         return run(roots, gradients, *args, **kwargs)
     steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
     if not steering.has_grafts():
-        _in_vain += 1
+        _in_vain += not unfreed
         if _in_vain >= MOST_IN_VAIN:
             _interception.end()
         return run(roots, gradients, *args, **kwargs)
@@ -80,12 +81,12 @@ class Steering:
                 waiting += self._visit(node)
 
     def has_grafts(self) -> bool:
-        return bool(self._real)
+        return bool(self._real or self.handovers)
 
     @contextlib.contextmanager
     def hooked(self, asked_for: Sequence[Edge]) -> Iterator[None]:
         order = eager_order(self._following, self.handovers)
-        self._choose_emitters(order, asked_for)
+        self._emitters = {edge: node for node in order for edge in node.metadata.get(TARGETS, ())}  # the last entry
         self._let_pass(asked_for)
         with engine.running_in(order), contextlib.ExitStack() as stack:
             for node in order:
@@ -103,39 +104,25 @@ class Steering:
         return self._sums.pop(edge, None)
 
     def for_graft(self, fused: Any) -> Gradients:
-        """An emitter that has no term of its own cannot hand on a sum, so that is added here."""
         incoming, results = self.incoming.pop(fused), fused.metadata[RESULTS]
         if not backward_retains_graph():
             del fused.metadata[RESULTS]
-        return [added(self._sums.pop((fused, i), None), incoming[i]) for i in results]
+        return [incoming[i] for i in results]
 
     def _visit(self, node: Any) -> list[Any]:
         self._following[node] = following = [each for each, _ in node.next_functions if each is not None]
         self._real |= {(node, i): edge for i, edge in enumerate(node.metadata.get(TARGETS, ()))}
         if results := node.metadata.get(RESULTS):
-            self._real |= {edge_of(y): (node, i) for i, y in results.items()}
             with torch.enable_grad():
                 self.handovers[node] = handover = _hand_over(node, *results.values())
             place_at(AT_ONCE, handover.grad_fn)
             following.append(handover.grad_fn)
         return following
 
-    def _choose_emitters(self, order: Sequence[Any], asked_for: Sequence[Edge]) -> None:
-        """An input's is the last entry that reads it. A result's, if no graft reads it, is its last reader."""
-        own = {handover.grad_fn for handover in self.handovers.values()}
-        # The terms that a derivative has for a result, since the call's last step saved that.
-        saved = [(i, self._real[e]) for i, node in enumerate(order) if node not in own for e in node.next_functions
-                 if e in self._real and TARGETS not in e[0].metadata]  # fmt: skip
-        readers = {edge: node for node in order for edge in node.next_functions}
-        self._emitters = {edge: readers[edge] for _, edge in saved if edge in readers}
-        self._emitters |= {edge: node for node in order for edge in node.metadata.get(TARGETS, ())}
-        if any(edge in asked_for or self._emitters.get(edge) not in order[i:] for i, edge in saved):
-            warnings.warn(f"fusenorm: {_MISSED}", stacklevel=1)
-
     def _let_pass(self, asked_for: Sequence[Edge]) -> None:
         """The user may hold an entry's result. Its terms arrive there if they are asked for, or have none to meet."""
         edges = Counter(e for node in self._following for e in (*node.next_functions, *node.metadata.get(TARGETS, ())))
-        alone = [own for own, real in self._real.items() if TARGETS in own[0].metadata and edges[real] <= 2]
+        alone = [own for own, real in self._real.items() if edges[real] <= 2]
         for edge in (*asked_for, *alone):
             self._real.pop(edge, None)
 
