@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import random
 
 import pytest
@@ -20,6 +21,7 @@ import fusenorm
 from fusenorm.dispatch.edges import nodes_behind
 from fusenorm.dispatch.grafts import engine
 from fusenorm.dispatch.grafts.steering import MOST_IN_VAIN, RESULTS
+from fusenorm.sites.settings import running_settings
 
 pytestmark = [
     pytest.mark.usefixtures("plain_cpu", "device_thread"),
@@ -261,6 +263,42 @@ def test_a_result_that_the_last_step_saves_gets_that_steps_term(last, is_asked_f
 
     results = []
     assert_as_stock(make, late)
+
+
+AROUND_THE_FORWARD = {
+    "no cuDNN": lambda: torch.backends.cudnn.flags(enabled=False, allow_tf32=False),
+    "an order of attentions": lambda: sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True),
+}
+
+
+@pytest.mark.parametrize("settings", AROUND_THE_FORWARD)
+def test_settings_that_hold_for_the_forward_alone(settings):
+    def steps(block, x):
+        y = F.dropout(F.conv1d(rms(x)[..., None], block.linear.weight[..., None])[None, ..., 0], 0.1)
+        return x + (F.scaled_dot_product_attention(y, y, y) if "attention" in settings else y)[0]
+
+    def make():
+        def loss_of(x):
+            with AROUND_THE_FORWARD[settings]():
+                return block(x).sin().sum()
+
+        return (block := Block(steps)), loss_of
+
+    before = running_settings()
+    assert_as_stock(make, penalty)
+    assert running_settings() == before
+
+
+def test_an_input_with_several_terms_may_be_overwritten_where_the_compiled_code_has_a_copy():
+    def make():
+        def loss_of(x):
+            y = block(x := x * 1)
+            return (x.add_(y) if next(steps) == STEPS else x + y).sin().sum()
+
+        block, steps = Block(lambda block, x: block.linear((x + 1) * (x + 2))), itertools.count()
+        return block, loss_of
+
+    assert_as_stock(make, penalty)
 
 
 def test_any_number_of_other_backwards_may_come_first():

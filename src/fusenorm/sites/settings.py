@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +65,58 @@ def call_settings() -> list[Any]:
     return [read() for read in _CALL_READERS]
 
 
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+
+
+def _flags(owner: Any, *names: str) -> list[_Setting]:
+    return [_Setting(partial(getattr, owner, name), partial(setattr, owner, name)) for name in names]
+
+
+def _of_cublas(name: str) -> _Setting:
+    read, write = (getattr(torch._C, f"_{verb}_cublas_{name}") for verb in ("get", "set"))
+    return _Setting(read, lambda value: write(*value) if isinstance(value, tuple) else write(value))
+
+
+def _set_priorities(order: tuple[int, ...]) -> None:
+    torch._C._set_sdp_priority_order(list(order))
+
+
+_OF_COMPILING = (
+    *starmap(_Setting, _ATTENTION.items()),
+    _Setting(lambda: tuple(_PRIORITIES()), _set_priorities),
+    _Setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
+    _Setting(
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda setting: torch.use_deterministic_algorithms(setting[0], warn_only=setting[1]),
+    ),
+    *_flags(cudnn, "enabled", "benchmark", "deterministic"),
+    *_flags(mkldnn, "enabled"),
+)
+_OF_RUNNING = (
+    *_OF_COMPILING,
+    *map(_of_cublas, _OF_PRODUCTS),
+    *_flags(cuda.matmul, "fp32_precision"),
+    *_flags(getattr(cudnn, "conv"), "fp32_precision"),  # noqa: B009
+)
+
+
+def running_settings() -> list[Any]:
+    """Those that a program may change around a forward alone."""
+    return [setting.read() for setting in _OF_RUNNING]
+
+
+@contextlib.contextmanager
+def running_with(values: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for (read, write), value in zip(_OF_RUNNING, values, strict=True):
+            if (before := read()) != value:
+                write(value)
+                stack.callback(write, before)
+        yield
+
+
 class Snapshot(NamedTuple):
     """Those that tracing and compiling read, as another process can take them on."""
 
@@ -70,17 +124,8 @@ class Snapshot(NamedTuple):
     inference_mode: bool
     default_dtype: torch.dtype
     autocast: tuple[tuple[str, torch.dtype], ...]
-    attention: tuple[bool, ...]
-    attention_order: tuple[int, ...]
-    fast_path: bool
-    deterministic: tuple[bool, bool]
-    flags: tuple[Any, ...]
+    kernels: tuple[Any, ...]
     threads: int
-
-
-_FLAGS: tuple[tuple[Any, str], ...] = (
-    (cudnn, "enabled"), (cudnn, "benchmark"), (cudnn, "deterministic"), (mkldnn, "enabled"),
-)  # fmt: skip
 
 
 def snapshot() -> Snapshot:
@@ -89,11 +134,7 @@ def snapshot() -> Snapshot:
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         tuple((on, torch.get_autocast_dtype(on)) for on in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(on)),
-        tuple(read() for read in _ATTENTION),
-        tuple(_PRIORITIES()),
-        mha.get_fastpath_enabled(),
-        (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
-        tuple(getattr(owner, name) for owner, name in _FLAGS),
+        tuple(setting.read() for setting in _OF_COMPILING),
         torch.get_num_threads(),
     )
 
@@ -102,15 +143,11 @@ def snapshot() -> Snapshot:
 def restored(settings: Snapshot) -> Iterator[None]:
     """For a worker. What is not a mode of its thread stays set."""
     torch.set_default_dtype(settings.default_dtype)
-    for write, setting in zip(_ATTENTION.values(), settings.attention, strict=True):
-        write(setting)
-    if torch.cuda.is_available() and settings.attention_order:
+    if torch.cuda.is_available():
         _choose_an_attention()
-        torch._C._set_sdp_priority_order(list(settings.attention_order))
-    mha.set_fastpath_enabled(settings.fast_path)
-    torch.use_deterministic_algorithms(settings.deterministic[0], warn_only=settings.deterministic[1])
-    for (owner, name), setting in zip(_FLAGS, settings.flags, strict=True):
-        setattr(owner, name, setting)
+    for (read, write), value in zip(_OF_COMPILING, settings.kernels, strict=True):
+        if read() != value:
+            write(value)
     torch.set_num_threads(settings.threads)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(settings.inference_mode))

@@ -17,9 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cuda
 from torch.fx import GraphModule
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...dispatch.edges import Gradients, edge_of
 from ...dispatch.grafts.graft import eager_terms
@@ -28,7 +26,7 @@ from ...eager.equality import checksum, same_bits
 from ...runtime.generators import random_states, rewinding, set_random_states
 from ...runtime.private import backward_retains_graph, saving_hooks, version_of
 from ...sites.memory import has_storage
-from ...sites.settings import kernel_settings
+from ...sites.settings import running_settings, running_with
 from ..inductor import base_of
 from ..tracing import graphs
 from ..tracing.graphs import Effects
@@ -36,12 +34,6 @@ from .backward_node import Sources
 from .layouts import Layouts, layout_of, usual_layout
 from .uses import Watcher, is_plain_gradient
 
-_ATTENTIONS: dict[SDPBackend, Callable[[], bool]] = {
-    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
-    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
-    SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
-    SDPBackend.MATH: cuda.math_sdp_enabled,
-}
 _NEXT_CALL = "Its later calls run the stock code, which has one"
 _UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
 _CHANGED = "one of its inputs or weights was written to or freed after it ran"
@@ -61,7 +53,7 @@ class _Refusal(Exception):
 
 
 class Rerun:
-    """A graph that can run again. It notes autocast and the attention's settings once, since Dynamo guards on them."""
+    """A graph that can run again. It notes autocast and PyTorch's settings once, since Dynamo guards on them."""
 
     def __init__(
         self, name: str, graph: GraphModule, inputs: Sequence[Any], effects: Effects,
@@ -72,15 +64,14 @@ class Rerun:
         """
         self.exposed = exposed
         self.name, self._graph, self.drawn_on, self.origins = name, graph, effects.drawn_on, origins
-        tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
+        tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor) and i == origins[i]}
         # Autograd cannot save a tensor that was made in inference mode, so that is copied too.
         self.copied = {*effects.written, *(i for i, t in tensors.items() if t.is_inference())}
-        self.cast_to = {i: t.dtype for i, t in tensors.items() if origins[i] in cast_weights}
+        self.cast_to = {i: t.dtype for i, t in tensors.items() if i in cast_weights}
         weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
-        self.weights = {i: origins[i] for i in (*weights, *self.cast_to)}
+        self.weights = {*weights, *self.cast_to}
         self.saved = [i for i in tensors if i not in self.weights]
-        self._grad_enabled, self._settings = torch.is_grad_enabled(), kernel_settings()
-        self._attentions = [backend for backend, enabled in _ATTENTIONS.items() if enabled()]
+        self._grad_enabled, self._settings = torch.is_grad_enabled(), running_settings()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {device.type for device in graphs.devices_of(graph)}
@@ -93,11 +84,9 @@ class Rerun:
         with contextlib.ExitStack() as stack:
             stack.enter_context(rewinding(states))
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
-            stack.enter_context(sdpa_kernel([*self._attentions, SDPBackend.OVERRIDEABLE]))
+            stack.enter_context(running_with(self._settings))
             for autocast in self._autocasts:
                 stack.enter_context(torch.autocast(*autocast))
-            if states and kernel_settings() != self._settings:  # another kernel would draw other numbers
-                raise _Refusal("the attention's or cuDNN's settings have changed")
             set_random_states(states)
             return [*self._graph(*inputs)]
 
@@ -114,7 +103,7 @@ class KeptCall:
         self._unpacked: list[tuple[Tensor, int]] | None = None  # with their versions. Only once it has a graft
         self._numbers = [None if isinstance(x, Tensor) else x for x in inputs]  # such as dynamic sizes
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
-        self._weights = {i: (weakref.ref(given[own]), version_of(given[own])) for i, own in graph.weights.items()}
+        self._weights = {i: (weakref.ref(given[i]), version_of(given[i])) for i in graph.weights}
         self._cast_edges = {i: (inputs[i].grad_fn, 0) for i in graph.cast_to}
         self._states, copies = random_states(graph.drawn_on), [i in graph.copied for i in graph.saved]
         with torch.enable_grad():
@@ -196,8 +185,11 @@ class KeptCall:
         inputs, positions = self._inputs(save, held.casts), defaultdict[Any, list[int]](list)
         edges = dict(zip(self._graph.saved, save.next_functions[1:], strict=True))
         edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad} | self._cast_edges
-        for i, edge in sorted(edges.items()):  # an input has one for each term of its gradient
-            positions[edge].append(i)
+        copies = [i for i in self._graph.exposed if self._keeps_all and inputs[i].requires_grad]
+        real = edges | {i: edges[i][0].next_functions[0] for i in copies}  # eager's nodes read the inputs themselves
+        for i, origin in enumerate(self._graph.origins):  # an input has an edge for each term of its gradient
+            if origin in edges:
+                positions[edges[i] if i == origin else real[origin]].append(i)
         node: Any = self._node()
         # From the last on, since PyTorch may drop the edge of an input that gets its terms by the further ones.
         own = [positions[edge].pop() if positions[edge] else None for edge in node.next_functions[::-1]][::-1]
@@ -217,10 +209,8 @@ class KeptCall:
             return found
 
         origins = [None if i is None else self._graph.origins[i] for i in wanted]
-        room = {i: origins.count(i) for i in edges if i == self._graph.origins[i] and inputs[i].requires_grad}
-        if self._keeps_all:  # eager's nodes read the inputs themselves
-            edges |= {i: edges[i][0].next_functions[0] for i in self._graph.exposed if i in room}
-        terms = eager_terms(node, results, inputs, edges, room, given)
+        room = {i: origins.count(i) for i in edges if inputs[i].requires_grad}
+        terms = eager_terms(node, results, inputs, real, room, given)
         own_gradients = zip(
             (terms[i].pop(0) if i is not None and terms[i] else None for i in origins), gradients, strict=True
         )

@@ -16,7 +16,7 @@ from ..autograd import grad_dtype_of, new_leaf
 from ..edges import Edge, edge_of, nodes_behind
 from . import order, steering
 
-_UNSTEERED = "in this one step, a second derivative may differ in its last bits: it is inside another backward, or its graph was freed"
+_UNSTEERED = "in this one step, a second derivative may differ in its last bits: it is inside another backward, or late"
 
 
 def eager_terms(
