@@ -117,7 +117,7 @@ def test_sites_stay_out_while_the_kinds_that_they_are_idle_on_take_turns(clock):
     fusenorm.patch(model := norms())
     for _ in range(10):
         ways = [ways_of(clock, model, rows, passes=1) for rows in (400, 2, 4, 16)]
-    assert ways == [{"rewrite": 4}, {"stock": 4}, {"stock": 1}, {"stock": 1}]
+    assert ways == [{"rewrite": 4}, {"stock": 1}, {"stock": 1}, {"stock": 1}]
 
 
 def test_stock_code_that_has_won_runs_as_it_was_timed_with_no_part_fused(clock):
@@ -246,7 +246,7 @@ def last_ways(clock, model, passes):
 
 @pytest.mark.parametrize(
     ("block", "head", "they_stay"),
-    [(1000, 100, False), (1000, 400, True), (100_000, 400, False), (100_000, 1000, True)],
+    [(1000, 100, False), (1000, 500, True), (100_000, 400, False), (100_000, 1000, True)],
 )
 def test_a_part_that_gains_keeps_the_sites_only_if_it_pays_for_them_all(block, head, they_stay, clock, monkeypatch):
     model = compiled_norms(clock, monkeypatch, WithAHead(*norms(5)))
@@ -602,8 +602,8 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
 
 @pytest.mark.parametrize(
     ("host", "checking", "replay", "is_kept"),
-    [(10, 0, 1, True), (10, 0, 11, False), (10, 9, 2, False), (4.5, 0, 7, True), (3, 0, 7, False)],
-    ids=["quicker", "slower", "slower with its checks", "the host takes nearly half", "the GPU is the limit"],
+    [(10, 0, 1, True), (10, 0, 9, False), (10, 9, 2, False), (4.5, 0, 7, True), (3, 0, 7, False)],
+    ids=["quicker", "hardly quicker", "slower with its checks", "the host takes nearly half", "the GPU is the limit"],
 )
 def test_a_replay_is_kept_only_if_it_is_faster(host, checking, replay, is_kept, clock, monkeypatch):
     """In ms. The stock code takes 10 in all, and `host` of the host's."""
@@ -627,3 +627,25 @@ def test_a_replay_is_kept_only_if_it_is_faster(host, checking, replay, is_kept, 
             with fusenorm.trace() as calls:
                 model(torch.ones(2, 8, device=model.linear.weight.device))
     assert replaying.count(calls) == is_kept
+
+
+def test_a_narrow_replay_is_not_kept_because_the_host_has_become_quicker(clock, monkeypatch):
+    def end(lap, own=timing.Lap.end):
+        own(lap)._events, seconds = [], 1.1e-3 if clock.ran.pop("replay", 0) else 1e-3
+        lap.host = lap.whole = seconds * (0.6 if has_replayed else 1)
+        return lap
+
+    def replay(*args, own=Recording.replay):
+        has_replayed.append(clock.ran.update(["replay"]))
+        return own(*args)
+
+    has_replayed = []
+    monkeypatch.setattr(Recording, "replay", replay)
+    monkeypatch.setattr(timing.Lap, "end", end)
+    model = Block(lambda block, x: block.linear(x))
+    with replaying.replays():
+        fusenorm.compile(model)
+        for _ in range(30):
+            with fusenorm.trace() as calls:
+                model(torch.ones(2, 8, device=model.linear.weight.device))
+    assert len(has_replayed) >= 7 and not replaying.count(calls)

@@ -4,6 +4,7 @@ A replay skips the module's Python, so it is right only if that Python would do 
 kernels. This needs no compiler. What cannot be shown is refused, and the modules inside then try for themselves.
 
     way         when a call is timed, observed, recorded, checked and replayed
+    laps        whether it is worth trying, and keeping
     observing   one real call of the stock code: which functions it runs, and whether any reaches outside
     state       all that those functions can read. It must be the same after that call, and before every replay
     watching    telling that quickly, with `words` and `fields`

@@ -47,6 +47,7 @@ from ..sites.way import CHOOSE, LEAST_GPU_TIME, PASS, STOCK, Rule, Way, inner, i
 from . import arena, pauses
 from .calls import Arguments
 from .checking import Check
+from .laps import Laps, is_limited_by_the_host
 from .observing import Seen
 from .operators import Findings, examined, without_kept_casts
 from .recording import Recording, Unwanted
@@ -59,9 +60,6 @@ REPLAYED_STOCK = Call("replay", "torch", "a CUDA graph of PyTorch's own kernels 
 CHECKING = Call("replay", "torch", "its stock code ran, to be observed or to check a CUDA graph against")
 logger = logging.getLogger("fusenorm")
 
-# Of a call's time, from which a replay is tried. A way that shortens the GPU's work can double the share, and may
-# then win only inside a replay.
-_HOST_SHARE = 0.4
 _LONGEST_S = 0.3  # of a call that is tried. Recording takes about six times as long
 _LEAST_GAIN = 1.02
 _FIRST_RETRY, _GROWTH = 64, 8  # in calls, after a refusal
@@ -85,9 +83,7 @@ class _Kind:
     """Calls that take about as long."""
 
     choice: Choice
-    plain: list[Lap] = field(default_factory=list)  # with the inner sites' choices
-    stock: list[Lap] = field(default_factory=list)
-    replayed: list[Lap] = field(default_factory=list)
+    laps: Laps = field(default_factory=Laps)
     saves: float | None = None  # the share of a call's time, once that is known
     saving: float = math.inf  # seconds, against the stock code
     is_tried: bool = False
@@ -149,7 +145,10 @@ class Replay:
             return (
                 self._timed(kind, device, call) if kind.calls >= kind.rests_until else self._plainly(call, kind.claims)
             )
-        lap = Lap(device) if kind.saves is None and not timing.are_enough(kind.replayed) else None
+        if kind.saves is None and kind.laps.lack_the_stock_code():
+            kind.was_replayed = was_replayed
+            return self._timed(kind, device, call)
+        lap = Lap(device) if kind.saves is None and kind.laps.lack_a_replay() else None
         try:
             arguments = Arguments(args, kwargs, self._is_block)
         except Refused as why:
@@ -170,7 +169,8 @@ class Replay:
                 exact.is_rehearsed = exact.lacks_a_workers_code = False
                 exact.recording = None
                 if not self._is_forced:
-                    kind.saves, kind.replayed = None, []
+                    kind.saves = None
+                    kind.laps.forget_replays()
             if exact.recording is not None and not _is_in_the_state(exact.state, exact.findings, arguments):
                 kind.was_replayed = True
                 with contextlib.suppress(Unwanted):
@@ -217,27 +217,24 @@ class Replay:
             _thread.claimed = before
 
     def _timed(self, kind: _Kind, device: torch.device, call: tuple[Any, ...]) -> Any:
-        """Two calls as they are. If the host limits them, two of the stock code follow."""
-        is_stock, waits = len(kind.plain) >= 2 and all(lap.is_over() for lap in kind.plain), waiting.thread.waits
+        is_stock, waits = kind.laps.is_stocks_turn(), waiting.thread.waits
         unhindered = contextlib.nullcontext() if waits else waiting.without_stalls()
         with waiting.noted() as notes, inner_sites(STOCK if is_stock else CHOOSE), unhindered:
             lap = Lap(device)
             result = self._plainly(call, claims=True)
             lap.end()
-        if len(laps := kind.stock if is_stock else kind.plain) < 2 and not (waits and notes[0] & waiting.AGAIN):
-            laps.append(lap)
+        if not (waits and notes[0] & waiting.AGAIN):
+            kind.laps.ran(lap, is_stock)
         waiting.note(waiting.TIMED)
         return result
 
     def _is_worth_trying(self, kind: _Kind) -> bool:
         """If it is not, the kind rests. Faster ways inside it may yet leave the host as its limit."""
         kind.rests_until = 0
-        if len(kind.plain) < 2 or not all(lap.is_over() for lap in kind.plain + kind.stock):
+        if (lap := kind.laps.quickest()) is None:
             return False
-        lap = min(kind.plain + kind.stock, key=lambda lap: lap.whole)
-        is_limited = lap.kept_up and lap.host >= _HOST_SHARE * lap.whole
-        if is_limited and lap.whole <= _LONGEST_S:
-            kind.is_tried = len(kind.stock) >= 2
+        if (is_limited := is_limited_by_the_host(lap)) and lap.whole <= _LONGEST_S:
+            kind.is_tried = kind.laps.has_the_first()
         else:
             self._rest(kind, claims=not is_limited, rests_while=workers.finished())
         return kind.is_tried
@@ -245,8 +242,7 @@ class Replay:
     def _rest(self, kind: _Kind, claims: bool, rests_while: int | None = None) -> None:
         kind.rests_until, kind.rests_while, kind.claims = kind.calls + kind.retry, rests_while, claims
         kind.retry *= _GROWTH if rests_while is None or workers.are_idle() else 1
-        kind.is_tried, kind.choice.way = self._is_forced, None
-        kind.plain, kind.stock, kind.replayed = [], [], []
+        kind.is_tried, kind.choice.way, kind.laps = self._is_forced, None, Laps()
         kind.saves = kind.saves if self._is_forced else None
 
     def _refuse(self, kind: _Kind, why: BaseException) -> None:
@@ -294,13 +290,10 @@ class Replay:
     def _weigh(self, kind: _Kind, lap: Lap | None) -> None:
         waiting.note(waiting.TIMED)
         if lap is not None:
-            kind.replayed.append(lap)
-        elif kind.stock and all(lap.is_over() for lap in kind.replayed):
-            replayed, stock = min(map(Lap.seconds, kind.replayed)), min(map(Lap.seconds, kind.stock))
-            kind.choice.gain, kind.saving = stock / replayed, stock - replayed
-            gain = min(map(Lap.seconds, kind.plain + kind.stock)) / replayed
-            kind.saves = 1 - 1 / gain
-            if gain < _LEAST_GAIN:
+            kind.laps.replayed(lap)
+        elif verdict := kind.laps.verdict():
+            kind.choice.gain, kind.saves, kind.saving = verdict.speed_up, 1 - 1 / verdict.gain, verdict.saving
+            if verdict.gain < _LEAST_GAIN:
                 self._rest(kind, claims=True, rests_while=workers.finished())
 
     def _prepare(self, kind: _Kind, exact: _Exact, memory: Any, arguments: Arguments, call: tuple[Any, ...]) -> Any:

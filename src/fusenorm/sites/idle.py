@@ -29,7 +29,7 @@ class Idle:
     """
 
     def __init__(self) -> None:
-        self._out, self._lock = WeakKeyDictionary[Attachment, int](), threading.Lock()
+        self._have_left, self._lock = WeakKeyDictionary[Attachment, int](), threading.Lock()
         self._lookout: int | None = None  # a site goes by its module's id
         self._kind: Any = None  # of the lookout's latest call
         self._calls, self._return = 0, FIRST_RETURN
@@ -56,7 +56,7 @@ class Idle:
         if kind != self._kind:
             self._kind, self.passes = kind, self._passes[kind]
             self._stirred_at = self._stirred_at if self._is_idle(id(module)) else self._calls
-            self._bring_back()
+            self._move_sites()
         if self.passes.is_open:
             self.passes.begin()
         return True
@@ -84,7 +84,7 @@ class Idle:
         if self.passes.enter(winner, saving):
             known = self._idle_since.copy().items()
             self._idle_since = {(kind, site): at for (kind, site), at in known if kind != self._kind or at == _BUSY}
-            self._bring_back()
+            self._move_sites()
             if lookout := self._napping():
                 lookout.naps = 0
         return self.passes.fuses
@@ -112,11 +112,14 @@ class Idle:
         if (attachment := Attachment.of(module)) is not None:
             with self._lock:
                 attachment.take_site_out()
-                self._out[attachment] = id(module)
+                self._have_left[attachment] = id(module)
 
-    def _bring_back(self) -> None:
+    def _move_sites(self) -> None:
+        """In or out, for the latest kind. To ask each once more would slow the first step after every prompt."""
         with self._lock:
-            for attachment, site in list(self._out.items()):
-                if not self._is_idle(site) and attachment.put_site_back():
-                    del self._out[attachment]
-                    self._parts_left.clear()
+            for attachment, site in list(self._have_left.items()):
+                if attachment.idle_forward is not None:
+                    if not self._is_idle(site) and attachment.put_site_back():
+                        self._parts_left.clear()
+                elif attachment.pacing is None and self._is_idle(site):  # or else `compile` has taken it over
+                    attachment.take_site_out()
