@@ -609,7 +609,7 @@ def test_a_replay_is_kept_only_if_it_is_faster(host, checking, replay, is_kept, 
     """In ms. The stock code takes 10 in all, and `host` of the host's."""
 
     def end(lap, own=timing.Lap.end):
-        own(lap)._events = []
+        own(lap)._events, lap.kept_up = [], True
         lap.host, lap.whole = (lap.host, lap.host) if clock.ran.pop("replay", 0) else (host / 1e3, 10 / 1e3)
         return lap
 
@@ -630,8 +630,8 @@ def test_a_replay_is_kept_only_if_it_is_faster(host, checking, replay, is_kept, 
 
 
 def test_a_narrow_replay_is_not_kept_because_the_host_has_become_quicker(clock, monkeypatch):
-    def end(lap, own=timing.Lap.end):
-        own(lap)._events, seconds = [], 1.1e-3 if clock.ran.pop("replay", 0) else 1e-3
+    def end(lap):
+        lap._events, seconds = [], 1.1e-3 if clock.ran.pop("replay", 0) else 1e-3
         lap.host = lap.whole = seconds * (0.6 if has_replayed else 1)
         return lap
 
