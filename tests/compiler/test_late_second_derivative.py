@@ -267,7 +267,7 @@ def test_a_result_that_the_last_step_saves_gets_that_steps_term(last, is_asked_f
 
 AROUND_THE_FORWARD = {
     "no cuDNN": lambda: torch.backends.cudnn.flags(enabled=False, allow_tf32=False),
-    "an order of attentions": lambda: sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True),
+    "an order of attentions": lambda: sdpa_kernel([SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION], set_priority=True),
 }
 
 
