@@ -600,6 +600,17 @@ def test_one_off_work_counts_against_a_way_only_if_it_never_ends(stalled_calls, 
     assert ways_of(clock, model, 4, passes=30) == {way: 1} and report.choices[0].way == way
 
 
+def replays_once_settled():
+    """In the last of many calls of a compiled block."""
+    model = Block(lambda block, x: block.linear(x))
+    with replaying.replays():
+        fusenorm.compile(model)
+        for _ in range(30):
+            with fusenorm.trace() as calls:
+                model(torch.ones(2, 8, device=model.linear.weight.device))
+    return replaying.count(calls)
+
+
 @pytest.mark.parametrize(
     ("host", "checking", "replay", "is_kept"),
     [(10, 0, 1, True), (10, 0, 9, False), (10, 9, 2, False), (4.5, 0, 7, True), (3, 0, 7, False)],
@@ -620,13 +631,7 @@ def test_a_replay_is_kept_only_if_it_is_faster(host, checking, replay, is_kept, 
     monkeypatch.setattr(Recording, "replay", taking("replay", Recording.replay))
     monkeypatch.setattr(Arguments, "__init__", taking("checking", Arguments.__init__))
     monkeypatch.setattr(timing.Lap, "end", end)
-    model = Block(lambda block, x: block.linear(x))
-    with replaying.replays():
-        fusenorm.compile(model)
-        for _ in range(30):
-            with fusenorm.trace() as calls:
-                model(torch.ones(2, 8, device=model.linear.weight.device))
-    assert replaying.count(calls) == is_kept
+    assert replays_once_settled() == is_kept
 
 
 def test_a_narrow_replay_is_not_kept_because_the_host_has_become_quicker(clock, monkeypatch):
@@ -642,10 +647,4 @@ def test_a_narrow_replay_is_not_kept_because_the_host_has_become_quicker(clock, 
     has_replayed = []
     monkeypatch.setattr(Recording, "replay", replay)
     monkeypatch.setattr(timing.Lap, "end", end)
-    model = Block(lambda block, x: block.linear(x))
-    with replaying.replays():
-        fusenorm.compile(model)
-        for _ in range(30):
-            with fusenorm.trace() as calls:
-                model(torch.ones(2, 8, device=model.linear.weight.device))
-    assert len(has_replayed) >= 7 and not replaying.count(calls)
+    assert not replays_once_settled() and len(has_replayed) >= 7

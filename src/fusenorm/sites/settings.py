@@ -13,7 +13,28 @@ from torch.backends import cuda, cudnn, mha, mkldnn
 
 from ..ops.convolution.operands import cudnn_settings
 
+
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+
+
+def _flags(owner: Any, *names: str) -> list[_Setting]:
+    return [_Setting(partial(getattr, owner, name), partial(setattr, owner, name)) for name in names]
+
+
+def _of_cublas(name: str) -> _Setting:
+    """The public names leave out split-K."""
+    read, write = (getattr(torch._C, f"_{verb}_cublas_{name}") for verb in ("get", "set"))
+    return _Setting(read, lambda value: write(*value) if isinstance(value, tuple) else write(value))
+
+
+def _set_priorities(order: tuple[int, ...]) -> None:
+    torch._C._set_sdp_priority_order(list(order))
+
+
 _PRIORITIES = getattr(torch._C, "_get_sdp_priority_order", list)
+_ORDER = _Setting(lambda: tuple(_PRIORITIES()), _set_priorities)
 _ATTENTION: dict[Callable[[], bool], Callable[[bool], Any]] = {
     cuda.flash_sdp_enabled: cuda.enable_flash_sdp,
     cuda.mem_efficient_sdp_enabled: cuda.enable_mem_efficient_sdp,
@@ -29,10 +50,12 @@ _READERS: tuple[Callable[[], Any], ...] = (
     lambda: mkldnn.enabled,
 )
 _OF_PRODUCTS = (
-    "allow_fp16_accumulation", "allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction",
-)  # fmt: skip
+    _of_cublas("allow_fp16_accumulation"),
+    _of_cublas("allow_fp16_reduced_precision_reduction"),
+    _of_cublas("allow_bf16_reduced_precision_reduction"),
+)
 _REPLAY_READERS: tuple[Callable[[], Any], ...] = (
-    *[getattr(torch._C, f"_get_cublas_{name}") for name in _OF_PRODUCTS],  # the public ones leave out split-K
+    *[setting.read for setting in _OF_PRODUCTS],
     lambda: torch._C._get_fp32_precision_getter("cuda", "matmul"),
     lambda: torch._C._get_fp32_precision_getter("cuda", "rnn"),
     torch._C._get_blas_preferred_backend,
@@ -40,7 +63,7 @@ _REPLAY_READERS: tuple[Callable[[], Any], ...] = (
 )
 _CALL_READERS: tuple[Callable[[], Any], ...] = (
     *[read for read in _READERS if read is not _PRIORITIES],
-    lambda: tuple(_PRIORITIES()),
+    _ORDER.read,
     *_REPLAY_READERS,
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
@@ -65,27 +88,9 @@ def call_settings() -> list[Any]:
     return [read() for read in _CALL_READERS]
 
 
-class _Setting(NamedTuple):
-    read: Callable[[], Any]
-    write: Callable[[Any], Any]
-
-
-def _flags(owner: Any, *names: str) -> list[_Setting]:
-    return [_Setting(partial(getattr, owner, name), partial(setattr, owner, name)) for name in names]
-
-
-def _of_cublas(name: str) -> _Setting:
-    read, write = (getattr(torch._C, f"_{verb}_cublas_{name}") for verb in ("get", "set"))
-    return _Setting(read, lambda value: write(*value) if isinstance(value, tuple) else write(value))
-
-
-def _set_priorities(order: tuple[int, ...]) -> None:
-    torch._C._set_sdp_priority_order(list(order))
-
-
 _OF_COMPILING = (
     *starmap(_Setting, _ATTENTION.items()),
-    _Setting(lambda: tuple(_PRIORITIES()), _set_priorities),
+    _ORDER,
     _Setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     _Setting(
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
@@ -96,7 +101,7 @@ _OF_COMPILING = (
 )
 _OF_RUNNING = (
     *_OF_COMPILING,
-    *map(_of_cublas, _OF_PRODUCTS),
+    *_OF_PRODUCTS,
     *_flags(cuda.matmul, "fp32_precision"),
     *_flags(getattr(cudnn, "conv"), "fp32_precision"),  # noqa: B009
 )

@@ -1,7 +1,7 @@
 """A backward that runs each graft in the place of its fused node, with every sum in eager's order.
 
 Terms that eager adds at one edge may here arrive at two: a graft's own, and the real one that it stands for. So they
-are held back and added by hooks, and one node, the edge's emitter, hands on their sum.
+are held back and added by hooks, and the last entry that reads the edge, its emitter, hands on their sum.
 """
 
 from __future__ import annotations
@@ -128,16 +128,13 @@ class Steering:
 
     def _after(self, node: Any, terms: Gradients, _: Gradients) -> Gradients:
         left: list[Tensor | None] = [None] * len(terms) if node in self.handovers else [*terms]
-        edges, additions = node.next_functions, {}
-        for i, own in enumerate(edges):
+        additions = {}
+        for i, own in enumerate(node.next_functions):
             if (edge := self._real.get(own, own)) in self._emitters and (term := left[i]) is not None:
                 self._sums[edge] = total = added(self._sums.get(edge), term)
-                left[i] = None if own in edges[i + 1 :] else self.emitted(node, edge)
+                left[i] = None
                 if total is not term and total.grad_fn is not None:
                     additions[i] = total.grad_fn
-        for edge in edges:
-            if self._emitters.get(edge) is node:
-                del self._emitters[edge]
         places = self._additions.places(node, left)
         for i, addition in additions.items():
             place_at(places[i], addition)
