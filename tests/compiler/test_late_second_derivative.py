@@ -311,23 +311,49 @@ def test_any_number_of_other_backwards_may_come_first():
     assert_as_stock(small(), late)
 
 
-def test_inside_another_backward_it_is_right_and_says_that_its_bits_may_differ():
+@pytest.mark.parametrize("late", [penalty, hessian_products, third_derivative])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_inside_another_backward(block, late):
+    """As an adjoint method or an implicit layer takes it."""
+    assert_as_stock(
+        small(BLOCKS[block]), lambda *given: on_the_backwards_thread(torch.enable_grad()(lambda: late(*given)))
+    )
+
+
+def penalty_with_a_hook(inner):
+    """The hook is on the first derivative, so it runs in the middle of the second."""
+
     def late(loss, x, weights):
-        (slope,) = grad(loss, x, create_graph=True)
-        found.append(on_the_backwards_thread(lambda: grad(slope, x, torch.ones_like(x))))
+        (slope,), found = grad(loss, x, create_graph=True), []
+        (scaled := slope * 1e3).register_hook(lambda _: found.append(inner(loss, slope, x)))
+        return grad(loss + scaled.square().sum(), weights, allow_unused=True), found
+
+    return late
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_hook_may_take_a_first_derivative_of_the_same_graph(block):
+    assert_as_stock(small(BLOCKS[block]), penalty_with_a_hook(lambda loss, _, x: grad(loss, x, retain_graph=True)))
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_hooks_second_derivative_of_the_same_graph_is_right_and_says_that_its_bits_may_differ(block):
+    def inner(loss, slope, x):
+        found.append(grad(slope, x, torch.ones_like(x), retain_graph=True))
 
     found = []
-    with pytest.warns(UserWarning, match="inside another backward"):
-        assert_as_stock(small(), late)
+    with pytest.warns(UserWarning, match="a running backward has its nodes too"):
+        assert_as_stock(small(BLOCKS[block]), penalty_with_a_hook(inner))
     torch.testing.assert_close(*found)
 
 
-def test_other_code_may_wrap_the_backward_in_between(monkeypatch):
-    """Ours is then there twice. The last backward also meets a graft's nodes and no fused one."""
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_other_code_may_wrap_the_backward_in_between(monkeypatch, with_loss):
+    """Ours is then there twice. Without the loss, the last backward meets a graft's nodes and no fused one."""
 
     def late(loss, x, weights):
         (slope,) = grad(loss, x, create_graph=True)
-        return grad(slope.square().sum(), x)
+        return grad(slope.square().sum() + (loss if with_loss else 0), x)
 
     def make():
         return (block := Block(lambda block, x: block.linear(x).sin())), lambda x: block(x).mul(2).sum()

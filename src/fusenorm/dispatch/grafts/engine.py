@@ -23,6 +23,11 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def is_in_running_backward(node: Any) -> bool:
+    """Leaves do not count: PyTorch will not say, and their order decides no sum."""
+    return bool(node.next_functions and torch._C._will_engine_execute_node(node))
+
+
 @contextlib.contextmanager
 def running_in(order: Sequence[Any]) -> Iterator[None]:
     """A backward that has only one thread then runs these nodes in this order."""

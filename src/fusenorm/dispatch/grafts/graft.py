@@ -16,7 +16,7 @@ from ..autograd import grad_dtype_of, new_leaf
 from ..edges import Edge, edge_of, nodes_behind
 from . import order, steering
 
-_UNSTEERED = "in this one step, a second derivative may differ in its last bits: it is inside another backward, or late"
+_UNSTEERED = "in this one step, a second derivative may differ in its last bits: a running backward has its nodes too"
 
 
 def eager_terms(
@@ -37,7 +37,7 @@ def eager_terms(
     nodes = nodes_behind(results.values(), ends={node for node, _ in positions})
     given = {i: g for i, g in incoming.items() if i in results}
     terms = _Terms(positions, room, {edge_of(results[i]): g for i, g in given.items()})
-    with contextlib.ExitStack() as stack:
+    with steering.steered_by(None), contextlib.ExitStack() as stack:
         for node in nodes:
             stack.enter_context(node.register_hook(functools.partial(terms.take, node)))
         if given:
@@ -108,7 +108,7 @@ class _Entry(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> Any:
         if not backward_retains_graph():
             steering.unfreed.discard(ctx)
-        if steered := ctx.metadata.get(steering.STEERING):
+        if steered := steering.running.steering:
             sums = [steered.emitted(ctx, edge) for edge in ctx.metadata[steering.TARGETS]]
             return tuple(map(steering.added, incoming, sums))
         warnings.warn(f"fusenorm: {_UNSTEERED}", stacklevel=1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,10 +25,30 @@ from .order import AT_ONCE, Additions, eager_order, place_at
 # The keys in a node's metadata.
 RESULTS = "fusenorm.results"  # of a fused node: its graft's results, by the numbers of its own
 TARGETS = "fusenorm.targets"  # of an entry: the real edge that each of its results stands for
-STEERING = "fusenorm.steering"  # of either, while a steered backward runs
 
 MOST_IN_VAIN = 32
 unfreed = WeakSet[Any]()  # the entry of each graft that no backward has freed
+
+
+class _Running(threading.local):
+    """Of this thread's innermost backward. A hook may start another, through the same nodes."""
+
+    steering: Steering | None = None
+    started_in: int | None = None  # the number of the backward that was running then, or -1
+
+
+running = _Running()
+
+
+@contextlib.contextmanager
+def steered_by(steering: Steering | None) -> Iterator[None]:
+    """For the backward that is started within. That is final, even if other code's wrapper passes it to ours again."""
+    before = running.steering, running.started_in
+    running.steering, running.started_in = steering, backward_number()
+    try:
+        yield
+    finally:
+        running.steering, running.started_in = before
 
 
 def steer_backwards(entry: Any) -> None:
@@ -40,19 +61,30 @@ def steer_backwards(entry: Any) -> None:
 
 def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args: Any, **kwargs: Any) -> Any:
     """What `run` gives for these arguments."""
-    global _in_vain
-    if backward_number() >= 0 or _in_vain >= MOST_IN_VAIN:  # one that is running may have the same nodes
+    if running.started_in == backward_number():
         return run(roots, gradients, *args, **kwargs)
-    steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
-    if not steering.has_grafts():
-        _in_vain += not unfreed
-        if _in_vain >= MOST_IN_VAIN:
-            _interception.end()
-        return run(roots, gradients, *args, **kwargs)
-    _in_vain, handovers = 0, [*steering.handovers.values()]
+    if not (steering := _steering_for(roots, gradients)):
+        with steered_by(None):
+            return run(roots, gradients, *args, **kwargs)
+    handovers = [*steering.handovers.values()]
     call = functools.partial(run, (*roots, *handovers), (*gradients, *map(Tensor.detach, handovers)), *args, **kwargs)
+    device = next(g.device for g in (*handovers, *gradients) if g is not None)
     with steering.hooked(_edges_of(args[2])):
-        return _on_one_thread(next(g.device for g in (*handovers, *gradients) if g is not None), call)
+        return _on_one_thread(device, steered_by(steering)(call))
+
+
+def _steering_for(roots: Sequence[Any], gradients: Gradients) -> Steering | None:
+    global _in_vain
+    if _in_vain >= MOST_IN_VAIN:
+        return None
+    steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
+    if steering.has_grafts():
+        _in_vain = 0
+        return None if steering.would_disturb_another() else steering
+    _in_vain += not unfreed
+    if _in_vain >= MOST_IN_VAIN:
+        _interception.end()
+    return None
 
 
 _interception, _in_vain = engine.Interception(_backward), 0
@@ -60,9 +92,10 @@ _interception, _in_vain = engine.Interception(_backward), 0
 
 def handed_over(fused: Any, incoming: Gradients) -> bool:
     """A fused node asks it first. If so, its graft gets these gradients, and its own results are dropped."""
-    if steering := fused.metadata.get(STEERING):
-        steering.incoming[fused] = incoming
-    return bool(steering)
+    if (steering := running.steering) is None or fused not in steering.handovers:
+        return False
+    steering.incoming[fused] = incoming
+    return True
 
 
 class Steering:
@@ -83,6 +116,10 @@ class Steering:
     def has_grafts(self) -> bool:
         return bool(self._real or self.handovers)
 
+    def would_disturb_another(self) -> bool:
+        """Renumbering a node that waits in the queue of a running backward would change that one's order."""
+        return backward_number() >= 0 and any(map(engine.is_in_running_backward, self._following))
+
     @contextlib.contextmanager
     def hooked(self, asked_for: Sequence[Edge]) -> Iterator[None]:
         order = eager_order(self._following, self.handovers)
@@ -90,9 +127,6 @@ class Steering:
         self._let_pass(asked_for)
         with engine.running_in(order), contextlib.ExitStack() as stack:
             for node in order:
-                if node in self.handovers or TARGETS in node.metadata:
-                    node.metadata[STEERING] = self
-                    stack.callback(node.metadata.pop, STEERING)
                 stack.enter_context(node.register_hook(functools.partial(self._after, node)))
             yield
 
@@ -127,6 +161,8 @@ class Steering:
             self._real.pop(edge, None)
 
     def _after(self, node: Any, terms: Gradients, _: Gradients) -> Gradients:
+        if running.steering is not self:
+            return terms
         left: list[Tensor | None] = [None] * len(terms) if node in self.handovers else [*terms]
         additions = {}
         for i, own in enumerate(node.next_functions):
@@ -160,7 +196,8 @@ class _Handover(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        return None, *ctx.fused.metadata[STEERING].for_graft(ctx.fused)
+        assert running.steering
+        return None, *running.steering.for_graft(ctx.fused)
 
 
 _hand_over: Callable[..., Tensor] = _Handover.apply
