@@ -14,6 +14,7 @@ import argparse
 import copy
 import json
 import logging
+import operator
 import statistics
 import sys
 import time
@@ -37,7 +38,8 @@ from fusenorm.ops.convolution import plan as convolutions
 from fusenorm.runtime import waiting
 from fusenorm.runtime import workers as compilers
 
-MOST_RUNS, ROUNDS = 40, 3
+MOST_RUNS = 40
+FEWEST_PAIRS, MOST_S, STEADY = 4, 8, 0.003  # the last is a speed-up's standard error, as a share of it
 FLUX = dict(hidden_size=3072, num_heads=24, depth=2, depth_single_blocks=4)
 
 # What differs from the tiny configuration, the latent, and a prompt's length and width. Pictures are 1024 x 1024.
@@ -180,6 +182,20 @@ def is_fused(paths):
     return bool(own) and all(path.endswith((": kernel", ": split")) for path in own)
 
 
+def in_pairs(variant):
+    """Each way goes first in every other pair. Pairs go on until the speed-up is steady, or for a few seconds."""
+    times, began = {"stock": [], "fused": []}, time.perf_counter()
+    while True:
+        for way in (*times, *reversed(times)):
+            times[way].append(statistics.median(variant.run(getattr(variant, way))[1]))
+        ratios = list(map(operator.truediv, *times.values()))
+        low, speed_up, high = statistics.quantiles(ratios, method="inclusive")
+        error = (high - low) / len(ratios) ** 0.5  # about a median's standard error
+        if len(ratios) >= FEWEST_PAIRS and (error < STEADY * speed_up or time.perf_counter() - began > MOST_S):
+            medians = {f"{way}_ms": statistics.median(own) for way, own in times.items()}
+            return medians | {"speed_up": speed_up, "error": error, "pairs": len(ratios)}
+
+
 _variants = {}  # of this process's case
 
 
@@ -220,21 +236,14 @@ def measure(name):
         for kind in blocks._kinds.values():
             kind.group.trials.clear()
         blocks._models.clear()  # a site keeps its latest choice
-        want, times = stock_result(variant), {"stock": [], "fused": []}
+        want = stock_result(variant)
         with mock.patch.object(status.Display, "show") as show:
             differing = until_settled(variant, want)["differing"]
-        peaks = {way: peak_mb(partial(variant.run, getattr(variant, way))) for way in times}
-        for _ in range(ROUNDS):
-            for way, own in times.items():
-                own += variant.run(getattr(variant, way))[1]
-        stock, fused = map(statistics.median, times.values())
+        peaks = {way: peak_mb(partial(variant.run, getattr(variant, way))) for way in ("stock", "fused")}
         says = show.call_args.args[1].splitlines()
-        found[label] = {"stock_ms": stock, "fused_ms": fused, "timed_differing": differing, "node_says": says}
-        found[label]["peak_mb"] = peaks
-        print(
-            f"| {name}, {label} | {stock:.1f} | {stock / fused:.2f}x | {differing:g} differ | {peaks} MB | {says}",
-            flush=True,
-        )
+        found[label] = own = in_pairs(variant) | {"timed_differing": differing, "node_says": says, "peak_mb": peaks}
+        speed = "{stock_ms:.1f} | {speed_up:.3f}x +- {error:.3f} in {pairs} pairs".format_map(own)
+        print(f"| {name}, {label} | {speed} | {differing:g} differ | {peaks} MB | {says}", flush=True)
     real.management.unload_all_models()
     real.management.soft_empty_cache()
     return found
