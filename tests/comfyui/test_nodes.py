@@ -208,7 +208,7 @@ def test_a_patch_between_the_blocks_gets_their_notes(stock):
 def test_a_second_node_adds_nothing_and_the_model_can_be_freed():
     stock = stand_in.patcher()
     twice = through_the_node(through_the_node(stock))
-    assert (len(twice.wrappers), stock.wrappers) == (1, [])
+    assert ([kind for kind, *_ in twice.wrappers], stock.wrappers) == (["sampler_sample", "apply_model"], [])
     twice.denoise(tokens())
     assert states() == ["equal"]
     weight = weakref.ref(blocks_of(stock)[0].linear.weight)
@@ -352,11 +352,12 @@ def test_blocks_that_win_are_kept_only_if_whole_steps_are_quicker(share, keeps_t
     assert not keeps_them or found.count([]) == 4
 
 
-def test_a_call_without_sites_runs_in_one_chunk_of_frames(stock, monkeypatch):
+def test_a_vae_without_sites_runs_in_one_chunk_of_frames(monkeypatch):
     monkeypatch.setattr(WholeCalls, "next_call", lambda whole: (True, False))
-    with mock.patch.object(blocks, "in_one_chunk", wraps=blocks.in_one_chunk) as in_one_chunk:
-        assert check(stock, tokens()) == []
-    in_one_chunk.assert_called_once()
+    vae, x = stand_in.VAE(), torch.randn(1, WIDTH, 4, 4, device=DEVICE)
+    with mock.patch.object(nodes, "in_one_chunk", wraps=nodes.in_one_chunk) as in_one_chunk, fusenorm.trace() as calls:
+        assert_same_bits(CompileVAE().compile(vae)[0].decode(x), vae.decode(x))
+    assert (in_one_chunk.call_count, calls) == (1, [])
 
 
 def test_the_members_of_a_unets_sequentials_are_the_blocks():

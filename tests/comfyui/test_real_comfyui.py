@@ -1,6 +1,7 @@
 """The nodes in ComfyUI itself, with tiny models. These run where it is importable: put its folder on PYTHONPATH."""
 
 import functools
+import traceback
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from support import GPU, assert_same_bits, cuda_arithmetic
 import fusenorm
 from fusenorm.comfyui import blocks, finding
 from fusenorm.comfyui.nodes import CompileModel, CompileVAE
+from fusenorm.comfyui.whole_calls import WholeCalls
+from fusenorm.runtime.stack import in_one_chunk
 
 pytest.importorskip("comfy.cli_args")
 
@@ -76,6 +79,17 @@ def test_no_lora_or_later_prompt_compiles_again_and_offloading_changes_no_bit(na
     with real.low_vram(0):  # MiniMax's attention reads its norms' weights itself, and so misses this LoRA
         check_model(real.with_lora(patcher, rank=3), name, tokens=7)
         assert patcher.model.lowvram_patch_counter > 0
+
+
+def test_steps_without_sites_share_one_chunk_of_frames(as_for_users, monkeypatch):
+    def inside(*_):
+        chunks.append([frame for frame, _ in traceback.walk_stack(None) if frame.f_code is in_one_chunk.__code__])
+
+    monkeypatch.setattr(WholeCalls, "next_call", lambda whole: (True, False))
+    patcher, chunks = real.model(real.FAMILIES["flux"]), []
+    patcher.model.diffusion_model.register_forward_pre_hook(inside)
+    real.sample(CompileModel().compile(patcher)[0], real.FAMILIES["flux"], steps=3)
+    assert len(chunks[0]) == 1 and chunks == chunks[:1] * 3
 
 
 def test_a_model_that_reads_weights_itself_in_another_dtype(as_for_users):

@@ -21,7 +21,6 @@ from ..compiler.blocks import CompiledBlocks
 from ..runtime import waiting, workers
 from ..runtime.device import evictable
 from ..runtime.private import switched_off
-from ..runtime.stack import in_one_chunk
 from ..runtime.trace import Tally, record_fallback
 from ..sites import slots, timing
 from ..sites.choosing import Fastest, Group, Trial, are_idle
@@ -173,8 +172,7 @@ def run(
     is_stock, is_timed = (whole := sites.whole_calls[kind, None if denoises else call.func]).next_call()
     lap = timing.Lap(device) if is_timed and denoises and device and timing.can_time(device) else None
     with waiting.noted() as notes:
-        # ComfyUI's frames nearly fill a chunk, and even the node's wrapper adds to them.
-        result = in_one_chunk(call) if is_stock else sites.run(model, call, evictable_bytes())
+        result = call() if is_stock else sites.run(model, call, evictable_bytes())
     if lap is not None:
         lap.end()
     if not is_stock:

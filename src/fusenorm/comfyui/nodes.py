@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..runtime.stack import in_one_chunk
 from .status import Display
 
 _KEY = "fusenorm"
-_AROUND = "apply_model"  # the kind of wrapper that goes around each call of the denoiser
 _VAE_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _HIDDEN = {"unique_id": "UNIQUE_ID"}
 
@@ -35,9 +35,16 @@ class CompileModel:
         if not isinstance(getattr(model.model, "diffusion_model", None), nn.Module):
             raise TypeError(f"fusenorm: this {type(model.model).__name__} has no diffusion_model to compile")
         clone = model.clone()
-        clone.remove_wrappers_with_key(_AROUND, _KEY)
-        clone.add_wrapper_with_key(_AROUND, _KEY, functools.partial(_denoise, Display(unique_id)))
+        wrappers = {"sampler_sample": _with_room, "apply_model": functools.partial(_denoise, Display(unique_id))}
+        for around, wrapper in wrappers.items():
+            clone.remove_wrappers_with_key(around, _KEY)
+            clone.add_wrapper_with_key(around, _KEY, wrapper)
         return (clone,)
+
+
+def _with_room(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """ComfyUI's frames nearly fill a chunk of Python's stack, and ours add to them. All steps share a new one."""
+    return in_one_chunk(functools.partial(function, *args, **kwargs))
 
 
 def _denoise(display: Display, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,6 +101,6 @@ def _wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(vae: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, vae, *args, **kwargs)
-        return _run(call, vae.first_stage_model, vae.fusenorm_display, denoises=False)
+        return _with_room(_run, call, vae.first_stage_model, vae.fusenorm_display, denoises=False)
 
     return run
