@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import fusenorm
 from fusenorm.dispatch.edges import nodes_behind
 from fusenorm.dispatch.grafts import engine
-from fusenorm.dispatch.grafts.steering import MOST_IN_VAIN, RESULTS
+from fusenorm.dispatch.grafts.steering import GRAFT, MOST_IN_VAIN
 from fusenorm.sites.settings import running_settings
 
 pytestmark = [
@@ -336,15 +336,34 @@ def test_a_hook_may_take_a_first_derivative_of_the_same_graph(block):
     assert_as_stock(small(BLOCKS[block]), penalty_with_a_hook(lambda loss, _, x: grad(loss, x, retain_graph=True)))
 
 
-@pytest.mark.parametrize("block", BLOCKS)
-def test_a_hooks_second_derivative_of_the_same_graph_is_right_and_says_that_its_bits_may_differ(block):
-    def inner(loss, slope, x):
-        found.append(grad(slope, x, torch.ones_like(x), retain_graph=True))
+def second_derivative(loss, slope, x):
+    return grad(slope, x, torch.ones_like(x), retain_graph=True)
 
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_hook_may_take_a_second_derivative_of_the_same_graph(block):
+    assert_as_stock(small(BLOCKS[block]), penalty_with_a_hook(second_derivative))
+
+
+def test_a_backward_whose_roots_are_unknown_keeps_its_order_and_the_hooks_says_that_its_bits_may_differ(monkeypatch):
+    monkeypatch.setattr(engine, "running_roots", list)
     found = []
     with pytest.warns(UserWarning, match="a running backward has its nodes too"):
-        assert_as_stock(small(BLOCKS[block]), penalty_with_a_hook(inner))
+        assert_as_stock(small(), penalty_with_a_hook(lambda *given: found.append(second_derivative(*given))))
     torch.testing.assert_close(*found)
+
+
+def test_a_weight_that_the_second_derivative_does_not_reach_has_no_hook_called():
+    def make():
+        block = Block(lambda block, x: block.linear(x.sin()))
+        block.linear.bias.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return block, lambda x: block(x).mul(2).sum()
+
+    def late(loss, x, weights):
+        grad(loss, x, create_graph=True)[0].square().sum().backward()
+        return x.grad, [weight.grad for weight in weights]
+
+    assert_as_stock(make, late)
 
 
 @pytest.mark.parametrize("with_loss", [False, True])
@@ -386,4 +405,5 @@ def test_it_leaves_nothing_behind():
 
 
 def grafted_results(loss):
-    return [y for node in nodes_behind([loss]) for y in node.metadata.get(RESULTS, {}).values()]
+    grafts = [node.metadata[GRAFT] for node in nodes_behind([loss]) if GRAFT in node.metadata]
+    return [y for graft in grafts for y in graft.results.values()]

@@ -35,7 +35,7 @@ def outside_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 def nodes_behind(results: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
     """Those that a backward from these results may run, ahead of the `ends`."""
-    seen, waiting = set(), [edge_of(y)[0] for y in results if is_differentiable(y)]
+    seen, waiting = set(), [edge_of(y)[0] for y in results if is_differentiable(y) or isinstance(y, GradientEdge)]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen and node not in ends:
             seen.add(node)

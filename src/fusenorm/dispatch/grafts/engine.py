@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +15,7 @@ import torch
 Run = Callable[..., Any]  # takes the roots, their gradients, `retain_graph`, `create_graph`, `inputs` and more options
 
 _autograd: Any = torch.autograd
+_RUN = _autograd.graph._engine_run_backward.__code__
 
 
 def next_number() -> int:
@@ -23,14 +27,26 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def after_running_node(call: Callable[[], None]) -> None:
+    """Call it once the engine has added that node's terms. It then resets the thread's state, and frees this."""
+    weakref.finalize(marker := functools.partial(call), call)
+    torch._C._stash_obj_in_tls("fusenorm.after", marker)
+
+
 def is_in_running_backward(node: Any) -> bool:
-    """Leaves do not count: PyTorch will not say, and their order decides no sum."""
-    return bool(node.next_functions and torch._C._will_engine_execute_node(node))
+    """Of this thread's innermost. PyTorch will not say for a leaf."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def running_roots() -> list[Sequence[Any]]:
+    """Of each backward that Python has started, on any thread. Only the frame of that call has them."""
+    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    return [frame.f_locals[_RUN.co_varnames[0]] for frame in frames if frame.f_code is _RUN]
 
 
 @contextlib.contextmanager
 def running_in(order: Sequence[Any]) -> Iterator[None]:
-    """A backward that has only one thread then runs these nodes in this order."""
+    """Of any two of these nodes that are ready, a backward with only one thread then runs the earlier one first."""
     numbers = [*map(number_of, order)]
     for number, node in enumerate(reversed(order)):
         node._set_sequence_nr(number)

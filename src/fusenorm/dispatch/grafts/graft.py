@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,12 +29,18 @@ def eager_terms(
     `function(*inputs)` gives the node's results by their numbers, as `incoming` has their gradients. `room` has how
     many terms the node can return for each input that has a gradient, and `edges` has its edge to that input.
     """
-    again, wanted = torch.is_grad_enabled(), [inputs[i] for i in room]
-    with torch.enable_grad():
-        own = _entered(wanted, [edges[i] for i in room]) if again else [new_leaf(t, grad_dtype_of(t)) for t in wanted]
-        results = function(*map(dict(zip(room, own, strict=True)).get, range(len(inputs)), inputs))
-    results = {i: y for i, y in results.items() if y.requires_grad}
-    positions = {edge_of(t): i for i, t in zip(room, own, strict=True)}
+    again, wanted = torch.is_grad_enabled(), {i: inputs[i] for i in room}
+    if not (again and (graft := fused.metadata.get(steering.GRAFT))):  # a hook's backward may have made it meanwhile
+        with torch.enable_grad():
+            own = (
+                _behind_entries(wanted, edges)
+                if again
+                else {i: new_leaf(t, grad_dtype_of(t)) for i, t in wanted.items()}
+            )
+            results = function(*map(own.get, range(len(inputs)), inputs))
+        graft = steering.Graft(own, {i: y for i, y in results.items() if y.requires_grad})
+    own, results = graft
+    positions = {edge_of(t): i for i, t in own.items()}
     nodes = nodes_behind(results.values(), ends={node for node, _ in positions})
     given = {i: g for i, g in incoming.items() if i in results}
     terms = _Terms(positions, room, {edge_of(results[i]): g for i, g in given.items()})
@@ -42,14 +49,26 @@ def eager_terms(
             stack.enter_context(node.register_hook(functools.partial(terms.take, node)))
         if given:
             torch.autograd.grad(
-                [results[i] for i in given], own, [*given.values()], create_graph=again, allow_unused=True
+                [results[i] for i in given], [*own.values()], [*given.values()], create_graph=again, allow_unused=True
             )
     if again:
-        fused.metadata[steering.RESULTS] = results
+        fused.metadata[steering.GRAFT] = graft
         order.place_with(fused, nodes)
         terms.place_their_additions()
-        steering.steer_backwards(own[0].grad_fn)
+        steering.steer_backwards({node for node, _ in positions})
     return {i: [term for term, _ in each] for i, each in terms.found.items()}
+
+
+def _behind_entries(inputs: Mapping[int, Tensor], edges: Mapping[int, Edge]) -> dict[int, Tensor]:
+    """Only inputs from one node share an entry. A second derivative may not reach the others, nor call their hooks."""
+    own, together = dict[int, Tensor](), defaultdict[Any, list[int]](list)
+    for i, t in inputs.items():
+        together[edge_of(t)[0]].append(i)
+    for group in together.values():
+        own |= zip(group, _entered([inputs[i] for i in group], [edges[i] for i in group]), strict=True)
+        # It waits for all of a target's terms, since a cast that a checkpoint made anew does not lead to its own.
+        order.place_ahead_of([edges[i][0] for i in group], own[group[0]].grad_fn)
+    return own
 
 
 class _Terms:
@@ -76,7 +95,7 @@ class _Terms:
                 if term.requires_grad:
                     (term,) = _entered([term], [edge_of(term)])
                     own[n], places[term.grad_fn] = (term, place), place
-        order.place_additions(places, sum(self._room.values()))
+        order.place_additions(places)
 
 
 def _entered(tensors: Sequence[Tensor], targets: Sequence[Edge]) -> Sequence[Tensor]:
@@ -84,10 +103,10 @@ def _entered(tensors: Sequence[Tensor], targets: Sequence[Edge]) -> Sequence[Ten
     results = _enter(*tensors)
     entry: Any = results[0].grad_fn
     entry.metadata[steering.TARGETS] = [*map(_behind_any_entry, targets)]
-    order.place_at(order.AT_ONCE, entry)
+    order.place_first(entry)
     for edge, target in zip(entry.next_functions, targets, strict=True):
         if edge != target:
-            order.place_at(order.AT_ONCE, edge[0])
+            order.place_first(edge[0])
     return results
 
 
@@ -107,7 +126,7 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         if not backward_retains_graph():
-            steering.unfreed.discard(ctx)
+            steering.note_freed(ctx)
         if steered := steering.running.steering:
             sums = [steered.emitted(ctx, edge) for edge in ctx.metadata[steering.TARGETS]]
             return tuple(map(steering.added, incoming, sums))

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,19 +16,38 @@ from . import engine
 
 Place = tuple[float, int]  # it compares as the number of eager's node would
 
-AT_ONCE = math.inf, 0  # for a node that eager does not have, and which must delay nothing
-_PLACE, _ADDITION = "fusenorm.place", "fusenorm.addition"  # in a node's metadata
+_NUMBER, _PLACE, _ADDITION = "fusenorm.number", "fusenorm.place", "fusenorm.addition"  # in a node's metadata
+
+
+def own_number(node: Any) -> int:
+    """It is kept, since a steered backward renumbers the node while it runs."""
+    return int(node.metadata.setdefault(_NUMBER, engine.number_of(node)))
 
 
 def place_of(node: Any) -> Place:
-    """It is kept, since a steered backward renumbers the node while it runs."""
-    place: Place = node.metadata.setdefault(_PLACE, (engine.number_of(node), 0))
-    return place
+    number, term = own_number(node), node.next_functions[1][0] if node.name() == "AddBackward0" else None
+    place: Place = node.metadata.get(_PLACE, (number, 0))
+    numbers, as_addition = term.metadata.get(_ADDITION, ((), place)) if term else ((), place)
+    return as_addition if number in numbers else place
+
+
+def is_displaced(node: Any) -> bool:
+    return place_of(node) != (engine.number_of(node), 0)
+
+
+def place_first(node: Any) -> None:
+    """For one that eager does not have, and which must delay nothing."""
+    place_at((math.inf, -own_number(node)), node)
+
+
+def place_ahead_of(others: Iterable[Any], node: Any) -> None:
+    """Just ahead of the first of them."""
+    place_at((max(map(place_of, others))[0], own_number(node)), node)
 
 
 def place_with(fused: Any, nodes: Iterable[Any]) -> None:
     for node in nodes:
-        place_at((place_of(fused)[0], engine.number_of(node)), node)
+        place_at((own_number(fused), own_number(node)), node)
 
 
 def place_at(place: Place, node: Any) -> None:
@@ -55,36 +74,37 @@ class Additions:
         return places
 
 
-def place_additions(places: Mapping[Any, Place], count: int) -> None:
-    """A fused node is about to return `count` terms, so their additions are the next nodes that this thread makes.
+def place_additions(places: Mapping[Any, Place]) -> None:
+    """A fused node is about to return its terms, so their additions are the next nodes that this thread makes.
 
     Eager would have made each as soon as its term was ready. `places` has that, by the term's own node.
     """
-    numbers = range(first := engine.next_number(), first + count)
-    for node, place in places.items():
-        node.metadata[_ADDITION] = numbers, place
+    first = engine.next_number()
+
+    @engine.after_running_node
+    def note() -> None:
+        for node, place in places.items():
+            node.metadata[_ADDITION] = range(first, engine.next_number()), place
 
 
-def eager_order(following: Mapping[Any, Sequence[Any]], first: Iterable[Any]) -> list[Any]:
-    """`following` has the nodes that wait for each. Those of `first` run as soon as they are ready.
+def eager_order(following: Mapping[Any, Sequence[Any]]) -> list[Any]:
+    """`following` has the nodes that wait for each.
 
     Sorting would not do, since a GPU's thread numbers the nodes that it makes by itself.
     """
-    nodes, order = [*following], []
-    places = {node: _place_as_addition(node) for node in nodes} | dict.fromkeys(first, AT_ONCE)
+    return [node for node, _ in turns(following, {node: place_of(node) for node in following})]
+
+
+def turns(following: Mapping[Any, Sequence[Any]], places: Mapping[Any, Place]) -> Iterator[tuple[Any, Any]]:
+    """Each node as the engine would run it, with the best of the others that are ready then, or None."""
+    nodes = [*following]
     keys = {node: (-places[node][0], -places[node][1], i) for i, node in enumerate(nodes)}
     waits = Counter(each for node in nodes for each in following[node])
     ready = sorted(keys[node] for node in nodes if not waits[node])
     while ready:
-        order.append(node := nodes[heapq.heappop(ready)[-1]])
+        node = nodes[heapq.heappop(ready)[-1]]
+        yield node, nodes[ready[0][-1]] if ready else None
         for each in following[node]:
             waits[each] -= 1
             if not waits[each]:
                 heapq.heappush(ready, keys[each])
-    return order
-
-
-def _place_as_addition(node: Any) -> Place:
-    place, term = place_of(node), node.next_functions[1][0] if node.name() == "AddBackward0" else None
-    numbers, eagers = term.metadata.get(_ADDITION, ((), place)) if term else ((), place)
-    return eagers if place[0] in numbers else place

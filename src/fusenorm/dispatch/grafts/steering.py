@@ -10,8 +10,8 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -20,14 +20,21 @@ from torch import Tensor
 from ...runtime.private import backward_number, backward_retains_graph
 from ..edges import Edge, Gradients, edge_of
 from . import engine
-from .order import AT_ONCE, Additions, eager_order, place_at
+from .numbering import numbering
+from .order import Additions, eager_order, is_displaced, place_at, place_first
 
 # The keys in a node's metadata.
-RESULTS = "fusenorm.results"  # of a fused node: its graft's results, by the numbers of its own
+GRAFT = "fusenorm.graft"  # of a fused node
 TARGETS = "fusenorm.targets"  # of an entry: the real edge that each of its results stands for
+_SIBLINGS = "fusenorm.siblings"  # of an entry: all those of its graft
 
 MOST_IN_VAIN = 32
-unfreed = WeakSet[Any]()  # the entry of each graft that no backward has freed
+_unfreed = WeakSet[Any]()  # the entries of each graft that no backward has freed
+
+
+class Graft(NamedTuple):
+    inputs: dict[int, Tensor]  # those with a gradient, behind its entries
+    results: dict[int, Tensor]  # by the numbers of the fused node's
 
 
 class _Running(threading.local):
@@ -51,12 +58,18 @@ def steered_by(steering: Steering | None) -> Iterator[None]:
         running.steering, running.started_in = before
 
 
-def steer_backwards(entry: Any) -> None:
+def steer_backwards(entries: Set[Any]) -> None:
     """Looking for grafts takes a walk through the graph. So it ends some backwards after the last was freed."""
     global _in_vain
-    _in_vain = 0
-    unfreed.add(entry)
+    _in_vain, siblings = 0, WeakSet(entries)
+    for entry in entries:
+        entry.metadata[_SIBLINGS] = siblings
+    _unfreed.update(entries)
     _interception.begin()
+
+
+def note_freed(entry: Any) -> None:
+    _unfreed.difference_update(entry.metadata.get(_SIBLINGS, ()))
 
 
 def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args: Any, **kwargs: Any) -> Any:
@@ -78,10 +91,10 @@ def _steering_for(roots: Sequence[Any], gradients: Gradients) -> Steering | None
     if _in_vain >= MOST_IN_VAIN:
         return None
     steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
-    if steering.has_grafts():
+    if steering.is_needed():
         _in_vain = 0
-        return None if steering.would_disturb_another() else steering
-    _in_vain += not unfreed
+        return steering if steering.find_order() else None
+    _in_vain += not _unfreed
     if _in_vain >= MOST_IN_VAIN:
         _interception.end()
     return None
@@ -108,25 +121,29 @@ class Steering:
         self._real: dict[Edge, Edge] = {}  # for each edge of a graft that stands for one
         self._emitters: dict[Edge, Any] = {}  # by real edge, until they have run
         self._sums: dict[Edge, Tensor] = {}  # by real edge
+        self._numbering: list[Any] | None = None
         self._additions, waiting = Additions(roots), [node for node, _ in roots]
         while waiting:
             if (node := waiting.pop()) not in self._following:
                 waiting += self._visit(node)
 
-    def has_grafts(self) -> bool:
-        return bool(self._real or self.handovers)
+    def is_needed(self) -> bool:
+        """For a graft, or for nodes that the backward around this one has renumbered."""
+        return any(map(is_displaced, self._following))
 
-    def would_disturb_another(self) -> bool:
-        """Renumbering a node that waits in the queue of a running backward would change that one's order."""
-        return backward_number() >= 0 and any(map(engine.is_in_running_backward, self._following))
+    def find_order(self) -> bool:
+        """False if eager's would change the order of a backward that is under way."""
+        order = eager_order(self._following)
+        self._emitters = {edge: node for node in order for edge in node.metadata.get(TARGETS, ())}  # the last entry
+        self._numbering = numbering(order)
+        return self._numbering is not None
 
     @contextlib.contextmanager
     def hooked(self, asked_for: Sequence[Edge]) -> Iterator[None]:
-        order = eager_order(self._following, self.handovers)
-        self._emitters = {edge: node for node in order for edge in node.metadata.get(TARGETS, ())}  # the last entry
+        assert self._numbering is not None
         self._let_pass(asked_for)
-        with engine.running_in(order), contextlib.ExitStack() as stack:
-            for node in order:
+        with engine.running_in(self._numbering), contextlib.ExitStack() as stack:
+            for node in self._following:
                 stack.enter_context(node.register_hook(functools.partial(self._after, node)))
             yield
 
@@ -138,25 +155,25 @@ class Steering:
         return self._sums.pop(edge, None)
 
     def for_graft(self, fused: Any) -> Gradients:
-        incoming, results = self.incoming.pop(fused), fused.metadata[RESULTS]
+        incoming, results = self.incoming.pop(fused), fused.metadata[GRAFT].results
         if not backward_retains_graph():
-            del fused.metadata[RESULTS]
+            del fused.metadata[GRAFT]
         return [incoming[i] for i in results]
 
     def _visit(self, node: Any) -> list[Any]:
         self._following[node] = following = [each for each, _ in node.next_functions if each is not None]
         self._real |= {(node, i): edge for i, edge in enumerate(node.metadata.get(TARGETS, ()))}
-        if results := node.metadata.get(RESULTS):
+        if (graft := node.metadata.get(GRAFT)) and graft.results:
             with torch.enable_grad():
-                self.handovers[node] = handover = _hand_over(node, *results.values())
-            place_at(AT_ONCE, handover.grad_fn)
+                self.handovers[node] = handover = _hand_over(node, *graft.results.values())
+            place_first(handover.grad_fn)
             following.append(handover.grad_fn)
         return following
 
     def _let_pass(self, asked_for: Sequence[Edge]) -> None:
         """The user may hold an entry's result. Its terms arrive there if they are asked for, or have none to meet."""
         edges = Counter(e for node in self._following for e in (*node.next_functions, *node.metadata.get(TARGETS, ())))
-        alone = [own for own, real in self._real.items() if edges[real] <= 2]
+        alone = [own for own, real in self._real.items() if edges[real] == 2 and real in own[0].next_functions]
         for edge in (*asked_for, *alone):
             self._real.pop(edge, None)
 
