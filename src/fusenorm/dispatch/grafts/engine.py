@@ -15,6 +15,7 @@ import torch
 Run = Callable[..., Any]  # takes the roots, their gradients, `retain_graph`, `create_graph`, `inputs` and more options
 
 _autograd: Any = torch.autograd
+_mode: Any = torch.overrides.BaseTorchFunctionMode
 _RUN = _autograd.graph._engine_run_backward.__code__
 
 
@@ -28,9 +29,11 @@ def number_of(node: Any) -> int:
 
 
 def after_running_node(call: Callable[[], None]) -> None:
-    """Call it once the engine has added that node's terms. It then resets the thread's state, and frees this."""
-    weakref.finalize(marker := functools.partial(call), call)
-    torch._C._stash_obj_in_tls("fusenorm.after", marker)
+    """Call it once the engine has added that node's terms. No hook runs then.
+
+    But the engine then resets the thread's state, and so frees a mode that does nothing and was never left.
+    """
+    weakref.finalize(_mode().__enter__(), call)
 
 
 def is_in_running_backward(node: Any) -> bool:
