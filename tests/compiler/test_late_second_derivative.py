@@ -345,6 +345,21 @@ def test_a_hook_may_take_a_second_derivative_of_the_same_graph(block):
     assert_as_stock(small(BLOCKS[block]), penalty_with_a_hook(second_derivative))
 
 
+@pytest.mark.parametrize("second", ["outer", "inner"])
+def test_a_hooks_backward_may_share_only_some_nodes_and_only_one_of_the_two_have_grafts(second):
+    """The shared ones wait in the queue when the hook runs, among others."""
+
+    def late(loss, x, weights):
+        (slope,), found = grad(loss, x, create_graph=True), []
+        branches = [(x * n).sin().sum() for n in range(16)]
+        with_grafts, without = sum(branches[::2], slope.square().sum()), sum(branches)
+        outer, inner = (with_grafts, without) if second == "outer" else (without, with_grafts)
+        once = branches[14].register_hook(lambda _: once.remove() or found.append(grad(inner, x, retain_graph=True)))
+        return grad(outer, x, retain_graph=True), found
+
+    assert_as_stock(small(), late)
+
+
 def test_a_backward_whose_roots_are_unknown_keeps_its_order_and_the_hooks_says_that_its_bits_may_differ(monkeypatch):
     monkeypatch.setattr(engine, "running_roots", list)
     found = []

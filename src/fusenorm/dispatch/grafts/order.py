@@ -79,12 +79,12 @@ def place_additions(places: Mapping[Any, Place]) -> None:
 
     Eager would have made each as soon as its term was ready. `places` has that, by the term's own node.
     """
-    first = engine.next_number()
+    first, terms = engine.next_number(), [(node.metadata, place) for node, place in places.items()]
 
     @engine.after_running_node
     def note() -> None:
-        for node, place in places.items():
-            node.metadata[_ADDITION] = range(first, engine.next_number()), place
+        for metadata, place in terms:  # a term that nothing wanted is gone, with its node
+            metadata[_ADDITION] = range(first, engine.next_number()), place
 
 
 def eager_order(following: Mapping[Any, Sequence[Any]]) -> list[Any]:
