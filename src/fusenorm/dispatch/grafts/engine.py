@@ -15,8 +15,7 @@ import torch
 Run = Callable[..., Any]  # takes the roots, their gradients, `retain_graph`, `create_graph`, `inputs` and more options
 
 _autograd: Any = torch.autograd
-_mode: Any = torch.overrides.BaseTorchFunctionMode
-_RUN = _autograd.graph._engine_run_backward.__code__
+_overrides: Any = torch.overrides
 
 
 def next_number() -> int:
@@ -33,7 +32,7 @@ def after_running_node(call: Callable[[], None]) -> None:
 
     But the engine then resets the thread's state, and so frees a mode that does nothing and was never left.
     """
-    weakref.finalize(_mode().__enter__(), call)
+    weakref.finalize(_overrides.BaseTorchFunctionMode().__enter__(), call)
 
 
 def is_in_running_backward(node: Any) -> bool:
@@ -44,7 +43,8 @@ def is_in_running_backward(node: Any) -> bool:
 def running_roots() -> list[Sequence[Any]]:
     """Of each backward that Python has started, on any thread. Only the frame of that call has them."""
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
-    return [frame.f_locals[_RUN.co_varnames[0]] for frame in frames if frame.f_code is _RUN]
+    own = [frame for frame in frames if frame.f_globals is vars(_autograd.graph)]
+    return [frame.f_locals["t_outputs"] for frame in own if frame.f_code.co_name == "_engine_run_backward"]
 
 
 @contextlib.contextmanager
