@@ -20,6 +20,11 @@ def edge_of(t: Tensor | GradientEdge) -> Edge:
     return node, number
 
 
+def edges_of(values: Iterable[Any]) -> list[Edge]:
+    """Of those that have one."""
+    return [edge_of(each) for each in values if is_differentiable(each) or isinstance(each, GradientEdge)]
+
+
 def is_differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
@@ -35,7 +40,7 @@ def outside_autocast(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 def nodes_behind(results: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
     """Those that a backward from these results may run, ahead of the `ends`."""
-    seen, waiting = set(), [edge_of(y)[0] for y in results if is_differentiable(y) or isinstance(y, GradientEdge)]
+    seen, waiting = set(), [node for node, _ in edges_of(results)]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen and node not in ends:
             seen.add(node)

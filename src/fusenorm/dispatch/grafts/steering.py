@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.private import backward_number, backward_retains_graph
-from ..edges import Edge, Gradients, edge_of
+from ..edges import Edge, Gradients, edges_of
 from . import engine
 from .numbering import numbering
 from .order import Additions, eager_order, is_displaced, place_at, place_first
@@ -82,7 +82,7 @@ def _backward(run: engine.Run, roots: Sequence[Any], gradients: Gradients, *args
     handovers = [*steering.handovers.values()]
     call = functools.partial(run, (*roots, *handovers), (*gradients, *map(Tensor.detach, handovers)), *args, **kwargs)
     device = next(g.device for g in (*handovers, *gradients) if g is not None)
-    with steering.hooked(_edges_of(args[2])):
+    with steering.hooked(edges_of(args[2])):
         return _on_one_thread(device, steered_by(steering)(call))
 
 
@@ -90,7 +90,7 @@ def _steering_for(roots: Sequence[Any], gradients: Gradients) -> Steering | None
     global _in_vain
     if _in_vain >= MOST_IN_VAIN:
         return None
-    steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in _edges_of([root])})
+    steering = Steering({edge: g for root, g in zip(roots, gradients, strict=True) for edge in edges_of([root])})
     if steering.is_needed():
         _in_vain = 0
         return steering if steering.find_order() else None
@@ -192,11 +192,6 @@ class Steering:
         for i, addition in additions.items():
             place_at(places[i], addition)
         return tuple(left)
-
-
-def _edges_of(given: Sequence[Any]) -> list[Edge]:
-    """PyTorch raises its own error for a tensor that has none."""
-    return [edge_of(each) for each in given if not isinstance(each, Tensor) or each.requires_grad]
 
 
 def added(so_far: Any, term: Any) -> Any:
