@@ -381,6 +381,25 @@ def test_a_weight_that_the_second_derivative_does_not_reach_has_no_hook_called()
     assert_as_stock(make, late)
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("reached", [0, 1])
+def test_an_input_that_the_second_derivative_does_not_reach_has_no_hook_called(reached, checkpoints):
+    def make():
+        def loss_of(x):
+            inputs = [x.tanh(), x.detach().requires_grad_().cos()]
+            inputs[1].register_hook(lambda gradient: gradient.clamp(-1, 1))
+            inputs = [*(inputs if reached == 0 else inputs[::-1]), torch.ones_like(x)]
+            return (checkpoint(block, *inputs, use_reentrant=False) if checkpoints else block(*inputs)).mul(2).sum()
+
+        return (block := Block(lambda block, a, b, c: block.linear(a.sin() * c + b.sin()))), loss_of
+
+    def late(loss, x, weights):
+        grad(loss, x, create_graph=True)[0].square().sum().backward()
+        return x.grad, [weight.grad for weight in weights]
+
+    assert_as_stock(make, late)
+
+
 @pytest.mark.parametrize("with_loss", [False, True])
 def test_other_code_may_wrap_the_backward_in_between(monkeypatch, with_loss):
     """Ours is then there twice. Without the loss, the last backward meets a graft's nodes and no fused one."""

@@ -65,7 +65,9 @@ class Backward:
             eagers = trial.saved_by(functools.partial(graphs.run_unwinding, stock))
             self._exposed_inputs = sorted(ours.inputs - eagers.inputs - {*effects.written})
             self._exposed_outputs = sorted(ours.outputs - eagers.outputs)
-        inputs = [t.detach() if i in self._exposed_inputs else t for i, t in enumerate(self._all(trial.inputs))]
+        inputs = self._all(trial.inputs)
+        for i in self._exposed_inputs:  # its copy is no weight
+            inputs[i] = inputs[i].detach().requires_grad_(inputs[i].requires_grad)
         origins = [*range(len(trial.inputs)), *self._repeated]
         self._rerun = Rerun(name, stock, inputs, effects, origins, self._cast_weights, self._exposed_inputs)
 

@@ -43,7 +43,7 @@ _ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
 class _Held(NamedTuple):
     """What a call holds until its last backward. The keys are positions."""
 
-    saved: Tensor  # the first result of `_Save`
+    saved: list[Tensor]  # the first result of each `_Save`
     casts: dict[int, Tensor]  # autocast's, which may be older than the weights' values
     sums: dict[int, Tensor]  # of its results
 
@@ -70,7 +70,11 @@ class Rerun:
         self.cast_to = {i: t.dtype for i, t in tensors.items() if i in cast_weights}
         weights = [i for i, t in tensors.items() if isinstance(t, nn.Parameter) and i not in self.copied]
         self.weights = {*weights, *self.cast_to}
-        self.saved = [i for i in tensors if i not in self.weights]
+        saved = [i for i in tensors if i not in self.weights]
+        # A node of several would take a backward from one to the others too, and call their hooks with None.
+        apart = [i for i in saved if tensors[i].requires_grad][1:]
+        self.saved_together = [[i for i in saved if i not in apart], *([i] for i in apart)]
+        self.saved = [i for group in self.saved_together for i in group]
         self._grad_enabled, self._settings = torch.is_grad_enabled(), running_settings()
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
@@ -105,10 +109,13 @@ class KeptCall:
         # The model owns its weights. Saving them would undo offloading, and cost time under checkpointing.
         self._weights = {i: (weakref.ref(given[i]), version_of(given[i])) for i in graph.weights}
         self._cast_edges = {i: (inputs[i].grad_fn, 0) for i in graph.cast_to}
-        self._states, copies = random_states(graph.drawn_on), [i in graph.copied for i in graph.saved]
+        self._states = random_states(graph.drawn_on)
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
-            saved = _save(copies, anchor, *[inputs[i] for i in graph.saved])[0]
+            saved = [
+                _save([i in graph.copied for i in group], anchor, *[inputs[i] for i in group])[0]
+                for group in graph.saved_together
+            ]
         # Under a checkpoint, eager too computes all anew from the weights as they then are.
         self._keeps_all = saving_hooks() is None
         self._held: _Held | None = _Held(saved, {i: inputs[i] for i in graph.cast_to if self._keeps_all}, {})
@@ -178,12 +185,12 @@ class KeptCall:
                 return None
             message = f"fusenorm: {name} has no second derivative, since {refusal}. {_NEXT_CALL}"
             weights = [weight() for weight, _ in self._weights.values()]
-            return _refuse(message, gradients, held.saved, *weights, *incoming)
+            return _refuse(message, gradients, *held.saved, *weights, *incoming)
 
     def _eager_gradients(self, held: _Held, gradients: Gradients, incoming: Gradients) -> Gradients:
-        save: Any = held.saved.grad_fn  # it and the compiled node have the same edges to the inputs
-        inputs, positions = self._inputs(save, held.casts), defaultdict[Any, list[int]](list)
-        edges = dict(zip(self._graph.saved, save.next_functions[1:], strict=True))
+        saves: list[Any] = [t.grad_fn for t in held.saved]  # they have the compiled node's edges to the inputs
+        inputs, positions = self._inputs(saves, held.casts), defaultdict[Any, list[int]](list)
+        edges = dict(zip(self._graph.saved, (edge for save in saves for edge in save.next_functions[1:]), strict=True))
         edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad} | self._cast_edges
         copies = [i for i in self._graph.exposed if self._keeps_all and inputs[i].requires_grad]
         real = edges | {i: edges[i][0].next_functions[0] for i in copies}  # eager's nodes read the inputs themselves
@@ -216,7 +223,7 @@ class KeptCall:
         )
         return tuple(g if g is None or like is None else g.to(like.dtype) for g, like in own_gradients)
 
-    def _inputs(self, save: Any, casts: dict[int, Tensor]) -> list[Any]:
+    def _inputs(self, saves: Sequence[Any], casts: dict[int, Tensor]) -> list[Any]:
         changed = _Refusal(_CHANGED)
         inputs: list[Any] = list(self._numbers)
         for i, (reference, version) in self._weights.items():
@@ -227,10 +234,10 @@ class KeptCall:
             for i, dtype in self._graph.cast_to.items():
                 inputs[i] = casts[i] if casts else inputs[i].to(dtype)
         try:
-            unpacked = self._unpacked or [(t, version_of(t)) for t in save.saved_tensors]
+            unpacked = self._unpacked or [(t, version_of(t)) for save in saves for t in save.saved_tensors]
         except RuntimeError as error:
             raise changed from error
-        # A second derivative goes through `save`, and on a device's thread may free it before it reaches this call.
+        # A second derivative goes through `saves`, and on a device's thread may free them before it reaches this call.
         self._unpacked = unpacked if torch.is_grad_enabled() else self._unpacked
         for i, (t, version) in zip(self._graph.saved, unpacked, strict=True):
             if version_of(t) != version:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,11 +31,7 @@ def eager_terms(
     again, wanted = torch.is_grad_enabled(), {i: inputs[i] for i in room}
     if not (again and (graft := fused.metadata.get(steering.GRAFT))):  # a hook's backward may have made it meanwhile
         with torch.enable_grad():
-            own = (
-                _behind_entries(wanted, edges)
-                if again
-                else {i: new_leaf(t, grad_dtype_of(t)) for i, t in wanted.items()}
-            )
+            own = {i: _as_input(t, edges[i]) if again else new_leaf(t, grad_dtype_of(t)) for i, t in wanted.items()}
             results = function(*map(own.get, range(len(inputs)), inputs))
         graft = steering.Graft(own, {i: y for i, y in results.items() if y.requires_grad})
     own, results = graft
@@ -59,15 +54,10 @@ def eager_terms(
     return {i: [term for term, _ in each] for i, each in terms.found.items()}
 
 
-def _behind_entries(inputs: Mapping[int, Tensor], edges: Mapping[int, Edge]) -> dict[int, Tensor]:
-    """Only inputs from one node share an entry. A second derivative may not reach the others, nor call their hooks."""
-    own, together = dict[int, Tensor](), defaultdict[Any, list[int]](list)
-    for i, t in inputs.items():
-        together[edge_of(t)[0]].append(i)
-    for group in together.values():
-        own |= zip(group, _entered([inputs[i] for i in group], [edges[i] for i in group]), strict=True)
-        # It waits for all of a target's terms, since a cast that a checkpoint made anew does not lead to its own.
-        order.place_ahead_of([edges[i][0] for i in group], own[group[0]].grad_fn)
+def _as_input(t: Tensor, target: Edge) -> Tensor:
+    """Its entry waits for all of the target's terms, since a cast that a checkpoint made anew does not lead there."""
+    own = _entered(t, target)
+    order.place_just_ahead_of(target[0], own.grad_fn)
     return own
 
 
@@ -93,45 +83,37 @@ class _Terms:
         for own in self.found.values():
             for n, (term, place) in enumerate(own):
                 if term.requires_grad:
-                    (term,) = _entered([term], [edge_of(term)])
+                    term = _entered(term, edge_of(term))
                     own[n], places[term.grad_fn] = (term, place), place
         order.place_additions(places)
 
 
-def _entered(tensors: Sequence[Tensor], targets: Sequence[Edge]) -> Sequence[Tensor]:
-    """The tensors behind an entry. Any node between that and a target only passes its gradient on."""
-    results = _enter(*tensors)
-    entry: Any = results[0].grad_fn
-    entry.metadata[steering.TARGETS] = [*map(_behind_any_entry, targets)]
+def _entered(t: Tensor, target: Edge) -> Tensor:
+    """The tensor behind an entry. Any node between that and the target only passes its gradient on."""
+    entry: Any = (result := _enter(t)).grad_fn
+    entry.metadata[steering.TARGET] = target[0].metadata.get(steering.TARGET, target)  # behind any other entry
     order.place_first(entry)
-    for edge, target in zip(entry.next_functions, targets, strict=True):
-        if edge != target:
-            order.place_first(edge[0])
-    return results
-
-
-def _behind_any_entry(edge: Edge) -> Edge:
-    targets = edge[0].metadata.get(steering.TARGETS)
-    return targets[edge[1]] if targets else edge
+    if (edge := entry.next_functions[0]) != target:
+        order.place_first(edge[0])
+    return result
 
 
 class _Entry(torch.autograd.Function):
-    """The inputs as a graft reads them. The first derivative ends here, even if one was computed from another."""
+    """An input as a graft reads it. The first derivative ends here, even if one input was computed from another."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, t: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        return tuple(map(Tensor.detach, inputs))
+        return t.detach()
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
+    def backward(ctx: Any, incoming: Tensor | None) -> Any:
         if not backward_retains_graph():
             steering.note_freed(ctx)
         if steered := steering.running.steering:
-            sums = [steered.emitted(ctx, edge) for edge in ctx.metadata[steering.TARGETS]]
-            return tuple(map(steering.added, incoming, sums))
+            return steering.added(incoming, steered.emitted(ctx))
         warnings.warn(f"fusenorm: {_UNSTEERED}", stacklevel=1)
         return incoming
 
 
-_enter: Callable[..., Sequence[Tensor]] = _Entry.apply
+_enter: Callable[[Tensor], Tensor] = _Entry.apply

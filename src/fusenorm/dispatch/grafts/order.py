@@ -40,9 +40,8 @@ def place_first(node: Any) -> None:
     place_at((math.inf, -own_number(node)), node)
 
 
-def place_ahead_of(others: Iterable[Any], node: Any) -> None:
-    """Just ahead of the first of them."""
-    place_at((max(map(place_of, others))[0], own_number(node)), node)
+def place_just_ahead_of(other: Any, node: Any) -> None:
+    place_at((place_of(other)[0], own_number(node)), node)
 
 
 def place_with(fused: Any, nodes: Iterable[Any]) -> None:

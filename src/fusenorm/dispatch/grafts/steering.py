@@ -25,7 +25,7 @@ from .order import Additions, eager_order, is_displaced, place_at, place_first
 
 # The keys in a node's metadata.
 GRAFT = "fusenorm.graft"  # of a fused node
-TARGETS = "fusenorm.targets"  # of an entry: the real edge that each of its results stands for
+TARGET = "fusenorm.target"  # of an entry: the real edge that it stands for
 _SIBLINGS = "fusenorm.siblings"  # of an entry: all those of its graft
 
 MOST_IN_VAIN = 32
@@ -118,7 +118,7 @@ class Steering:
         self.handovers: dict[Any, Tensor] = {}  # further roots, by fused node
         self.incoming: dict[Any, Gradients] = {}  # by fused node, until its handover runs
         self._following: dict[Any, list[Any]] = {}  # the nodes that wait for each
-        self._real: dict[Edge, Edge] = {}  # for each edge of a graft that stands for one
+        self._real: dict[Edge, Edge] = {}  # for each entry's own edge, its target
         self._emitters: dict[Edge, Any] = {}  # by real edge, until they have run
         self._sums: dict[Edge, Tensor] = {}  # by real edge
         self._numbering: list[Any] | None = None
@@ -134,7 +134,7 @@ class Steering:
     def find_order(self) -> bool:
         """False if eager's would change the order of a backward that is under way."""
         order = eager_order(self._following)
-        self._emitters = {edge: node for node in order for edge in node.metadata.get(TARGETS, ())}  # the last entry
+        self._emitters = {node.metadata[TARGET]: node for node in order if TARGET in node.metadata}  # the last entry
         self._numbering = numbering(order)
         return self._numbering is not None
 
@@ -147,9 +147,9 @@ class Steering:
                 stack.enter_context(node.register_hook(functools.partial(self._after, node)))
             yield
 
-    def emitted(self, node: Any, edge: Edge) -> Tensor | None:
-        """The sum for that edge, if this node hands it on."""
-        if self._emitters.get(edge) is not node:
+    def emitted(self, entry: Any) -> Tensor | None:
+        """The sum for its target, if this one hands it on."""
+        if self._emitters.get(edge := entry.metadata[TARGET]) is not entry:
             return None
         del self._emitters[edge]
         return self._sums.pop(edge, None)
@@ -162,7 +162,8 @@ class Steering:
 
     def _visit(self, node: Any) -> list[Any]:
         self._following[node] = following = [each for each, _ in node.next_functions if each is not None]
-        self._real |= {(node, i): edge for i, edge in enumerate(node.metadata.get(TARGETS, ()))}
+        if TARGET in node.metadata:
+            self._real[node, 0] = node.metadata[TARGET]
         if (graft := node.metadata.get(GRAFT)) and graft.results:
             with torch.enable_grad():
                 self.handovers[node] = handover = _hand_over(node, *graft.results.values())
@@ -172,7 +173,7 @@ class Steering:
 
     def _let_pass(self, asked_for: Sequence[Edge]) -> None:
         """The user may hold an entry's result. Its terms arrive there if they are asked for, or have none to meet."""
-        edges = Counter(e for node in self._following for e in (*node.next_functions, *node.metadata.get(TARGETS, ())))
+        edges = Counter([*(edge for node in self._following for edge in node.next_functions), *self._real.values()])
         alone = [own for own, real in self._real.items() if edges[real] == 2 and real in own[0].next_functions]
         for edge in (*asked_for, *alone):
             self._real.pop(edge, None)
