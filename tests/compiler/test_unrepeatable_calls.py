@@ -70,6 +70,25 @@ def test_a_late_backward_of_a_new_kind_has_eagers_bits(reason, late):
     assert not ran.compiled and any(reason in each for each in ran.reasons), ran
 
 
+def halving_a_bias(block, x):
+    y = block(x)
+    block.linear.bias.detach().mul_(0.5)
+    return y
+
+
+@pytest.mark.parametrize("late", [penalty, batched, transposed])
+@pytest.mark.parametrize("call", [added_in_place, halving_a_bias])
+def test_a_write_that_begins_after_some_compiled_steps_is_seen(call, late):
+    def program(use):
+        block = use(Block(plain))
+        for each in (*[called] * 4, call):
+            each(block, randn(4, 8).requires_grad_() * 1).square().sum().backward()
+        return late(lambda x: call(block, x * 1), randn(4, 8).requires_grad_(), [*block.parameters()])
+
+    ran = training(program)
+    assert ran.compiled and any("written to ahead of a backward" in each for each in ran.reasons), ran
+
+
 def test_a_block_that_writes_to_a_small_buffer_is_compiled():
     def program(use):
         block = use(Block(remembering, memory=randn(4, 8)))

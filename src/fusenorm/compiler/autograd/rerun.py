@@ -1,9 +1,9 @@
 """A backward that the compiled code cannot serve: under `create_graph=True`, batched, partial or in a new layout.
 
-Each call keeps its inputs, and hooks its node. In an ordinary backward the hooks only let go of the inputs. In these
-they run the graph again, eagerly, and replace the node's gradients with those of that run, which under `create_graph`
-stays as a graft. `uses` then sees to it that later calls need none of this. A call that is known to be unrepeatable
-runs stock in the first place.
+Each call keeps its inputs, and hooks its node. In an ordinary backward the hooks only look for writes to the inputs,
+and let go of them. In these they run the graph again, eagerly, and replace the node's gradients with those of that run,
+which under `create_graph` stays as a graft. `uses` then sees to it that later calls need none of this. A call that is
+known to be unrepeatable runs stock in the first place.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from ..tracing import graphs
 from ..tracing.graphs import Effects
 from .backward_node import Sources
 from .layouts import Layouts, layout_of, usual_layout
-from .uses import Watcher, is_plain_gradient
+from .uses import OVERWRITTEN, UPDATED, Watcher, is_plain_gradient
 
 _NEXT_CALL = "Its later calls run the stock code, which has one"
 _UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
@@ -44,6 +44,7 @@ class _Held(NamedTuple):
     """What a call holds until its last backward. The keys are positions."""
 
     saved: list[Tensor]  # the first result of each `_Save`
+    versions: list[tuple[Tensor, int]]  # their other results, but for a checkpoint's
     casts: dict[int, Tensor]  # autocast's, which may be older than the weights' values
     sums: dict[int, Tensor]  # of its results
 
@@ -112,13 +113,15 @@ class KeptCall:
         self._states = random_states(graph.drawn_on)
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)  # only a node with a gradient can save
-            saved = [
-                _save([i in graph.copied for i in group], anchor, *[inputs[i] for i in group])[0]
+            saves = [
+                _save([i in graph.copied for i in group], anchor, *[inputs[i] for i in group])
                 for group in graph.saved_together
             ]
         # Under a checkpoint, eager too computes all anew from the weights as they then are.
         self._keeps_all = saving_hooks() is None
-        self._held: _Held | None = _Held(saved, {i: inputs[i] for i in graph.cast_to if self._keeps_all}, {})
+        versions = [(t, version_of(t)) for results in saves for t in results[1:] if self._keeps_all]
+        casts = {i: inputs[i] for i in graph.cast_to if self._keeps_all}
+        self._held: _Held | None = _Held([results[0] for results in saves], versions, casts, {})
 
     def watch(self, node: Any, sources: Sources, outputs: Sequence[Any]) -> None:
         self._node, self._sources = weakref.ref(node), sources  # the node owns this object
@@ -137,6 +140,8 @@ class KeptCall:
         held, self._under_way = self._held, None
         if not backward_retains_graph():
             self._held = None
+        if held and self._watcher and (reason := self._writes_to(held)):  # a later backward may be of a new kind
+            self._watcher.use.reason = reason
         if self._unpacked is not None and handed_over(self._node(), incoming):
             self._unpacked = self._unpacked if self._held else None
         elif (
@@ -148,6 +153,13 @@ class KeptCall:
         else:
             self._under_way = held, incoming
         return tuple(None if g is None or not is_plain_gradient(g) else g.detach() for g in incoming)
+
+    def _writes_to(self, held: _Held) -> str:
+        """What has changed since the forward, as far as versions show."""
+        for i, (reference, version) in self._weights.items():
+            if i not in held.casts and ((weight := reference()) is None or version_of(weight) != version):
+                return UPDATED
+        return OVERWRITTEN if any(version_of(t) != version for t, version in held.versions) else ""
 
     def _lie_as_expected(self, incoming: Gradients, watcher: Watcher) -> bool:
         expected, seen = dict(self._layouts), dict(self._layouts)
@@ -189,7 +201,7 @@ class KeptCall:
 
     def _eager_gradients(self, held: _Held, gradients: Gradients, incoming: Gradients) -> Gradients:
         saves: list[Any] = [t.grad_fn for t in held.saved]  # they have the compiled node's edges to the inputs
-        inputs, positions = self._inputs(saves, held.casts), defaultdict[Any, list[int]](list)
+        inputs, positions = self._inputs(held, saves), defaultdict[Any, list[int]](list)
         edges = dict(zip(self._graph.saved, (edge for save in saves for edge in save.next_functions[1:]), strict=True))
         edges |= {i: edge_of(inputs[i]) for i in self._weights if inputs[i].requires_grad} | self._cast_edges
         copies = [i for i in self._graph.exposed if self._keeps_all and inputs[i].requires_grad]
@@ -223,16 +235,16 @@ class KeptCall:
         )
         return tuple(g if g is None or like is None else g.to(like.dtype) for g, like in own_gradients)
 
-    def _inputs(self, saves: Sequence[Any], casts: dict[int, Tensor]) -> list[Any]:
+    def _inputs(self, held: _Held, saves: Sequence[Any]) -> list[Any]:
         changed = _Refusal(_CHANGED)
+        if self._writes_to(held):
+            raise changed
         inputs: list[Any] = list(self._numbers)
-        for i, (reference, version) in self._weights.items():
-            inputs[i] = weight = reference()
-            if i not in casts and (weight is None or version_of(weight) != version):
-                raise changed
+        for i, (reference, _) in self._weights.items():
+            inputs[i] = reference()
         with torch.enable_grad():
             for i, dtype in self._graph.cast_to.items():
-                inputs[i] = casts[i] if casts else inputs[i].to(dtype)
+                inputs[i] = held.casts[i] if held.casts else inputs[i].to(dtype)
         try:
             unpacked = self._unpacked or [(t, version_of(t)) for save in saves for t in save.saved_tensors]
         except RuntimeError as error:

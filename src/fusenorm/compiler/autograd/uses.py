@@ -22,6 +22,8 @@ from .layouts import Layouts
 from .wiring import Wiring
 
 UNWATCHED = "its stock code runs until a backward through it has been seen"
+OVERWRITTEN = "an input of its is written to ahead of a backward, which may need to run it again"
+UPDATED = "a weight of its is written to ahead of a backward, which need not read that weight in eager"
 _AGAIN = "its gradient is differentiated again, which adds to the gradients of the tensors inside it"
 _BATCHED = "it is given batched or sparse gradients"
 _CAST_LEAF = "it is given a leaf that autocast casts once for all readers, whose gradients are then added in 16 bits"

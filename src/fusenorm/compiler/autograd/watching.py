@@ -16,10 +16,7 @@ from ...runtime.private import checkpointing, version_of
 from ...sites.memory import has_storage
 from ..checking.stock import tensors_in
 from ..tracing.gate import Handler, Python
-from .uses import Watcher
-
-_OVERWRITTEN = "an input of its is written to ahead of a backward, which may need to run it again"
-_UPDATED = "a weight of its is written to ahead of a backward, which need not read that weight in eager"
+from .uses import OVERWRITTEN, UPDATED, Watcher
 
 
 def watched(watcher: Watcher, inputs: Sequence[Any], handler: Handler, python: Python, arguments: Any) -> Any:
@@ -48,9 +45,9 @@ class _Hook:
         use, activations, self._activations = self._watcher.use, self._activations, []
         self._watcher.saw(incoming)
         if any(version_of(t) != version or _differs(_sum_of(t), before) for t, version, before in self._weights):
-            use.reason = _UPDATED
+            use.reason = UPDATED
         elif any(version_of(t) != version for t, version in activations):
-            use.reason = use.reason or _OVERWRITTEN
+            use.reason = use.reason or OVERWRITTEN
 
 
 def _sum_of(weight: Tensor) -> Tensor | None:
