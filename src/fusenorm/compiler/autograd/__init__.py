@@ -6,6 +6,7 @@
     layouts         the strides of an incoming gradient decide how PyTorch sums it, so code is compiled for them
     uses            what each block's backward has been seen to do. `watching` looks at the first, which is stock
     backward        one graph's code and its call: `backward_node` finds the node, and `rerun` hooks it
+    unreached       what only an unused result depends on gets no gradient
     variants        a graph's code for each set of layouts
 
 A forward cannot know what its backward will be asked. So the first is watched, and a later surprise is run eagerly.
