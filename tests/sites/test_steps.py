@@ -187,6 +187,35 @@ def test_an_optimisers_step_after_only_some_passes_does_not_decide(train, length
     assert choice.way == way and choice.gain == pytest.approx(stock)
 
 
+@pytest.mark.parametrize("queue", [0, 10, 40, 70, 140, math.inf])
+@pytest.mark.parametrize(
+    ("ours", "stock", "way"),
+    [((21, 15), (14, 18), "stock"), ((22, 18), (6, 20), "stock"), ((10, 60), (8, 70), "compiled")],
+    ids=["the host limits ours", "the backlog grows", "the GPU limits both"],
+)
+def test_the_gpus_backlog_from_another_step_does_not_decide(train, monkeypatch, ours, stock, way, queue):
+    """Each side has the host's seconds and the GPU's. The host waits while it is more than `queue` seconds ahead."""
+    gpu = types.SimpleNamespace(free_at=0.0)
+
+    class Lap(timing.Lap):
+        def __init__(self, device):
+            super().__init__(device)
+            self.reached_at = max(gpu.free_at, timing.now())
+
+        def end(self):
+            super().end()
+            self.whole, self.kept_up = gpu.free_at - self.reached_at, self.reached_at <= timing.now()
+            return self
+
+    def seconds(compiled):
+        (host, work), now = ours if compiled else stock, timing.now()
+        gpu.free_at = max(max(gpu.free_at, now) + work, now + host)
+        return max(host, gpu.free_at - queue - now)
+
+    monkeypatch.setattr(steps, "Lap", Lap)
+    assert train(seconds, steps=36)[1].way == way
+
+
 def test_with_little_memory_no_step_runs_stock(train, monkeypatch):
     monkeypatch.setattr(timing, "has_room_for_stock", lambda *args: False)
     compiled, choice = train(lambda compiled: 2.0 if compiled else 1.0, steps=12)

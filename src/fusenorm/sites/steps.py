@@ -105,7 +105,7 @@ class Steps:
     def _begin_step(self, kind: tuple[Any, ...]) -> None:
         pairs = [(ways, stock) for ways, stock in self._pairs if ways.is_over() and stock.is_over()]
         gain = _gain(pairs) if pairs else None
-        lead = sum(1 if stock.whole > _MARGIN * ways.whole else -1 for ways, stock in pairs)
+        lead = sum(1 if stock.seconds() > _MARGIN * ways.seconds() else -1 for ways, stock in pairs)
         if abs(lead) >= _LEAD or len(pairs) >= _MOST_PAIRS or self._unpaired > _MOST_UNPAIRED:
             return self._decide(gain is not None and gain <= _MARGIN, gain)
         single = self._single
@@ -126,6 +126,11 @@ class Steps:
 
 
 def _gain(pairs: list[tuple[Lap, Lap]]) -> float:
-    """A quick step stands for each side, since the optimiser's or a disturbance only ever adds."""
-    ways, stock = (timing.typical(side, lambda lap: lap.whole) for side in zip(*pairs, strict=True))
-    return stock.whole / ways.whole
+    """A quick step stands for each side, since the optimiser's or a disturbance only ever adds.
+
+    A step gets a head start from the GPU's backlog of the other side. By itself, none would be quicker than its host.
+    """
+    ways, stock = (
+        max(timing.typical(side).seconds(), min(lap.host for lap in side)) for side in zip(*pairs, strict=True)
+    )
+    return stock / ways
