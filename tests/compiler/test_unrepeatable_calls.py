@@ -89,25 +89,6 @@ def test_a_write_that_begins_after_some_compiled_steps_is_seen(call, late):
     assert ran.compiled and any("written to ahead of a backward" in each for each in ran.reasons), ran
 
 
-def test_a_function_that_only_an_unused_result_depends_on_gives_no_gradient():
-    """Zeros would make an optimiser decay that weight."""
-
-    def program(use):
-        block, found = use(Block(lambda block, x, c: ((h := plain(block, x)) + x, h * c))), []
-        for step in range(5):
-            x, weight = randn(4, 8).requires_grad_(), randn(4, 8).requires_grad_()
-            with fusenorm.trace() as calls:
-                first, second = block(x, Cube.apply(Cube.apply(weight)) * x)
-            (first.norm() + (second.norm() if step < 4 else 0)).backward()
-            found += [x.grad, weight.grad]
-        paths.append(graph_paths(calls))
-        return found
-
-    paths = []
-    training(program)
-    assert paths[1] == {"kernel"}
-
-
 def test_a_block_that_writes_to_a_small_buffer_is_compiled():
     def program(use):
         block = use(Block(remembering, memory=randn(4, 8)))

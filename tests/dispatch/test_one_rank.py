@@ -7,6 +7,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from programs import Block, training
 from support import BF16, DEVICE, FP32, GPU, TOKENS, assert_same_bits, cuda_arithmetic, rand
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -81,6 +82,18 @@ def test_a_patched_model_trains_under_fsdp2(mesh):
     assert_same_bits(got.detach(), want.detach())
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
         assert_same_bits(ours.grad.full_tensor(), theirs.grad.full_tensor())
+
+
+@pytest.mark.usefixtures("plain_cpu")
+def test_fsdp2s_hooks_on_two_results_leave_a_block_compiled(mesh):
+    def program(use):
+        block = Block(lambda block, x: ((h := block.linear(x).sin()) + x, h * x))
+        use(fully_shard(block, mesh=mesh))
+        for _ in range(4):
+            sum(y.norm() for y in block(torch.randn(4, 8, device=DEVICE))).backward()
+        return [weight.grad.full_tensor() for weight in block.parameters()]
+
+    training(program).assert_all_compiled()
 
 
 def changes_its_input(h):

@@ -32,7 +32,7 @@ from ..tracing import graphs
 from ..tracing.graphs import Effects
 from .backward_node import Sources
 from .layouts import Layouts, layout_of, usual_layout
-from .unreached import drop_zeros_behind
+from .unreached import pass_over_behind
 from .uses import OVERWRITTEN, UPDATED, Watcher, is_plain_gradient
 
 _NEXT_CALL = "Its later calls run the stock code, which has one"
@@ -232,7 +232,7 @@ class KeptCall:
         room = {i: origins.count(i) for i in edges if inputs[i].requires_grad}
         terms = eager_terms(node, results, inputs, real, room, given)
         if given.keys() != self._sources.keys():
-            drop_zeros_behind(edges[i] for i in room if not terms[i])
+            pass_over_behind(edges[i] for i in room if not terms[i])
         own_gradients = zip(
             (terms[i].pop(0) if i is not None and terms[i] else None for i in origins), gradients, strict=True
         )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...dispatch.edges import is_differentiable
 from ...runtime import waiting
 from ...runtime.cache import remember
 from ...runtime.device import capturing
@@ -19,6 +20,7 @@ from ...runtime.private import is_batched, is_offloading
 from ...sites.pacing import running
 from ..tracing.graphs import Effects
 from .layouts import Layouts
+from .user_hooks import hooked_leaves
 from .wiring import Wiring
 
 UNWATCHED = "its stock code runs until a backward through it has been seen"
@@ -31,6 +33,7 @@ _OFFLOADED = (
     "it runs under saved_tensors_hooks, where its inputs cannot be kept for a backward that needs eager's nodes"
 )
 _CAPTURED = "it draws random numbers inside a CUDA graph capture, so it could not run again with the same ones"
+HOOKED = "several of its weights or results have hooks on their gradients, which eager calls in another order"
 _MOST_CHANGES = 7
 _CHANGING = "the layout of its gradient keeps changing"
 
@@ -58,12 +61,14 @@ class Use:
 class Watcher:
     """Of one call, whether it ran compiled or not."""
 
-    def __init__(self, use: Use) -> None:
-        self.use = use
+    def __init__(self, use: Use, weights: Sequence[Tensor] = ()) -> None:
+        self.use, self._weights = use, weights
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
         """Whether a compiled backward can take these gradients."""
         use, use.is_watched = self.use, True
+        if hooked_leaves(self._weights) > 1:  # they may have been added since the forward
+            use.reason = HOOKED
         if torch.is_grad_enabled():
             use.reason = _AGAIN
         elif not all(g is None or is_plain_gradient(g) for g in incoming):
@@ -85,6 +90,8 @@ class Uses:
 
     def __init__(self, inputs: Sequence[Any], wiring: Wiring, effects: Effects) -> None:
         self._weight = next((i for i, t in enumerate(inputs) if isinstance(t, nn.Parameter)), None)
+        self._differentiable = [i for i, t in enumerate(inputs) if is_differentiable(t)]
+        self._trained = [i for i in self._differentiable if isinstance(inputs[i], nn.Parameter)]
         self._wiring, self._effects, self._uses = wiring, effects, dict[Any, Use]()
 
     def of(self, inputs: Sequence[Any]) -> Use:
@@ -97,6 +104,8 @@ class Uses:
             return _OFFLOADED
         if any(map(capturing, self._effects.drawn_on)):
             return _CAPTURED
+        if hooked_leaves([inputs[i] for i in self._differentiable]) > 1:
+            return HOOKED
         return _CAST_LEAF if any(inputs[i].is_leaf for i in self._wiring.cast_others) else ""
 
     def only_read(self, inputs: Sequence[Any]) -> list[Any]:
@@ -106,4 +115,4 @@ class Uses:
         return self.of(inputs).why_stock()
 
     def watcher(self, inputs: Sequence[Any]) -> Watcher:
-        return Watcher(self.of(inputs))
+        return Watcher(self.of(inputs), [inputs[i] for i in self._trained])

@@ -16,7 +16,8 @@ from ...runtime.private import checkpointing, version_of
 from ...sites.memory import has_storage
 from ..checking.stock import tensors_in
 from ..tracing.gate import Handler, Python
-from .uses import OVERWRITTEN, UPDATED, Watcher
+from .user_hooks import HookPlaces
+from .uses import HOOKED, OVERWRITTEN, UPDATED, Watcher
 
 
 def watched(watcher: Watcher, inputs: Sequence[Any], handler: Handler, python: Python, arguments: Any) -> Any:
@@ -24,9 +25,7 @@ def watched(watcher: Watcher, inputs: Sequence[Any], handler: Handler, python: P
     hook = _Hook(watcher, () if watcher.use.is_watched else inputs)
     result = handler(python, arguments)
     weakref.finalize(hook, setattr, watcher.use, "is_watched", True).atexit = False
-    for y in tensors_in(result).values():
-        if y.grad_fn is not None:
-            y.grad_fn.register_prehook(hook.show)
+    hook.watch([y for y in tensors_in(result).values() if y.grad_fn is not None])
     return result
 
 
@@ -40,14 +39,22 @@ class _Hook:
         activations = [] if checkpointing() else [t for t in own if type(t) is Tensor]
         self._activations = [(t.detach(), version_of(t)) for t in activations]
 
+    def watch(self, results: Sequence[Any]) -> None:
+        is_first = not self._watcher.use.is_watched
+        self._places = HookPlaces([weight for weight, _, _ in self._weights], results if is_first else ())
+        for y in results:
+            y.grad_fn.register_prehook(self._show)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def show(self, incoming: Gradients) -> None:
+    def _show(self, incoming: Gradients) -> None:
         use, activations, self._activations = self._watcher.use, self._activations, []
         self._watcher.saw(incoming)
         if any(version_of(t) != version or _differs(_sum_of(t), before) for t, version, before in self._weights):
             use.reason = UPDATED
         elif any(version_of(t) != version for t, version in activations):
             use.reason = use.reason or OVERWRITTEN
+        elif self._places.hooked() > 1:
+            use.reason = use.reason or HOOKED
 
 
 def _sum_of(weight: Tensor) -> Tensor | None:

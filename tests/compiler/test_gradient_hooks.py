@@ -1,0 +1,117 @@
+"""One node hands over all of a block's gradients at once, which would change the order of their hooks."""
+
+import functools
+
+import pytest
+import torch
+from programs import Block, called, randn, training
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.usefixtures("plain_cpu")
+CALLS = {
+    "plainly": called,
+    "in a checkpoint": functools.partial(checkpoint, use_reentrant=False),
+    "in a reentrant one": functools.partial(checkpoint, use_reentrant=True),
+}
+
+
+def two_layers(block, x):
+    return block.second(block.linear(x).sin()) + x
+
+
+def with_noise(weight):
+    return weight.register_hook(lambda g: g + 0.01 * torch.randn_like(g))
+
+
+def with_a_random_step(weight):
+    """As an optimiser that steps inside the backward, and rounds stochastically."""
+
+    def step(weight):
+        weight.detach().sub_(0.01 * weight.grad * torch.rand_like(weight))
+        weight.grad = None
+
+    return weight.register_post_accumulate_grad_hook(step)
+
+
+def trained(hook, call=called, first_step=0, count=None, after_the_forward=False):
+    def program(use):
+        block = use(Block(two_layers, second=nn.Linear(8, 8)))
+        weights = [*block.parameters()]
+        for step in range(8):
+            hooked = weights[:count] if step >= first_step else []
+            handles = [] if after_the_forward else [*map(hook, hooked)]
+            loss = call(block, randn(4, 8).requires_grad_()).norm()
+            handles += map(hook, hooked) if after_the_forward else []
+            loss.backward()
+            for handle in handles:
+                handle.remove()
+        return weights, [weight.grad for weight in weights]
+
+    with torch.autograd.set_multithreading_enabled(False):  # so that a reentrant checkpoint's calls are traced
+        return training(program)
+
+
+def ran_stock_for_hooks(ran):
+    return any("have hooks" in reason for reason in ran.reasons)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("first_step", [0, 4])
+@pytest.mark.parametrize("hook", [with_noise, with_a_random_step])
+def test_hooks_that_draw_random_numbers_get_eagers(hook, first_step, call):
+    ran = trained(hook, CALLS[call], first_step)
+    assert ran_stock_for_hooks(ran) and (ran.compiled or not first_step), ran
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("register", ["register_prehook", "register_hook"])
+def test_so_do_hooks_on_the_nodes_that_accumulate_the_gradients(register, call):
+    nodes = []  # a weight does not keep its node alive
+
+    def hook(weight):
+        def jolt(*gradients):
+            weight.detach().add_(0.01 * torch.rand_like(weight))
+
+        nodes.append(get_gradient_edge(weight).node)
+        return getattr(nodes[-1], register)(jolt)
+
+    assert ran_stock_for_hooks(trained(hook, CALLS[call]))
+
+
+@pytest.mark.parametrize("call", ["plainly", "in a checkpoint"])
+def test_hooks_that_each_step_adds_after_its_forward_are_seen(call):
+    ran = trained(with_noise, CALLS[call], after_the_forward=True)
+    assert ran_stock_for_hooks(ran) and not ran.compiled, ran
+
+
+def test_hooks_that_come_ahead_of_a_checkpoints_second_pass_do_not_change_its_code():
+    ran = trained(lambda weight: weight.register_hook(torch.sin), CALLS["in a checkpoint"], 4, after_the_forward=True)
+    assert ran_stock_for_hooks(ran) and ran.compiled, ran
+
+
+@pytest.mark.parametrize("hook", [with_noise, with_a_random_step])
+def test_a_block_with_one_such_weight_is_compiled(hook):
+    ran = trained(hook, count=1)
+    assert ran.compiled and not ran_stock_for_hooks(ran), ran
+
+
+@pytest.mark.parametrize("hooked", ["first second", "first weight", "first", "weight"])
+def test_hooks_on_results_count_too(hooked):
+    def two_results(block, x):
+        return (h := block.linear(x).sin()) + x, block.second(h)
+
+    def program(use):
+        block = use(Block(two_results, second=nn.Linear(8, 8)))
+        for _ in range(6):
+            first, second = block(randn(4, 8).requires_grad_())
+            tensors = {"first": first, "second": second, "weight": block.second.weight}
+            handles = [with_noise(tensors[name]) for name in hooked.split()]
+            (first.norm() + second.norm()).backward()
+            for handle in handles:
+                handle.remove()
+        return [weight.grad for weight in block.parameters()]
+
+    ran = training(program)
+    assert ran_stock_for_hooks(ran) == (not ran.compiled) == (" " in hooked), ran
