@@ -309,6 +309,18 @@ def test_weight_norm_through_both_interfaces(apply):
     assert [(call.op, call.path) for call in calls] == [("weight_norm", "kernel"), ("weight_norm_backward", "kernel")]
 
 
+@pytest.mark.parametrize(("dim", "path"), [(0, "kernel"), (1, "torch"), (2, "kernel"), (None, "torch")])
+def test_weight_norm_calls_the_hooks_of_its_weights_in_eagers_order(dim, path):
+    module, order = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3, device=DEVICE), dim=dim), []
+    for name, weight in module.named_parameters():
+        weight.register_hook(lambda _, name=name: order.append(name))
+    module(x := rand(2, 4, 9, dtype=FP32)).sum().backward()
+    fusenorm.patch(module)
+    with fusenorm.trace() as calls:
+        module(x).sum().backward()
+    assert order[:3] == order[3:] and calls[0].path == path
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_older_weight_norms_pickle_format_and_removal():
     """Version 1 names one more class of fusenorm. Stored models need it for good."""

@@ -94,7 +94,8 @@ def _backward_formula(w_grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: 
 
 def _kept(t: Tensor, v: Tensor, dim: int) -> Tensor:
     """One value per norm, in the shape that broadcasts with v. Autograd and the compiler assume it."""
-    return t.reshape([n if d == dim % v.ndim else 1 for d, n in enumerate(v.shape)])
+    shape = tuple([n if d == dim % v.ndim else 1 for d, n in enumerate(v.shape)])
+    return t if t.shape == shape else t.reshape(shape)  # a view's node would delay the hooks on its gradient
 
 
 def log_softmax_backward(gradient: Tensor, result: Tensor) -> Tensor:
