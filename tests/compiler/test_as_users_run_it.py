@@ -290,7 +290,7 @@ class TwoStreams(Block):
 def test_weights_that_lead_only_to_an_unused_output_get_no_gradient():
     (stock, model, report), streams = pair(TwoStreams, FP32), (rand(8, 32, dtype=FP32), rand(8, 32, dtype=FP32))
     for each in (stock, model):
-        each(streams)[0].square().sum().backward()
+        sum(layer(streams)[0].square().sum() for layer in each.layers).backward()
     assert_same_gradients(stock, model)
     assert model.layers[1].b.weight.grad is None and states(report) == {"equal"}
 
@@ -311,7 +311,7 @@ def test_whichever_result_the_loss_uses_the_same_tensors_get_gradients(forward):
 
     def gradients(block, used):
         x, y = (t.clone().requires_grad_() for t in data)
-        results = block(x * 1, y)
+        results = block(x, y)
         loss = sum(results[i].square().sum() for i in used)
         return torch.autograd.grad(loss, [x, y, *block.parameters()], allow_unused=True)
 

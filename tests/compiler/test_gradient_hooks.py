@@ -35,12 +35,12 @@ def with_a_random_step(weight):
     return weight.register_post_accumulate_grad_hook(step)
 
 
-def trained(hook, call=called, first_step=0, count=None, after_the_forward=False):
+def trained(hook, call=called, first_step=0, last_step=7, after_the_forward=False):
     def program(use):
         block = use(Block(two_layers, second=nn.Linear(8, 8)))
         weights = [*block.parameters()]
         for step in range(8):
-            hooked = weights[:count] if step >= first_step else []
+            hooked = weights if first_step <= step <= last_step else []
             handles = [] if after_the_forward else [*map(hook, hooked)]
             loss = call(block, randn(4, 8).requires_grad_()).norm()
             handles += map(hook, hooked) if after_the_forward else []
@@ -54,7 +54,7 @@ def trained(hook, call=called, first_step=0, count=None, after_the_forward=False
 
 
 def ran_stock_for_hooks(ran):
-    return any("have hooks" in reason for reason in ran.reasons)
+    return any("has a hook" in reason for reason in ran.reasons)
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -91,13 +91,43 @@ def test_hooks_that_come_ahead_of_a_checkpoints_second_pass_do_not_change_its_co
     assert ran_stock_for_hooks(ran) and ran.compiled, ran
 
 
-@pytest.mark.parametrize("hook", [with_noise, with_a_random_step])
-def test_a_block_with_one_such_weight_is_compiled(hook):
-    ran = trained(hook, count=1)
-    assert ran.compiled and not ran_stock_for_hooks(ran), ran
+def test_one_hook_finds_the_gradients_that_eager_has_by_then():
+    def program(use):
+        block = use(Block(two_layers, second=nn.Linear(8, 8)))
+        optimiser = torch.optim.SGD(block.parameters(), 0.1)
+        block.linear.weight.register_post_accumulate_grad_hook(lambda _: optimiser.step() or optimiser.zero_grad())
+        for _ in range(5):
+            block(randn(4, 8)).norm().backward()
+        return [*block.parameters()]
+
+    assert ran_stock_for_hooks(training(program))
 
 
-@pytest.mark.parametrize("hooked", ["first second", "first weight", "first", "weight"])
+def test_hooks_that_are_there_for_one_step_keep_only_that_one_stock():
+    ran = trained(with_noise, first_step=2, last_step=2)
+    assert ran_stock_for_hooks(ran) and ran.compiled == 5, ran
+
+
+@pytest.mark.filterwarnings("ignore:fusenorm.*runs eagerly")
+def test_a_hook_that_the_forward_registers_reads_what_holds_in_the_backward():
+    def hooking(block, x):
+        (h := block.linear(x)).register_hook(lambda g: g * block.factor)
+        return h.sin()
+
+    def program(use):
+        block = use(Block(hooking, factor=1))
+        for step in range(6):
+            block.factor = 1
+            loss = block(randn(4, 8)).norm()
+            block.factor = -1 if step > 3 else 1
+            loss.backward()
+        return block.linear.weight.grad
+
+    ran = training(program)
+    assert any("registers a hook" in reason for reason in ran.reasons) or len(ran.graphs) == 2, ran  # a graph break
+
+
+@pytest.mark.parametrize("hooked", ["first second", "first", "second"])
 def test_hooks_on_results_count_too(hooked):
     def two_results(block, x):
         return (h := block.linear(x).sin()) + x, block.second(h)
@@ -106,7 +136,7 @@ def test_hooks_on_results_count_too(hooked):
         block = use(Block(two_results, second=nn.Linear(8, 8)))
         for _ in range(6):
             first, second = block(randn(4, 8).requires_grad_())
-            tensors = {"first": first, "second": second, "weight": block.second.weight}
+            tensors = {"first": first, "second": second}
             handles = [with_noise(tensors[name]) for name in hooked.split()]
             (first.norm() + second.norm()).backward()
             for handle in handles:
@@ -114,4 +144,12 @@ def test_hooks_on_results_count_too(hooked):
         return [weight.grad for weight in block.parameters()]
 
     ran = training(program)
-    assert ran_stock_for_hooks(ran) == (not ran.compiled) == (" " in hooked), ran
+    assert ran_stock_for_hooks(ran) and not ran.compiled, ran
+
+
+def test_a_hook_on_an_only_result_leaves_the_block_compiled():
+    def hooked(block, x):
+        with_noise(y := block(x))
+        return y
+
+    assert trained(None, hooked, first_step=8).compiled == 6

@@ -371,10 +371,10 @@ def test_a_backward_whose_roots_are_unknown_keeps_its_order_and_the_hooks_says_t
 def test_a_weight_that_the_second_derivative_does_not_reach_has_no_hook_called():
     def make():
         block = Block(lambda block, x: block.linear(x.sin()))
-        block.linear.bias.register_hook(lambda gradient: gradient.clamp(-1, 1))
         return block, lambda x: block(x).mul(2).sum()
 
     def late(loss, x, weights):
+        weights[-1].register_hook(lambda gradient: gradient.clamp(-1, 1))  # the bias. Any sooner, it would run stock
         grad(loss, x, create_graph=True)[0].square().sum().backward()
         return x.grad, [weight.grad for weight in weights]
 

@@ -1,16 +1,13 @@
-"""The first step that leaves a result unused has already run compiled. What only that result depends on is left alone.
+"""A step that is the first to leave a result unused must leave alone what only that result depends on."""
 
-Zeros in place of no gradient would make an optimiser decay a weight.
-"""
+import functools
 
 import pytest
-from programs import Block, Cube, graph_paths, randn, training
+import torch
+from programs import Block, Cube, randn, training
 from support import DEVICE
 from torch import nn
-from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.checkpoint import checkpoint
-
-import fusenorm
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 USUAL_STEPS = 4
@@ -21,70 +18,53 @@ def two_results(block, x, gate):
     return (h := block.linear(x.tanh()).sin()) + x, block.second(h * gate)
 
 
-def late_step(gate_of, watch=lambda weights, seen: None, backwards=("first",), depth=1):
-    """Compares with eager every gradient, and all that the hooks of `watch` have put in `seen`."""
-
+def late_step(gate_of, late=lambda first, gate: first.norm().backward()):
     def program(use):
-        blocks = nn.ModuleList(use(Block(two_results, second=nn.Linear(8, 8))) for _ in range(depth))
-        ahead, seen = nn.Linear(8, 8, device=DEVICE), []
-        weights = [*ahead.parameters(), *blocks.parameters()]
-        scale = randn().requires_grad_()  # every backward reaches this one
-        watch([ahead.bias, blocks[-1].second.bias, scale], seen)  # a block with several hooked weights runs stock
+        block, found = use(Block(two_results, second=nn.Linear(8, 8))), []
+        ahead = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(DEVICE)
         for step in range(USUAL_STEPS + 2):
-            gate = gate_of(ahead, x := randn(4, 8).requires_grad_())
-            with fusenorm.trace() as calls:
-                for block in blocks:  # the earlier ones lead only to the last one's second result
-                    first, second = block(x, gate)
-                    gate = first * second
-            paths.append(graph_paths(calls))
-            for used in backwards if step == USUAL_STEPS else ("both",):
-                (scale * first.norm() + (second.norm() if used == "both" else 0)).backward(retain_graph=True)
-                seen.append([t.grad for t in (x, *weights)])
-                for t in (x, *weights):
-                    t.grad = None
-        return seen
+            x = randn(4, 8).requires_grad_()
+            first, second = block(x * 1, gate := gate_of(ahead, x))
+            late(first, gate) if step == USUAL_STEPS else (first.norm() + second.norm()).backward()
+            for t in (x, *ahead.parameters(), *block.parameters()):
+                found.append(t.grad)
+                t.grad = None
+        return found, [*ahead.buffers()]
 
-    paths = []
-    training(program)
-    assert paths[-2] == {"kernel"}
+    return training(program)
 
 
-def in_a_reentrant_checkpoint(layer, x):
-    return checkpoint(layer, x, use_reentrant=True)
+def ran_stock_for_its_gate(ran):
+    return not ran.compiled and any("only some of its results depend on" in reason for reason in ran.reasons)
+
+
+def with_a_hook(layer, x):
+    (gate := layer(x)).register_hook(torch.sin)
+    return gate
 
 
 GATES = {
-    "functions": lambda layer, x: Cube.apply(Cube.apply(layer.bias)) * x,
-    "a reentrant checkpoint": in_a_reentrant_checkpoint,
-    "two in a row": lambda layer, x: in_a_reentrant_checkpoint(layer, in_a_reentrant_checkpoint(layer, x)),
+    "a function, which would be given zeros": lambda layer, x: Cube.apply(layer(x)),
+    "a reentrant checkpoint, which would add zeros to its weights": functools.partial(checkpoint, use_reentrant=True),
+    "a checkpoint, which would run again": functools.partial(checkpoint, use_reentrant=False),
+    "a hook, which would be given None": with_a_hook,
 }
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("backwards", [("first",), ("first", "both", "first")], ids=", then ".join)
 @pytest.mark.parametrize("gate", GATES)
-def test_a_weight_behind_it_gets_no_gradient(gate, backwards, depth):
-    late_step(GATES[gate], backwards=backwards, depth=depth)
+def test_what_is_behind_it_does_not_run(gate):
+    assert ran_stock_for_its_gate(late_step(GATES[gate]))
 
 
-def clipping(weights, seen):
-    def clip(g):
-        seen.append(g + 0)
-        return g.clamp(-0.1, 0.1)
+def test_it_may_have_had_a_backward_of_its_own():
+    def apart(first, gate):
+        gate.norm().backward()
+        first.norm().backward()
 
-    for weight in weights:
-        weight.register_hook(clip)
-
-
-def for_all(weights, seen):
-    register_multi_grad_hook(weights, lambda gradients: seen.append([g if g is None else g + 0 for g in gradients]))
+    assert ran_stock_for_its_gate(late_step(lambda layer, x: layer(x), apart))
 
 
-def for_any(weights, seen):
-    register_multi_grad_hook(weights[:2], lambda g: seen.append(g + 0), mode="any")
-
-
-@pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("watch", [clipping, for_all, for_any])
-def test_the_hooks_of_such_a_weight_are_called_as_in_eager(watch, depth):
-    late_step(lambda layer, x: layer(x), watch, ("first", "both"), depth)
+@pytest.mark.parametrize("gate_of", [lambda layer, x: layer[0].bias, lambda layer, x: x.detach()], ids=["leaf", "none"])
+def test_with_only_weights_behind_it_the_block_is_compiled_and_they_get_no_gradient(gate_of):
+    ran = late_step(gate_of)
+    assert ran.compiled == USUAL_STEPS - 1 and any("gets no gradient" in reason for reason in ran.reasons), ran

@@ -98,6 +98,55 @@ def test_a_block_that_writes_to_a_small_buffer_is_compiled():
     assert training(program).compiled
 
 
+def counting(block, x):
+    y = plain(block, x)
+    block.count.add_(1)
+    return y
+
+
+def counting_inside(block, x):
+    return checkpoint(lambda x: block.norm(block.linear(x)).sin(), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("steps", "call"), [(counting, functools.partial(checkpoint, use_reentrant=False)), (counting_inside, called)]
+)
+def test_a_buffer_inside_a_checkpoint_is_written_to_as_often_as_in_eager(steps, call):
+    """Eager's second pass ends with the last tensor that it needs."""
+
+    def program(use):
+        block = use(Block(steps, count=torch.zeros(()), norm=nn.BatchNorm1d(8)))
+        for _ in range(5):
+            call(block, randn(4, 8).requires_grad_()).norm().backward()
+        return [*block.buffers()]
+
+    ran = training(program)
+    assert not ran.compiled and any("a buffer inside a checkpoint" in reason for reason in ran.reasons), ran
+
+
+def test_a_checkpoint_that_does_not_keep_its_random_numbers_draws_eagers():
+    def steps(block, x):
+        return checkpoint(lambda x: F.dropout(block.linear(x)).sin(), x, use_reentrant=False, preserve_rng_state=False)
+
+    def program(use):
+        block = use(Block(steps))
+        return [torch.autograd.grad(block(x := randn(4, 8).requires_grad_()).norm(), x) for _ in range(4)]
+
+    ran = training(program)
+    assert not ran.compiled and any("draws new random numbers" in reason for reason in ran.reasons), ran
+
+
+def test_a_weight_can_be_swapped_while_the_last_loss_is_alive():
+    def program(use):
+        block = use(Block(plain))
+        for _ in range(4):
+            (loss := block(randn(4, 8)).norm()).backward()
+        torch.utils.swap_tensors(block.linear.bias, nn.Parameter(randn(8)))
+        return loss, block(randn(4, 8))
+
+    assert training(program).compiled >= 3
+
+
 def test_a_fused_optimisers_step_between_two_backwards_is_seen():
     """It leaves the weights' versions as they are."""
 

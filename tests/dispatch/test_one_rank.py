@@ -7,11 +7,12 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from programs import Block, training
+from programs import Block, called, randn, training, what_ran
 from support import BF16, DEVICE, FP32, GPU, TOKENS, assert_same_bits, cuda_arithmetic, rand
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -90,10 +91,49 @@ def test_fsdp2s_hooks_on_two_results_leave_a_block_compiled(mesh):
         block = Block(lambda block, x: ((h := block.linear(x).sin()) + x, h * x))
         use(fully_shard(block, mesh=mesh))
         for _ in range(4):
-            sum(y.norm() for y in block(torch.randn(4, 8, device=DEVICE))).backward()
+            sum(y.norm() for y in block(randn(4, 8))).backward()
         return [weight.grad.full_tensor() for weight in block.parameters()]
 
     training(program).assert_all_compiled()
+
+
+class Stack(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        steps = lambda block, x: block.second(block.linear(x).sin()) + x  # noqa: E731
+        self.call, self.blocks = call, nn.ModuleList(Block(steps, second=nn.Linear(8, 8)) for _ in range(2))
+
+    def forward(self, x):
+        return functools.reduce(lambda x, block: self.call(block, x), self.blocks, x).norm()
+
+
+@pytest.mark.usefixtures("plain_cpu")
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(("unsynchronised", "is_static"), [(3, False), (0, False), (0, True)])
+def test_ddp_lays_out_eagers_buckets_and_its_blocks_are_then_compiled(unsynchronised, is_static, reentrant, mesh):
+    """With three ranks or more, the layout decides the last bits of the sums."""
+
+    def program(use):
+        model = use(Stack(called if reentrant is None else functools.partial(checkpoint, use_reentrant=reentrant)))
+        ddp, names = DistributedDataParallel(model, static_graph=is_static), {p: n for n, p in model.named_parameters()}
+
+        def reduce(buckets, bucket):
+            buckets.append([names[weight] for weight in bucket.parameters()])
+            (done := torch.futures.Future()).set_result(bucket.buffer())
+            return done
+
+        ddp.register_comm_hook(buckets := [], reduce)
+        for _ in range(4):
+            with fusenorm.trace() as calls, torch.autograd.set_multithreading_enabled(False):
+                for context in [*[ddp.no_sync] * unsynchronised, contextlib.nullcontext]:
+                    with context():
+                        ddp(randn(4, 8).requires_grad_()).backward()
+        last_steps.append(what_ran(calls))
+        return buckets, [weight.grad for weight in model.parameters()]
+
+    last_steps = []
+    training(program)
+    last_steps[1].assert_all_compiled()
 
 
 def changes_its_input(h):

@@ -189,7 +189,7 @@ class Backend:
         from .graph import CompiledGraph, cannot_be_undone
         from .strengths import as_tensors
 
-        wiring = wiring_of(graph, inputs, effects.written, settings.is_complete, cast_readers)
+        wiring = wiring_of(graph, inputs, effects, settings.is_complete, cast_readers)
         if obstacle := wiring.obstacle or (_UNREPEATABLE if cannot_be_undone(inputs, effects) else None):
             frame.refusal = obstacle
             return graph

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..runtime import stack, waiting, workers
 from ..runtime.trace import record_fallback
+from .buckets import note_ddp
 from .outcomes import Choice
 from .steps import Steps
 from .way import STOCK, inner_sites
@@ -53,6 +54,7 @@ class Pacing:
         waited, outer = thread.waits, thread.notes
         thread.waits, thread.stalled, thread.notes = self._waits or thread.insists or self._catching_up > 0, 0.0, 0
         running.at_end = at_end = list[Callable[[], None]]()
+        note_ddp()
         grad_enabled = torch.is_grad_enabled()
         running.steps, running.inputs = self.steps, _as_autograd_sees(inputs) if grad_enabled else ()
         began, is_long = time.perf_counter(), self._seconds.get(name, 0) > stack.LEAST_S

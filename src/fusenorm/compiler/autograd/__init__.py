@@ -6,7 +6,6 @@
     layouts         the strides of an incoming gradient decide how PyTorch sums it, so code is compiled for them
     uses            what each block's backward has been seen to do. `watching` looks at the first, which is stock
     backward        one graph's code and its call: `backward_node` finds the node, and `rerun` hooks it
-    unreached       what only an unused result depends on gets no gradient
     user_hooks      where one node would call the user's hooks otherwise than eager's nodes do
     variants        a graph's code for each set of layouts
 

@@ -32,7 +32,6 @@ from ..tracing import graphs
 from ..tracing.graphs import Effects
 from .backward_node import Sources
 from .layouts import Layouts, layout_of, usual_layout
-from .unreached import pass_over_behind
 from .uses import OVERWRITTEN, UPDATED, Watcher, is_plain_gradient
 
 _NEXT_CALL = "Its later calls run the stock code, which has one"
@@ -184,9 +183,14 @@ class KeptCall:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_backward(self, gradients: Gradients, _: Gradients) -> Gradients | None:
-        if self._under_way is None:
-            return None
-        (held, incoming), self._under_way = self._under_way, None
+        under_way, self._under_way = self._under_way, None
+        try:
+            return under_way and self._replacements(gradients, *under_way)
+        finally:
+            if self._held is None:
+                self._weights = {}  # `swap_tensors` refuses a tensor that has a weak reference
+
+    def _replacements(self, gradients: Gradients, held: _Held, incoming: Gradients) -> Gradients | None:
         try:
             return self._eager_gradients(held, gradients, incoming)
         except _Refusal as refusal:
@@ -231,8 +235,6 @@ class KeptCall:
         origins = [None if i is None else self._graph.origins[i] for i in wanted]
         room = {i: origins.count(i) for i in edges if inputs[i].requires_grad}
         terms = eager_terms(node, results, inputs, real, room, given)
-        if given.keys() != self._sources.keys():
-            pass_over_behind(edges[i] for i in room if not terms[i])
         own_gradients = zip(
             (terms[i].pop(0) if i is not None and terms[i] else None for i in origins), gradients, strict=True
         )

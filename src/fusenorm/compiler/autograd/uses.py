@@ -16,12 +16,13 @@ from ...dispatch.edges import is_differentiable
 from ...runtime import waiting
 from ...runtime.cache import remember
 from ...runtime.device import capturing
-from ...runtime.private import is_batched, is_offloading
+from ...runtime.private import checkpointing, is_batched, is_offloading
+from ...sites.buckets import ddp_records_an_order
 from ...sites.pacing import running
 from ..tracing.graphs import Effects
 from .layouts import Layouts
-from .user_hooks import hooked_leaves
-from .wiring import Wiring
+from .user_hooks import has_a_hooked_leaf
+from .wiring import WRITTEN_AGAIN, Wiring
 
 UNWATCHED = "its stock code runs until a backward through it has been seen"
 OVERWRITTEN = "an input of its is written to ahead of a backward, which may need to run it again"
@@ -33,7 +34,9 @@ _OFFLOADED = (
     "it runs under saved_tensors_hooks, where its inputs cannot be kept for a backward that needs eager's nodes"
 )
 _CAPTURED = "it draws random numbers inside a CUDA graph capture, so it could not run again with the same ones"
-HOOKED = "several of its weights or results have hooks on their gradients, which eager calls in another order"
+HOOKED = "the gradient of one of its weights or results has a hook, which eager calls before the others are complete"
+_BUCKETS = "DDP lays out its buckets in the order of this step's gradients"
+_PARTLY_READ = "only some of its results depend on one of its inputs, which a backward of the others must not visit"
 _MOST_CHANGES = 7
 _CHANGING = "the layout of its gradient keeps changing"
 
@@ -62,12 +65,13 @@ class Watcher:
     """Of one call, whether it ran compiled or not."""
 
     def __init__(self, use: Use, weights: Sequence[Tensor] = ()) -> None:
-        self.use, self._weights = use, weights
+        """Hooks that are there by now keep only this call stock. Those that come later no forward can see."""
+        self.use, self._unhooked = use, () if has_a_hooked_leaf(weights) else weights
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
         """Whether a compiled backward can take these gradients."""
         use, use.is_watched = self.use, True
-        if hooked_leaves(self._weights) > 1:  # they may have been added since the forward
+        if has_a_hooked_leaf(self._unhooked):
             use.reason = HOOKED
         if torch.is_grad_enabled():
             use.reason = _AGAIN
@@ -104,8 +108,14 @@ class Uses:
             return _OFFLOADED
         if any(map(capturing, self._effects.drawn_on)):
             return _CAPTURED
-        if hooked_leaves([inputs[i] for i in self._differentiable]) > 1:
+        if has_a_hooked_leaf([inputs[i] for i in self._differentiable]):
             return HOOKED
+        if ddp_records_an_order():
+            return _BUCKETS
+        if self._effects.written and checkpointing():
+            return WRITTEN_AGAIN
+        if not all([inputs[i].is_leaf for i in self._wiring.partly_read]):
+            return _PARTLY_READ
         return _CAST_LEAF if any(inputs[i].is_leaf for i in self._wiring.cast_others) else ""
 
     def only_read(self, inputs: Sequence[Any]) -> list[Any]:

@@ -53,7 +53,7 @@ class _Hook:
             use.reason = UPDATED
         elif any(version_of(t) != version for t, version in activations):
             use.reason = use.reason or OVERWRITTEN
-        elif self._places.hooked() > 1:
+        elif self._places.have_hooks():
             use.reason = use.reason or HOOKED
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from ...dispatch.edges import edge_of, is_differentiable, nodes_behind
+from ...dispatch.edges import Edge, edge_of, is_differentiable, nodes_behind
 from ..inductor import base_of
 from ..shared_casts import UNSHARED, Readers, are_only_readers, may_be_cast_once, with_casts
 from ..tracing import graphs
@@ -20,6 +20,9 @@ from .last_step import LastStep, is_saved_by_its_node, saved_names, saving_last_
 _MOST_TERMS = 32  # of one gradient. All are in memory at once
 _REENTRANT = "it has a reentrant checkpoint, whose own backward adds to the gradients of the weights inside it"
 _FUNCTION = "it calls a torch.autograd.Function, whose backward Dynamo traces for first derivatives only"
+_HOOK = "it registers a hook on a gradient, which Dynamo traces with the values that it would read now"
+WRITTEN_AGAIN = "it writes to a buffer inside a checkpoint, whose second pass may or may not reach that write"
+_DRAWN_AGAIN = "it has a checkpoint whose second pass draws new random numbers"
 _WRITTEN = "it writes to an input that has a gradient, whose layout decides the order of eager's sums"
 
 
@@ -29,16 +32,24 @@ class Wiring(NamedTuple):
     cast_others: list[int]  # those of the other inputs that autocast would cast once, if they were leaves
     obstacle: str | None  # why one node cannot stand for these
     last_step: LastStep | None = None  # that keeps its own node
+    partly_read: Sequence[int] = ()  # the positions of the inputs that some results depend on, and others do not
 
 
 def wiring_of(
-    graph: GraphModule, inputs: Sequence[Any], written: Sequence[int], is_complete: bool, cast_readers: Readers
+    graph: GraphModule, inputs: Sequence[Any], effects: graphs.Effects, is_complete: bool, cast_readers: Readers
 ) -> Wiring:
     """`is_complete` is False for a graph that ends at a graph break."""
-    if any(node.kwargs.get("use_reentrant") is not False for node in graphs.checkpoints_in(graph)):
+    written, checkpoints = effects.written, graphs.checkpoints_in(graph)
+    if any(node.kwargs.get("use_reentrant") is not False for node in checkpoints):
         return Wiring({}, [], [], _REENTRANT)
     if graphs.has_autograd_function(graph):
         return Wiring({}, [], [], _FUNCTION)
+    if graphs.has_gradient_hook(graph):
+        return Wiring({}, [], [], _HOOK)
+    if written and checkpoints:
+        return Wiring({}, [], [], WRITTEN_AGAIN)
+    if effects.drawn_on and not all(node.kwargs.get("preserve_rng_state", True) for node in checkpoints):
+        return Wiring({}, [], [], _DRAWN_AGAIN)
     if any(graphs.example(graphs.inputs_of(graph)[i]).requires_grad for i in written):
         return Wiring({}, [], [], _WRITTEN)
     if not are_only_readers(graph, cast_readers):
@@ -54,7 +65,8 @@ def wiring_of(
             nodes = nodes_behind(results)
             counts = Counter(edge for node in nodes for edge in node.next_functions)
             cast = {node.next_functions[0] for node in nodes if node.name() == "ToCopyBackward0"}
-            obstacle = _obstacle_among(results, is_complete)
+            behind = {edge_of(y): nodes_behind([y]) for y in results}
+            obstacle = _obstacle_among(results, behind, is_complete)
     except Exception:  # it takes a gradient, say. The check still compares the order of the terms
         return Wiring({}, [], [], None)
     viewed = {id(base_of(y)) for y in outputs}  # behind `terms.split`, such a result could not be written to
@@ -63,11 +75,11 @@ def wiring_of(
     if max(terms.values(), default=0) > _MOST_TERMS:
         obstacle = f"it reads an input more than {_MOST_TERMS} times, and each term of its gradient would be kept"
     others = [i for i, edge in edges.items() if edge in cast and not isinstance(inputs[i], nn.Parameter)]
-    return Wiring(terms, shared, [i for i in others if may_be_cast_once(inputs[i])], obstacle, last_step)
+    partly_read = [i for i, (node, _) in edges.items() if len({node in own for own in behind.values()}) > 1]
+    return Wiring(terms, shared, [i for i in others if may_be_cast_once(inputs[i])], obstacle, last_step, partly_read)
 
 
-def _obstacle_among(results: Sequence[Tensor], is_complete: bool) -> str | None:
-    behind = {edge_of(y): nodes_behind([y]) for y in results}
+def _obstacle_among(results: Sequence[Tensor], behind: dict[Edge, set[Any]], is_complete: bool) -> str | None:
     read = {edge for nodes in behind.values() for node in nodes for edge in node.next_functions}
     if read & behind.keys():
         return "it also uses one of its results itself, whose gradient would lack that part"

@@ -242,6 +242,11 @@ def has_autograd_function(graph: GraphModule) -> bool:
     return any(node.target is torch.ops.higher_order.autograd_function_apply for node in all_nodes(graph))
 
 
+def has_gradient_hook(graph: GraphModule) -> bool:
+    """Whether Dynamo has traced a `Tensor.register_hook`. Older releases break the graph there."""
+    return any(getattr(node.target, "__name__", None) == "register_hook" for node in all_nodes(graph))
+
+
 def checkpoints_in(graph: GraphModule) -> list[Node]:
     return [node for node in all_nodes(graph) if node.target is torch.ops.higher_order.tag_activation_checkpoint]
 
