@@ -540,7 +540,6 @@ def test_a_cache_folder_that_cannot_be_made(pytestconfig):
 # What tracing leaves behind
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its Dynamo keeps a weak reference to every input")
 def test_weights_can_be_swapped(request):
     """Also before a collection has freed the graphs that were copied on the way."""
     gc.disable()

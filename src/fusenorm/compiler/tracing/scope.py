@@ -56,7 +56,6 @@ _SETTINGS = {
 }
 _WHERE_KNOWN = {
     "enable_dynamo_decompositions": False,  # later releases no longer look up the methods that `calls` replaces
-    "invalidate_compile_context_weakrefs": True,  # or `swap_tensors` refuses the weights
 }
 _MADE_BEFORE = AttributeMutationExisting, ValueMutationExisting
 _MOST_FAILURES = 8  # of one frame's tracing, before it gets no more graphs. Bad input fails too
@@ -95,6 +94,7 @@ class Frame:
     owner: Any
     takes_eagers_branches: bool = True
     may_keep_casts: bool = field(default_factory=may_keep_casts)  # asked now, since Dynamo leaves inference mode
+    at_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     asked: list[CodeType] = field(default_factory=list)  # the functions that were told that nothing is compiling
     trace: Trace | None = None
     is_complete: bool = False  # it runs to its end with no graph break
@@ -207,7 +207,7 @@ def _changes(frame: Frame, code: CodeType) -> Iterator[None]:
             "recompile_limit": frame.owner.limit + max(frame.owner.retraces, 0),
             "accumulated_recompile_limit": sys.maxsize,
         }
-    with contextlib.ExitStack() as stack:
+    with frame.at_end as stack:
         stack.enter_context(
             config.patch(_SETTINGS | known | limit | {"allow_empty_graphs": code in frame.owner.entries})
         )
@@ -240,7 +240,17 @@ def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         if reason.graph_break:
             frame.owner.broke(_place(reason.user_stack, tx.f_code), _first_line(reason.reason))
         guard_on_surroundings(trace)
+        frame.at_end.callback(_forget_real_tensors, output.tracing_context, output.tracing_context.fake_mode)
     return _compile_subgraph(output, tx, *args, **kwargs)
+
+
+def _forget_real_tensors(context: Any, tracing_mode: Any) -> None:
+    """Dynamo knows them by weak references, and `swap_tensors` refuses a tensor that has one."""
+    context.tensor_to_context.clear()
+    for mode in (tracing_mode, context.fake_mode):  # by now the second is the back end's
+        describer = mode.fake_tensor_converter.meta_converter.describer
+        describer.lookup_tensor.clear()
+        describer.lookup_storage.clear()
 
 
 def _answers() -> dict[Any, Any]:
