@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from programs import Block, called, randn, training
+from programs import Block, called, randn, training, two_layers
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
@@ -15,10 +15,6 @@ CALLS = {
     "in a checkpoint": functools.partial(checkpoint, use_reentrant=False),
     "in a reentrant one": functools.partial(checkpoint, use_reentrant=True),
 }
-
-
-def two_layers(block, x):
-    return block.second(block.linear(x).sin()) + x
 
 
 def with_noise(weight):
@@ -37,7 +33,7 @@ def with_a_random_step(weight):
 
 def trained(hook, call=called, first_step=0, last_step=7, after_the_forward=False):
     def program(use):
-        block = use(Block(two_layers, second=nn.Linear(8, 8)))
+        block = use(two_layers())
         weights = [*block.parameters()]
         for step in range(8):
             hooked = weights if first_step <= step <= last_step else []
@@ -93,7 +89,7 @@ def test_hooks_that_come_ahead_of_a_checkpoints_second_pass_do_not_change_its_co
 
 def test_one_hook_finds_the_gradients_that_eager_has_by_then():
     def program(use):
-        block = use(Block(two_layers, second=nn.Linear(8, 8)))
+        block = use(two_layers())
         optimiser = torch.optim.SGD(block.parameters(), 0.1)
         block.linear.weight.register_post_accumulate_grad_hook(lambda _: optimiser.step() or optimiser.zero_grad())
         for _ in range(5):

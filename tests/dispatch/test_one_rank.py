@@ -7,7 +7,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from programs import Block, called, randn, training, what_ran
+from programs import Block, called, randn, training, two_layers, what_ran
 from support import BF16, DEVICE, FP32, GPU, TOKENS, assert_same_bits, cuda_arithmetic, rand
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -100,8 +100,7 @@ def test_fsdp2s_hooks_on_two_results_leave_a_block_compiled(mesh):
 class Stack(nn.Module):
     def __init__(self, call):
         super().__init__()
-        steps = lambda block, x: block.second(block.linear(x).sin()) + x  # noqa: E731
-        self.call, self.blocks = call, nn.ModuleList(Block(steps, second=nn.Linear(8, 8)) for _ in range(2))
+        self.call, self.blocks = call, nn.ModuleList(two_layers() for _ in range(2))
 
     def forward(self, x):
         return functools.reduce(lambda x, block: self.call(block, x), self.blocks, x).norm()

@@ -51,6 +51,10 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * g
 
 
+def two_layers():
+    return Block(lambda block, x: block.second(block.linear(x).sin()) + x, second=nn.Linear(8, 8))
+
+
 def called(block, x):
     return block(x)
 

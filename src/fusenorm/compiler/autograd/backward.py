@@ -76,7 +76,7 @@ class Backward:
         return self._call(inputs, None)
 
     def _run(self, *inputs: Any) -> Sequence[Any]:
-        return self._call(inputs, self.uses.watcher(inputs))
+        return self._call(inputs, self.uses.watcher(inputs, is_fit=True))
 
     def _call(self, given: Sequence[Any], watcher: Watcher | None) -> Sequence[Any]:
         """The user may write to a tensor that eager does not save. So if the code saves it, it gets a copy."""

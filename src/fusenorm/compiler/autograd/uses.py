@@ -64,9 +64,9 @@ class Use:
 class Watcher:
     """Of one call, whether it ran compiled or not."""
 
-    def __init__(self, use: Use, weights: Sequence[Tensor] = ()) -> None:
-        """Hooks that are there by now keep only this call stock. Those that come later no forward can see."""
-        self.use, self._unhooked = use, () if has_a_hooked_leaf(weights) else weights
+    def __init__(self, use: Use, unhooked: Sequence[Tensor] = ()) -> None:
+        """Those weights have no hooks now. If they have by the backward, no forward can see them."""
+        self.use, self._unhooked = use, unhooked
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
         """Whether a compiled backward can take these gradients."""
@@ -124,5 +124,7 @@ class Uses:
     def why_stock(self, inputs: Sequence[Any]) -> str:
         return self.of(inputs).why_stock()
 
-    def watcher(self, inputs: Sequence[Any]) -> Watcher:
-        return Watcher(self.of(inputs), [inputs[i] for i in self._trained])
+    def watcher(self, inputs: Sequence[Any], is_fit: bool) -> Watcher:
+        """A fit call has no hooks on its weights. Those of another keep only that call stock."""
+        weights = [inputs[i] for i in self._trained]
+        return Watcher(self.of(inputs), weights if is_fit or not has_a_hooked_leaf(weights) else ())

@@ -34,6 +34,6 @@ class Variants:
             return self._variants[layouts](*inputs)
         except RunPython as request:
             if not use.reason and not checkpoints.is_recomputing():
-                watcher, read = self._uses.watcher(inputs), self._uses.only_read(inputs)
+                watcher, read = self._uses.watcher(inputs, is_fit=False), self._uses.only_read(inputs)
                 request.handler = functools.partial(watched, watcher, read, request.handler)
             raise

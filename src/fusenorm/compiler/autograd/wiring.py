@@ -39,22 +39,9 @@ def wiring_of(
     graph: GraphModule, inputs: Sequence[Any], effects: graphs.Effects, is_complete: bool, cast_readers: Readers
 ) -> Wiring:
     """`is_complete` is False for a graph that ends at a graph break."""
-    written, checkpoints = effects.written, graphs.checkpoints_in(graph)
-    if any(node.kwargs.get("use_reentrant") is not False for node in checkpoints):
-        return Wiring({}, [], [], _REENTRANT)
-    if graphs.has_autograd_function(graph):
-        return Wiring({}, [], [], _FUNCTION)
-    if graphs.has_gradient_hook(graph):
-        return Wiring({}, [], [], _HOOK)
-    if written and checkpoints:
-        return Wiring({}, [], [], WRITTEN_AGAIN)
-    if effects.drawn_on and not all(node.kwargs.get("preserve_rng_state", True) for node in checkpoints):
-        return Wiring({}, [], [], _DRAWN_AGAIN)
-    if any(graphs.example(graphs.inputs_of(graph)[i]).requires_grad for i in written):
-        return Wiring({}, [], [], _WRITTEN)
-    if not are_only_readers(graph, cast_readers):
-        return Wiring({}, [], [], UNSHARED)
-    fakes, shared = graphs.fakes_for(graph, inputs, written), [*cast_readers]
+    if obstacle := _obstacle_in(graph, effects, cast_readers):
+        return Wiring({}, [], [], obstacle)
+    fakes, shared = graphs.fakes_for(graph, inputs, effects.written), [*cast_readers]
     try:
         with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
             fakes, last_step = with_casts(fakes, shared), saving_last_step(graph)
@@ -62,10 +49,10 @@ def wiring_of(
             edges = {i: edge_of(t) for i, t in enumerate(fakes) if is_differentiable(t)}
             outputs = [y for y in reference(*fakes) if is_differentiable(y)]
             results = [y for y in outputs if edge_of(y) not in edges.values()]
-            nodes = nodes_behind(results)
+            behind = {edge_of(y): nodes_behind([y]) for y in results}
+            nodes = {node for own in behind.values() for node in own}
             counts = Counter(edge for node in nodes for edge in node.next_functions)
             cast = {node.next_functions[0] for node in nodes if node.name() == "ToCopyBackward0"}
-            behind = {edge_of(y): nodes_behind([y]) for y in results}
             obstacle = _obstacle_among(results, behind, is_complete)
     except Exception:  # it takes a gradient, say. The check still compares the order of the terms
         return Wiring({}, [], [], None)
@@ -77,6 +64,24 @@ def wiring_of(
     others = [i for i, edge in edges.items() if edge in cast and not isinstance(inputs[i], nn.Parameter)]
     partly_read = [i for i, (node, _) in edges.items() if len({node in own for own in behind.values()}) > 1]
     return Wiring(terms, shared, [i for i in others if may_be_cast_once(inputs[i])], obstacle, last_step, partly_read)
+
+
+def _obstacle_in(graph: GraphModule, effects: graphs.Effects, cast_readers: Readers) -> str | None:
+    """One that shows without running the graph."""
+    checkpoints = graphs.checkpoints_in(graph)
+    if any(node.kwargs.get("use_reentrant") is not False for node in checkpoints):
+        return _REENTRANT
+    if graphs.has_autograd_function(graph):
+        return _FUNCTION
+    if graphs.has_gradient_hook(graph):
+        return _HOOK
+    if effects.written and checkpoints:
+        return WRITTEN_AGAIN
+    if effects.drawn_on and not all(node.kwargs.get("preserve_rng_state", True) for node in checkpoints):
+        return _DRAWN_AGAIN
+    if any(graphs.example(graphs.inputs_of(graph)[i]).requires_grad for i in effects.written):
+        return _WRITTEN
+    return None if are_only_readers(graph, cast_readers) else UNSHARED
 
 
 def _obstacle_among(results: Sequence[Tensor], behind: dict[Edge, set[Any]], is_complete: bool) -> str | None:
