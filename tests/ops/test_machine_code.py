@@ -1,6 +1,7 @@
 """ptxas keeps every rounding, in each kernel and for each NVIDIA GPU. No GPU is needed."""
 
 import functools
+import os
 import re
 from unittest import mock
 
@@ -130,6 +131,22 @@ def test_without_scalar_multiplies_ptxas_fuses_some(compiling_process, a_chain, 
     for only in (*offline.launches_of(modulated, arch), *offline.launches_of(chain, arch, **a_chain)):
         found = compiling_process(without_the_cure, arch, launch.variant_of(only))
         assert found and all(message.startswith("fused") and "f32x2" in message for message in found)
+
+
+def with_only_binaries_kept(arch, variant, cache):
+    """From an empty cache, and then from a filled one."""
+    target = GPUTarget("cuda", arch, 32)
+    ptx = launch.compile_variant(variant, target).asm["ptx"]
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(cache), TRITON_STORE_BINARY_ONLY="1"):
+        binaries = [launch.compile_variant(variant, target).asm["cubin"] for _ in range(2)]
+        assert triton.knobs.compilation.store_binary_only and not triton.knobs.compilation.always_compile
+    return [erased_roundings(ptx, binary) for binary in binaries]
+
+
+@pytest.mark.parametrize("arch", [90, 100, 120])
+def test_roundings_are_kept_where_triton_stores_no_ptx(compiling_process, arch, tmp_path):
+    (only,) = offline.launches_of(modulated, arch)
+    assert compiling_process(with_only_binaries_kept, arch, launch.variant_of(only), tmp_path) == [[], []]
 
 
 def as_if_ptxas_had(changes, arch):

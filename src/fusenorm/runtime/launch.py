@@ -27,7 +27,7 @@ from . import waiting, workers
 from .device import facts, made_current
 from .direct import blank, build_launcher, load_directly
 from .private import current_device, current_stream
-from .ptx import with_scalar_multiplies
+from .ptx import packs_multiplies, with_scalar_multiplies
 
 logger = logging.getLogger("fusenorm")
 
@@ -157,7 +157,6 @@ def variant_of(launch: Launch) -> Variant:
 def compile_variant(variant: Variant, target: Any = None) -> Any:
     """Compile for the current GPU, or for a `GPUTarget`, which needs no GPU."""
     with _front_end:  # Triton's modules import each other, which is not safe on two threads at once
-        import triton
         from triton.compiler import ASTSource
         from triton.runtime.cache import get_cache_manager
 
@@ -179,7 +178,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     options = {"num_warps": variant.warps, "num_stages": 1, "enable_fp_fusion": False}
     if variant.kernel.keeps_subnormals and (target.backend == "cuda" if target else torch.version.cuda):
         options["enable_reflect_ftz"] = False
-    compiled = triton.compile(source, target, options)
+    compiled = _compiled_with_ptx(source, target, options)
     for name, value in options.items():
         # Triton silently drops an option that it does not know. Gluon adds the warps of a kernel's other roles.
         if getattr(compiled.metadata, name, None) != value and not (name == "num_warps" and function.is_gluon()):
@@ -187,10 +186,24 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     if (ptx := compiled.asm.get("ptx")) and (scalar := with_scalar_multiplies(ptx)) != ptx:
         # The file's name is part of the second build's key in Triton's cache, so it must follow from its text.
         folder = get_cache_manager(hashlib.sha256(scalar.encode()).hexdigest())
-        compiled = triton.compile(source, target, options | {"ir_override": folder.put(scalar, "scalar.ptx")})
+        compiled = _compiled_with_ptx(source, target, options | {"ir_override": folder.put(scalar, "scalar.ptx")})
         if compiled.asm["ptx"] != scalar:
             raise ValueError("it ignored ir_override")
     return compiled
+
+
+def _compiled_with_ptx(source: Any, target: Any, options: dict[str, Any]) -> Any:
+    """With its PTX where that may need rewriting. TRITON_STORE_BINARY_ONLY drops it, and is not in the cache's key."""
+    from unittest import mock
+
+    import triton
+
+    compiled = triton.compile(source, target, options)
+    if "ptx" in compiled.asm or not packs_multiplies(compiled.metadata.target):
+        return compiled
+    knobs = vars(triton.knobs.compilation)  # setting an attribute would also set the variable, for every new process
+    with _front_end, mock.patch.dict(knobs, store_binary_only=False, always_compile=True):
+        return triton.compile(source, target, options)
 
 
 def compiled_for(launch: Launch, device: torch.device) -> Any:
