@@ -135,6 +135,23 @@ def test_ddp_lays_out_eagers_buckets_and_its_blocks_are_then_compiled(unsynchron
     last_steps[1].assert_all_compiled()
 
 
+@pytest.mark.usefixtures("plain_cpu")
+def test_a_teacher_whose_ddp_has_no_backward_leaves_its_student_compiled(mesh):
+    def program(use):
+        teacher, student = (DistributedDataParallel(use(Stack(called))) for _ in range(2))
+        for _ in range(4):
+            with torch.no_grad():
+                target = teacher(x := randn(4, 8))
+            with fusenorm.trace() as calls:
+                (student(x) - target).square().backward()
+        last_steps.append(what_ran(calls))
+        return [weight.grad for weight in student.parameters()]
+
+    last_steps = []
+    training(program)
+    last_steps[1].assert_all_compiled()
+
+
 def changes_its_input(h):
     return h.add_(fusenorm.norm_modulate(h, Norm("rms_unfused")))
 

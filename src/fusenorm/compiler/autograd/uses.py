@@ -110,7 +110,7 @@ class Uses:
             return _CAPTURED
         if has_a_hooked_leaf([inputs[i] for i in self._differentiable]):
             return HOOKED
-        if ddp_records_an_order():
+        if ddp_records_an_order(inputs):
             return _BUCKETS
         if self._effects.written and checkpointing():
             return WRITTEN_AGAIN
