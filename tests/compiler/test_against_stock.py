@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end
-from programs import WARM_UP, Block, as_stock, assert_same, randn, warmed, what_ran
+from programs import WARM_UP, Block, Layer, as_stock, assert_same, called, randn, training, warmed, what_ran
 from support import BF16, DEVICE, GPU, rand
 from tiny import TINY
 from torch import nn
@@ -540,11 +540,16 @@ def test_a_cache_folder_that_cannot_be_made(pytestconfig):
 # What tracing leaves behind
 
 
-def test_weights_can_be_swapped(request):
-    """Also before a collection has freed the graphs that were copied on the way."""
+@pytest.fixture
+def nothing_collected():
+    """Dynamo collects the young objects after a compile, which by then may have grown too old for that."""
     gc.disable()
-    request.addfinalizer(gc.enable)
+    with torch._dynamo.config.patch(run_gc_after_compile=False):
+        yield
+    gc.enable()
 
+
+def test_weights_can_be_swapped(nothing_collected):
     def program(use):
         before = warmed(model := use(Block(residual)), x := randn(2, 8))
         for weight in model.parameters():
@@ -552,6 +557,23 @@ def test_weights_can_be_swapped(request):
         return before, model(x)
 
     as_stock(program, real=True).assert_all_compiled()
+
+
+@pytest.mark.parametrize("call", [called, functools.partial(checkpoint, use_reentrant=False)])
+@pytest.mark.parametrize("steps", [1, 4])
+def test_weights_can_be_swapped_in_training(steps, call, nothing_collected):
+    def program(use):
+        model = use(Layer().to(DEVICE))
+        for _ in range(3):
+            for _ in range(steps):
+                with torch.autocast(DEVICE, enabled=False):
+                    loss = call(model, randn(2, 8).requires_grad_()).norm()
+                loss.backward()
+            for weight in model.parameters():
+                torch.utils.swap_tensors(weight, nn.Parameter(weight - weight.grad))
+        return [*model.parameters()]
+
+    assert training(program).compiled
 
 
 def test_a_second_model_runs_after_the_first_was_deleted():

@@ -23,11 +23,12 @@ import fusenorm
 from fusenorm.bench.runs import repeatable_attention
 from fusenorm.compiler.autograd import layouts, terms, uses
 from fusenorm.compiler.shared_casts import UNSHARED
+from fusenorm.compiler.tracing.checkpoints import STOCK_FORWARD
 from fusenorm.sites.attachment import Attachment
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 STEPS = 4
-WAITING = {uses.UNWATCHED, "its checkpoint's forward ran the stock code"}
+WAITING = {uses.UNWATCHED, STOCK_FORWARD}
 
 
 def assert_compiled_once_watched(ran):

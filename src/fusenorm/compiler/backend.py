@@ -98,6 +98,9 @@ class Backend:
 
     def refused(self, reason: str) -> Handler:
         self.leave_eager(self.name, Cause.REFUSED, reason)
+        return self.stock(reason)
+
+    def stock(self, reason: str) -> Handler:
         return functools.partial(self._run_python, reason)
 
     def leave_eager(self, name: str, cause: Cause, reason: str, error: Exception | None = None) -> None:
@@ -115,7 +118,7 @@ class Backend:
         from .graph import Settings, cannot_be_undone
         from .tracing import graphs
         from .tracing.guards import guard_on_grad_dtypes
-        from .tracing.refusals import handling_function, sets_attributes
+        from .tracing.refusals import handling_function
 
         if not scope.are_floats_fixed() and not strengths.are_only_factors(graph, frame.trace.nodes):
             scope.retrace_with_fixed_floats()
@@ -136,9 +139,7 @@ class Backend:
             frame.refusal = shared_casts.UNSHARED
             return graph
         has_own_casts, readers = readers is None, readers or {}
-        settings = Settings(
-            frame.is_complete, bool(handler), sets_attributes(frame.trace), self.cuda_graphs, floats, has_own_casts
-        )
+        settings = Settings(frame.is_complete, bool(handler), self.cuda_graphs, floats, has_own_casts)
         if effects.written and Aliasing(inputs, effects.written, has_backward).found_in(inputs):
             raise ValueError(SHARED)  # PyTorch would build their layout into the code
         if has_backward:
@@ -158,8 +159,7 @@ class Backend:
         description, key, waits = None, None, waiting.thread.waits
         if self.entries:
             try:
-                description = described(copy := graphs.copy_of(graph))
-                graphs.forget_real_inputs(copy)
+                description = described(graphs.copy_of(graph))
                 key = description.key(), settings
             except Indescribable as why:
                 if not waits:
@@ -206,7 +206,7 @@ class Backend:
             given = as_tensors(given, dict(settings.strengths))
             return self._or_eager(functools.partial(compiled, layouts, given))
 
-        return Variants(uses, compiled((), inputs, outcome), variant)
+        return Variants(inputs, uses, compiled((), inputs, outcome), variant)
 
     def _count_call(self) -> None:
         self.calls += 1

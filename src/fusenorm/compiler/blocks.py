@@ -8,7 +8,7 @@ import importlib
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -24,9 +24,9 @@ from ..sites.outcomes import Cause
 from ..sites.slots import checkpoints_itself, inside_its_checkpoint, is_plain
 from ..sites.way import STOCK, Declined, inner_sites
 from .backend import Backend, obstacle_inside
-from .checking import checkpoints
 from .parallel_build import devices_among, usual_checks
 from .tracing import scope
+from .tracing.checkpoints import STOCK_FORWARD, Visit, running_region
 
 _GRAPHS_PER_LAYER = 6  # a prompt into a new cache or a used one, and a token, each at its first length and then at any
 _UNWATCHED = nn.Identity()  # only a global hook can watch it
@@ -70,6 +70,31 @@ class CompiledBlocks:
         return forward(block, *args, **kwargs)
 
     def _call(self, forward: Any, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tally: Tally) -> Any:
+        if (region := running_region()) is None:
+            return self._ask_dynamo(forward, block, args, kwargs, tally)
+        visit = region.enter(id(block))
+        try:
+            call = self._ask_dynamo if region.recomputation is None else functools.partial(self._again, visit)
+            return call(forward, block, args, kwargs, tally)
+        finally:
+            region.path.pop()
+
+    def _again(self, visit: Visit, forward: Any, block: nn.Module, args: Any, kwargs: Any, tally: Tally) -> Any:
+        """A recomputation goes straight to its forward's gate, unless it needs Dynamo for what follows a break."""
+        if not visit.inner:
+            return Declined(STOCK_FORWARD)
+        entry = visit.inner[0]
+        is_entry = entry.gate is not None and entry.gate.own.co_name == self._name
+        if is_entry and (entry.gate.translation.is_complete or not entry.is_translated):
+            call = functools.partial(entry.gate.visit, globals(), (block, args, kwargs), (CellType(forward),), False)
+        elif reason := _obstacle(block, ()):
+            return Declined(reason)
+        else:
+            call = functools.partial(self._entry_of(forward), block, *args, **kwargs)
+        with _inner_sites_of(block, args, kwargs):
+            return counted_in(tally, call)
+
+    def _ask_dynamo(self, forward: Any, block: nn.Module, args: Any, kwargs: Any, tally: Tally) -> Any:
         if reason := switched_off() or running_transform() or _obstacle(block, (*args, *kwargs.values())):
             return Declined(reason)
         is_guarded = self._compiled and not (self.backend.has_met_an_obstacle or self.backend.history.breaks)
@@ -80,17 +105,17 @@ class CompiledBlocks:
         if self.backend.retraces >= _MOST_RETRACES:
             self._drop_frames()
         calls, self.backend.is_behind = self.backend.calls, False
-        if (compiled := self._compiled.get(forward)) is None:
-            self.backend.entries.append((entry := _entry(forward, self._name)).__code__)
-            compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
-        if torch.is_grad_enabled() and wants_gradient(block, args, kwargs):
-            with inner_sites(STOCK):  # where its stock code is watched, its parts must not be compiled in their turn
-                result = counted_in(tally, compiled, block, *args, **kwargs)
-        else:
-            result = counted_in(tally, compiled, block, *args, **kwargs)
+        with _inner_sites_of(block, args, kwargs):
+            result = counted_in(tally, self._entry_of(forward), block, *args, **kwargs)
         if self.backend.calls == calls:
             counted_in(tally, self._ran_no_graph)
         return result
+
+    def _entry_of(self, forward: Any) -> Callable[..., Any]:
+        if (compiled := self._compiled.get(forward)) is None:
+            self.backend.entries.append((entry := _entry(forward, self._name)).__code__)
+            compiled = self._compiled[forward] = torch.compile(entry, backend=self.backend)
+        return compiled
 
     def _drop_frames(self) -> None:
         """Each new LoRA leaves one behind, whose guards every call would try. The compiled code stays."""
@@ -112,6 +137,12 @@ class CompiledBlocks:
         if all(outcome.reason != reason for outcome in backend.outcomes):
             backend.leave_eager(f"a kind of call of {backend.name}", cause, reason)
         record(Call(backend.name, "torch", reason))
+
+
+def _inner_sites_of(block: nn.Module, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
+    """Where its stock code is watched, its parts must not be compiled in their turn."""
+    is_watched = torch.is_grad_enabled() and wants_gradient(block, args, kwargs)
+    return inner_sites(STOCK) if is_watched else contextlib.nullcontext()
 
 
 def _is_warm(args: tuple[Any, ...]) -> bool:
@@ -138,7 +169,7 @@ def _obstacle(block: nn.Module, arguments: Sequence[Any]) -> str | None:
         return "it was given a cache, so only its parts are compiled. To train, pass use_cache=False"
     if any(isinstance(t, Tensor) and t.is_nested for t in arguments):
         return "it was given a nested tensor"
-    return checkpoints.STOCK_FORWARD if checkpoints.forward_reached_no_graph() else None
+    return None
 
 
 def _entry(forward: Callable[..., Any], name: str) -> FunctionType:

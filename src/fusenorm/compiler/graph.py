@@ -30,7 +30,7 @@ from ..sites.schedule import CHECKING, Schedule
 from .autograd.backward import Backward
 from .background import Background
 from .building import Code, compiled_here
-from .checking import blame, checkpoints, stock, untested
+from .checking import blame, stock, untested
 from .checking.aliasing import SHARED, Aliasing
 from .checking.operators import Recording
 from .checking.trial import Found, Graph, Trial, Verdict
@@ -38,7 +38,7 @@ from .cuda_graphs import Replayed, can_replay
 from .description import Description
 from .shared_casts import UNSHARED, followed_by_casts
 from .strengths import as_tensors
-from .tracing import graphs
+from .tracing import checkpoints, graphs
 from .tracing.gate import Python, RunPython, hand_back
 from .tracing.graphs import Effects
 from .tracing.refusals import computes_with_sizes
@@ -52,7 +52,6 @@ _MOST_UNDONE = 2**20  # bytes that are copied on every call, so that its writes 
 class Settings(NamedTuple):
     is_complete: bool  # its frame has no graph break
     handles_errors: bool  # it is called through a function that has an `except`
-    changes_state: bool  # of Python's, so that the same call may take another graph the next time
     cuda_graphs: bool
     strengths: tuple[tuple[int, torch.device], ...]  # the position and device of each float among its inputs
     has_own_casts: bool  # of weights, which a region of autocast around it would keep for other readers
@@ -83,8 +82,7 @@ class CompiledGraph:
                 self._take(backward.compiled(inputs))
         elif description is None:
             with waiting.insisting():
-                self._take(compiled_here(own := graphs.copy_of(graph), inputs))
-            graphs.forget_real_inputs(own)
+                self._take(compiled_here(graphs.copy_of(graph), inputs))
         else:
             self.background = Background(outcome.name, description, [*map(graphs.example, graph.graph.nodes)])
         reference = backward.reference() if backward else graphs.as_reference(graph)
@@ -103,21 +101,8 @@ class CompiledGraph:
             inputs = as_tensors(inputs, dict(self._settings.strengths))
         if self._settings.cast_weights:
             inputs = followed_by_casts(inputs, self._settings.cast_weights)
-        if not torch.is_grad_enabled():
-            run = self._choose(inputs)
-        elif (compiled := checkpoints.forwards_choice()) is None:
-            try:
-                if self._settings.changes_state and checkpoints.is_open():
-                    hand_back("it sets attributes, so its checkpoint's recomputation might take another graph")
-                run = self._choose(inputs)
-            except RunPython:
-                checkpoints.note_choice(False)
-                raise
-            checkpoints.note_choice(True)
-        elif compiled:
-            run = self._ready(inputs)
-        else:
-            hand_back(checkpoints.STOCK_FORWARD)
+        is_repeated = torch.is_grad_enabled() and checkpoints.is_recomputing()  # then its forward ran this code
+        run = self._ready(inputs) if is_repeated else self._choose(inputs)
         undo = self._undoer(inputs) if self._can_undo else None
         try:
             outputs: Sequence[Any] = run(*inputs)

@@ -83,7 +83,6 @@ def kept_casts(graph: GraphModule, inputs: Sequence[Any], written: Sequence[int]
             if i in written or first.writes_to(fakes[i]) or readers[i] & others or not _can_be_given(cast, fakes[i]):
                 return graph, None
             _leave_only(readers[i] | others, weights[i], second.giving(fakes[i]))
-    graphs.forget_real_inputs(own)
     own.recompile()
     return own, readers
 

@@ -45,7 +45,6 @@ class Backward:
             places = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device, requires_grad=True)
                       for t in map(fakes.__getitem__, self._repeated)]  # fmt: skip
         graph = self._extended(graphs.copy_of(self._graph), self._terms, self._layouts)
-        graphs.forget_real_inputs(graph)
         code = compiled_on_fakes(graph, [*fakes, *places], graphs.fake_mode_of(self._graph), _CALLED)
         self._compiled = code.run
         return code._replace(run=self._run)

@@ -38,8 +38,7 @@ class LastStep:
         last = graph.output_node().prev
         last.replace_all_uses_with(last.all_input_nodes[0])
         graph.erase_node(last)
-        graphs.forget_real_inputs(shorter := GraphModule(module, graph))
-        return shorter
+        return GraphModule(module, graph)
 
     def put_back(self, module: GraphModule) -> None:
         end: Any = module.graph.output_node()

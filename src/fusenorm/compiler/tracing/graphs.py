@@ -101,8 +101,7 @@ def as_reference(graph: GraphModule) -> GraphModule:
     nodes, checkpoint = copy.deepcopy(graph.graph), torch.ops.higher_order.tag_activation_checkpoint
     for node in nodes.find_nodes(op="call_function", target=checkpoint):
         node.target, node.kwargs = _call, {}
-    forget_real_inputs(reference := GraphModule(graph, nodes))
-    return reference
+    return GraphModule(graph, nodes)
 
 
 def run_unwinding(graph: GraphModule, *inputs: Any) -> Any:
@@ -126,12 +125,6 @@ class _Unwinding(Interpreter):
 
 def _has_tensor(*nodes: Node) -> bool:
     return any(isinstance(t, Tensor) for node in nodes for t in tree_leaves(example(node)))
-
-
-def forget_real_inputs(graph: GraphModule) -> None:
-    """Dynamo notes each by a weak reference, and `swap_tensors` refuses a tensor that has one."""
-    for node in inputs_of(graph):
-        node.meta.pop("grapharg", None)
 
 
 def _call(body: GraphModule, *args: Any) -> Any:

@@ -29,6 +29,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._dynamo.variables.builder import GraphArg
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
@@ -37,10 +38,10 @@ from ...runtime.autocast import may_keep_casts
 from ...runtime.replacing import generators_left_alone, replaced
 from . import composites
 from .calls import as_python_does_them
-from .gate import Handler, gated
+from .gate import Handler, Translation, gated
 from .graphs import all_nodes
 from .guards import guard_on_surroundings
-from .refusals import Trace, refusal_of
+from .refusals import Trace, refusal_of, sets_attributes
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
 RETRACING = (exc.RestartAnalysis,)
@@ -58,11 +59,13 @@ _WHERE_KNOWN = {
     "enable_dynamo_decompositions": False,  # later releases no longer look up the methods that `calls` replaces
 }
 _MADE_BEFORE = AttributeMutationExisting, ValueMutationExisting
+_STATEFUL = "it sets attributes, so its checkpoint's recomputation might take another graph"
 _MOST_FAILURES = 8  # of one frame's tracing, before it gets no more graphs. Bad input fails too
 
 _dynamos_compile = convert_frame._compile
 _dynamos_answers: Any = torch_variables.tracing_state_functions
 _compile_subgraph = OutputGraph.compile_subgraph
+_made_graph_input = GraphArg.__post_init__
 _thread = threading.local()
 _failures = weakref.WeakKeyDictionary[CodeType, int]()
 
@@ -85,6 +88,8 @@ class Owner(Protocol):
     def declines(self, code: CodeType, variables: dict[str, Any]) -> bool: ...
 
     def refused(self, reason: str) -> Handler: ...
+
+    def stock(self, reason: str) -> Handler: ...
 
 
 @dataclass
@@ -193,7 +198,9 @@ def _compile_ours(owner: Owner, code: CodeType, whole: bool, compile: Callable[[
         return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.RUN_ONLY, _FrameAction.DEFAULT), True)
     if (guarded := result.guarded_code) is not None and (frame.refusal or frame.has_graph or frame.is_complete):
         handler = owner.refused(frame.refusal) if frame.refusal else None if frame.has_graph else owner.idle
-        guarded.code = gated(code, guarded.code, handler)
+        stateful = owner.stock(_STATEFUL) if frame.trace and sets_attributes(frame.trace) else None
+        fits = guarded.guard_manager.check
+        guarded.code = gated(code, Translation(guarded.code, frame.is_complete, fits, handler, stateful, owner.refused))
         orig_code_map[guarded.code] = code
     return result
 
@@ -215,6 +222,7 @@ def _changes(frame: Frame, code: CodeType) -> Iterator[None]:
         for change in (
             replaced(_thread, "frame", frame),
             replaced(OutputGraph, "compile_subgraph", _end_of_trace),
+            replaced(GraphArg, "__post_init__", _erased_at_the_end),
             replaced(torch_variables, "tracing_state_functions", _answers),
             *as_python_does_them(),
             generators_left_alone(lambda: frame.trace is None or frame.trace.draws_in_python),
@@ -242,6 +250,13 @@ def _end_of_trace(output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         guard_on_surroundings(trace)
         frame.at_end.callback(_forget_real_tensors, output.tracing_context, output.tracing_context.fake_mode)
     return _compile_subgraph(output, tx, *args, **kwargs)
+
+
+def _erased_at_the_end(graph_input: Any) -> None:
+    """Each has a weak reference to a real tensor, and every copy of the graph has it too."""
+    _made_graph_input(graph_input)
+    if (frame := current_frame()) is not None:
+        frame.at_end.callback(graph_input.erase)
 
 
 def _forget_real_tensors(context: Any, tracing_mode: Any) -> None:
