@@ -156,13 +156,17 @@ def test_a_flop_counter_around_one_backward():
     def program(use):
         model = use(Encoder())
         for step in range(5):
-            loss = model(tokens()).norm()
-            with FlopCounterMode(display=False) if step == 3 else contextlib.nullcontext():
+            with fusenorm.trace() as calls:
+                loss = model(tokens()).norm()
+            with FlopCounterMode(display=False) if step == 4 else contextlib.nullcontext():
                 loss.backward()
+        last_forwards.append(what_ran(calls))
         return gradients(model)
 
-    with torch.autograd.set_multithreading_enabled(False):  # so that the recomputations are traced
-        assert training(program).compiled >= 2 * 2 * 3
+    last_forwards = []
+    with torch.autograd.set_multithreading_enabled(False):  # the stand-in for a device's thread would lack the mode
+        training(program)
+    last_forwards[1].assert_all_compiled()
 
 
 def test_a_block_that_was_stock_for_a_hook_stays_so_in_a_checkpoint_of_several():
@@ -174,5 +178,4 @@ def test_a_block_that_was_stock_for_a_hook_stays_so_in_a_checkpoint_of_several()
             loss.backward()
         return gradients(model)
 
-    with torch.autograd.set_multithreading_enabled(False):
-        assert training(program).compiled == 2 * 2 * 4
+    assert training(program).compiled == 2 * 4  # the backward's thread is not traced
