@@ -7,16 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end
-from programs import Layer, assert_same, randn, training, what_ran
+from programs import Layer, assert_compiled_once_watched, assert_same, randn, training, what_ran
 from support import DEVICE
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusenorm
-from fusenorm.compiler.autograd.uses import UNWATCHED
-from fusenorm.compiler.tracing.checkpoints import STOCK_FORWARD
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 checkpointed = functools.partial(checkpoint, use_reentrant=False)
@@ -33,6 +32,11 @@ class BrokenLayer(WholeLayer):
         x = super().forward(x)
         torch._dynamo.graph_break()
         return self.norm(x).sin() * x
+
+
+class ScaledLayer(Layer):
+    def forward(self, x, factor):
+        return super().forward(x) * factor
 
 
 class Encoder(nn.Module):
@@ -61,8 +65,7 @@ def queries_and_documents(model):
 
 @pytest.mark.parametrize("layer", [WholeLayer, BrokenLayer])
 def test_a_newer_graph_does_not_take_an_older_forwards_recomputation(layer):
-    ran = training(lambda use: queries_and_documents(use(Encoder(layer))))
-    assert ran.compiled and ran.states == {"equal"} and ran.reasons.keys() <= {UNWATCHED, STOCK_FORWARD}, ran
+    assert_compiled_once_watched(training(lambda use: queries_and_documents(use(Encoder(layer)))))
 
 
 def test_nor_does_it_under_the_back_end():
@@ -138,6 +141,52 @@ def evaluating_afterwards(model):
 def test_a_late_change_is_recomputed_as_its_forward_ran_and_warns(setting, layer):
     ran, doubts = changed_between_the_passes(setting, layer, first_step=5)
     assert ran.compiled and doubts
+
+
+@pytest.mark.parametrize("arranged", [lambda x: x.transpose(0, 1), lambda x: x[:1].expand(5, 4, 8)])
+def test_offloading_that_begins_late_and_changes_an_inputs_strides(arranged):
+    def program(use):
+        model = use(Encoder())
+        for step in range(5):
+            packing = saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t)
+            with packing if step == 4 else contextlib.nullcontext():
+                loss = model(arranged(randn(4, 4, 8).requires_grad_())).norm()
+            loss.backward()
+        return gradients(model)
+
+    with pytest.warns(UserWarning, match=CHANGED):
+        assert training(program, real=True).compiled
+
+
+@pytest.mark.parametrize("layer", [WholeLayer, BrokenLayer])
+def test_the_backwards_thread_may_have_another_number_of_cpu_threads(layer, request):
+    """As it has once a `DataLoader` has started its thread for pinning."""
+    usual = torch.get_num_threads()
+
+    def backward(loss, threads):
+        loss.register_hook(lambda _: torch.set_num_threads(threads))
+        loss.backward()
+
+    def program(use):
+        model = use(Encoder(layer))
+        for _ in range(5):
+            backward(model(tokens()).norm(), usual + 1)
+        return gradients(model)
+
+    request.addfinalizer(lambda: backward(tokens().sum(), usual))
+    assert_compiled_once_watched(training(program))
+
+
+def test_a_factor_that_differs_between_blocks():
+    """As a LoRA's does with peft's `alpha_pattern`. Its second value is traced inside the checkpoint."""
+
+    def program(use):
+        blocks = use(nn.ModuleList(ScaledLayer() for _ in range(2)).to(DEVICE))
+        for _ in range(5):
+            checkpointed(blocks[1], checkpointed(blocks[0], tokens(), 0.3), 0.7).norm().backward()
+        return gradients(blocks)
+
+    assert_compiled_once_watched(training(program))
 
 
 def test_a_weight_that_changes_its_dtype_between_the_passes_is_an_error_as_in_eager():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from compiling import back_end
-from programs import Block, randn, training
+from programs import Block, assert_compiled_once_watched, randn, training
 from support import BF16, DEVICE, FP32, GPU
 from tiny import TINY, changed
 from tiny_conv import UNETS
@@ -21,18 +21,12 @@ from torch.utils.checkpoint import checkpoint
 
 import fusenorm
 from fusenorm.bench.runs import repeatable_attention
-from fusenorm.compiler.autograd import layouts, terms, uses
+from fusenorm.compiler.autograd import layouts, terms
 from fusenorm.compiler.shared_casts import UNSHARED
-from fusenorm.compiler.tracing.checkpoints import STOCK_FORWARD
 from fusenorm.sites.attachment import Attachment
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 STEPS = 4
-WAITING = {uses.UNWATCHED, STOCK_FORWARD}
-
-
-def assert_compiled_once_watched(ran):
-    assert ran.compiled and ran.states == {"equal"} and ran.reasons.keys() <= WAITING, ran
 
 
 def gradients(model, loss_of, steps=STEPS):

@@ -11,10 +11,13 @@ from torch import nn
 from torch.utils._pytree import tree_flatten
 
 import fusenorm
+from fusenorm.compiler.autograd.uses import UNWATCHED
 from fusenorm.compiler.graph import UNFUSED
+from fusenorm.compiler.tracing.checkpoints import STOCK_FORWARD
 from fusenorm.sites.schedule import CHECKING
 
 WARM_UP = 4  # calls, after which compiled code has run
+WAITING = {UNWATCHED, STOCK_FORWARD}  # the reasons of a first step
 
 
 class Block(nn.Module):
@@ -90,6 +93,10 @@ class Ran(NamedTuple):
 
     def assert_all_compiled(self):
         assert self.compiled and not self.reasons and self.states <= {"equal"}, self
+
+
+def assert_compiled_once_watched(ran):
+    assert ran.compiled and ran.states == {"equal"} and ran.reasons.keys() <= WAITING, ran
 
 
 def what_ran(calls, reports=()):

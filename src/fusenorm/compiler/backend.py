@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,12 +10,14 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo.exc import SkipFrame
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
 from ..runtime import waiting
 from ..runtime.autocast import is_in_a_region
+from ..runtime.private import saving_hooks
 from ..runtime.trace import Call, record
 from ..sites.choosing import NOT_READY
 from ..sites.outcomes import Cause, GraphBreak, History, Outcome, summary
@@ -60,8 +63,11 @@ class Backend:
 
     def _or_eager(self, compile: Callable[[Outcome], Callable[..., Any]]) -> Callable[..., Any]:
         outcome = Outcome(self.name)
+        # A checkpoint around the call would count what steps on fakes save.
+        hiding = saved_tensors_hooks(Tensor.detach, lambda t: t) if saving_hooks() else contextlib.nullcontext()
         try:
-            return compile(outcome)
+            with hiding:
+                return compile(outcome)
         except scope.RETRACING:
             raise
         except Exception as error:

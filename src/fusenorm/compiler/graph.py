@@ -123,7 +123,7 @@ class CompiledGraph:
         """Free the compiled code and its CUDA graphs. Dynamo's caches would keep them, and may still call this."""
         kept = {name: vars(self)[name] for name in ("_history", "_outcome", "_count_call", "_settings")}
         vars(self).clear()
-        vars(self).update(kept, _choose=lambda inputs: hand_back("its model is gone"))
+        vars(self).update(kept, **dict.fromkeys(("_choose", "_ready"), lambda inputs: hand_back("its model is gone")))
 
     def _take(self, code: Code) -> None:
         self._codes.append(code)

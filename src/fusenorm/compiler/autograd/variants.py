@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...runtime.layout import Memory, allocate, layout_of
+from ...sites.memory import has_storage
 from ..checking.trial import Graph
 from ..tracing.checkpoints import Visit, running_region
 from ..tracing.gate import RunPython
@@ -24,12 +26,14 @@ class Variants:
         self, inputs: Sequence[Any], uses: Uses, usual: Graph, compile: Callable[[Layouts, Sequence[Any]], Graph]
     ) -> None:
         self._uses, self._compile = uses, compile
-        self._kinds = {i: (t.dtype, t.device) for i, t in enumerate(inputs) if isinstance(t, Tensor)}
+        self._kinds = {i: (t.dtype, t.device) for i, t in enumerate(inputs) if has_storage(t)}
+        self._plain = [i for i in self._kinds if type(inputs[i]) is Tensor]
         self._variants: dict[Layouts, Graph] = {(): usual}
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         if (region := running_region()) and region.recomputation is not None:
-            return self._again(region.path[-1], inputs)
+            visit = region.path[-1]
+            return self._variants[visit.layouts](*(self._as_before(visit, inputs) if visit.has_changed else inputs))
         use = self._uses.of(inputs)
         if use.layouts not in self._variants and len(self._variants) > _MOST_VARIANTS:
             use.reason = use.reason or _TOO_MANY
@@ -43,15 +47,24 @@ class Variants:
                 request.handler = functools.partial(watched, watcher, read, request.handler)
             raise
         if region:
-            region.path[-1].layouts = layouts
+            visit = region.path[-1]
+            visit.layouts, visit.inputs = layouts, {i: layout_of(inputs[i]) for i in self._plain}
         return outputs
 
-    def _again(self, visit: Visit, inputs: Sequence[Any]) -> Sequence[Any]:
-        """Where the guards fail, the code itself checks only sizes and strides."""
-        for i, kind in self._kinds.items() if visit.has_changed else ():
-            if isinstance(t := inputs[i], Tensor) and (t.dtype, t.device) != kind:
+    def _as_before(self, visit: Visit, inputs: Sequence[Any]) -> list[Any]:
+        """The guards have failed. An offloader, for one, gives a checkpoint its inputs back with other strides."""
+        for i, (dtype, device) in self._kinds.items():
+            if (t := inputs[i]).dtype != dtype or t.device != device:
                 raise RuntimeError(
                     f"fusenorm: a checkpoint's recomputation has a tensor of shape {tuple(t.shape)} as {t.dtype} on "
-                    f"{t.device}, which its forward had as {kind[0]} on {kind[1]}"
+                    f"{t.device}, which its forward had as {dtype} on {device}"
                 )
-        return self._variants[visit.layouts](*inputs)
+        return [_laid_out(x, visit.inputs[i]) if i in visit.inputs else x for i, x in enumerate(inputs)]
+
+
+def _laid_out(t: Tensor, memory: Memory) -> Tensor:
+    if t.shape != memory.shape or layout_of(t) == memory:  # the code itself refuses another shape
+        return t
+    copy, once = allocate(memory, t.device), tuple(slice(None if stride else 1) for stride in memory.strides)
+    copy[once] = t.detach()[once]
+    return copy.requires_grad_(t.requires_grad)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
@@ -43,7 +42,7 @@ def wiring_of(
         return Wiring({}, [], [], obstacle)
     fakes, shared = graphs.fakes_for(graph, inputs, effects.written), [*cast_readers]
     try:
-        with graphs.on_fakes(graph), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+        with graphs.on_fakes(graph):
             fakes, last_step = with_casts(fakes, shared), saving_last_step(graph)
             reference = graphs.as_reference(last_step.without(graph) if last_step else graph)
             edges = {i: edge_of(t) for i, t in enumerate(fakes) if is_differentiable(t)}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ...runtime.layout import Memory
 from ...runtime.private import checkpoint_pass
 
 STOCK_FORWARD = "its checkpoint's forward ran the stock code"
@@ -22,6 +23,7 @@ class Visit:
     gate: Any = None  # a frame's
     is_translated: bool = False  # the gate ran its translation, and the call was not handed back
     layouts: Any = None  # of the variant that ran, if that was compiled code with a backward
+    inputs: dict[int, Memory] = field(default_factory=dict)  # how that variant's activations lay, by position
     has_changed: bool = False  # the gate's guards fail in the recomputation
     inner: list[Visit] = field(default_factory=list)
     repeated: int = 0  # of those, by the running recomputation

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.nn import Parameter
 
 from ...sites.settings import kernel_settings
+from .checkpoints import is_recomputing
 from .graphs import inputs_of
 from .refusals import Trace
 
@@ -38,6 +39,22 @@ def guard_on_surroundings(trace: Trace) -> None:
         )
 
     install_guard(GlobalStateSource().make_guard(guard))
+
+
+def guard_on_global_state(builder: Any, _: Any) -> None:
+    """In place of Dynamo's own, which would fail in a recomputation on a GPU's thread for its number of CPU threads.
+
+    That thread takes the number that was last set anywhere, and a `DataLoader`'s thread for pinning sets it to 1.
+    """
+    state = builder.check_fn_manager.global_state = builder.check_fn_manager.output_graph.global_state_guard
+
+    def unchanged() -> bool:
+        return bool(state.check() or (state.reason().split() == ["num_threads"] and is_recomputing()))
+
+    text = "fusenorm: PyTorch's global state, such as the grad mode and autocast"
+    builder.add_python_lambda_leaf_guard_to_root(
+        ["___unchanged()"], [text], closure_vars={"___unchanged": unchanged}, is_epilogue=False
+    )
 
 
 def guard_on_grad_dtypes(graph: GraphModule, inputs: Sequence[Any]) -> None:

@@ -23,6 +23,7 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import config, convert_frame, exc, trace_rules
 from torch._dynamo.eval_frame import remove_from_cache
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
@@ -40,7 +41,7 @@ from . import composites
 from .calls import as_python_does_them
 from .gate import Handler, Translation, gated
 from .graphs import all_nodes
-from .guards import guard_on_surroundings
+from .guards import guard_on_global_state, guard_on_surroundings
 from .refusals import Trace, refusal_of, sets_attributes
 
 # Dynamo raises these through a back end to trace again, for example with a float as a constant.
@@ -223,6 +224,7 @@ def _changes(frame: Frame, code: CodeType) -> Iterator[None]:
             replaced(_thread, "frame", frame),
             replaced(OutputGraph, "compile_subgraph", _end_of_trace),
             replaced(GraphArg, "__post_init__", _erased_at_the_end),
+            replaced(GuardBuilder, "GLOBAL_STATE", guard_on_global_state),
             replaced(torch_variables, "tracing_state_functions", _answers),
             *as_python_does_them(),
             generators_left_alone(lambda: frame.trace is None or frame.trace.draws_in_python),
