@@ -88,6 +88,12 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def threaded_backwards():
+    """As users have them on a GPU. A module that switched them off on import would do so for the whole suite."""
+    assert torch.autograd.is_multithreading_enabled()
+
+
+@pytest.fixture(autouse=True)
 def untimed(request, monkeypatch):
     """A site takes its first way, whatever the clock says. Only the tests that are marked `timed` choose by it."""
     if not request.node.get_closest_marker("timed"):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from programs import assert_same
+from programs import assert_same, one_thread
 from support import BF16, DEVICE, GPU
 from tiny import TINY, changed
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -61,7 +61,7 @@ def test_a_loss_function_of_the_users_own_gets_the_real_logits(pair):
         assert not calls
 
 
-@torch.autograd.set_multithreading_enabled(False)
+@one_thread()
 def test_a_second_derivative_that_begins_late_has_eagers_bits_and_then_runs_stock(pair):
     ids, found = torch.arange(6, device=DEVICE).view(2, 3), []
     for model in pair:

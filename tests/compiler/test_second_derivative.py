@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import back_end
-from programs import Cube, added_in_place, assert_same, called, graph_paths
+from programs import Cube, added_in_place, assert_same, called, graph_paths, one_thread
 from support import BF16, DEVICE, FP32, GPU, assert_same_bits, rand
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -71,7 +71,7 @@ def first_derivative(model, around=contextlib.nullcontext):
     return loss, torch.autograd.grad(loss, x, create_graph=True)[0], graph_paths(c for c in calls if c.op == "graph")
 
 
-@torch.autograd.set_multithreading_enabled(False)
+@one_thread()
 def assert_same_penalty(stock, model, around=contextlib.nullcontext):
     found = []
     for each in (stock, model):

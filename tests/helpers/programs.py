@@ -1,5 +1,6 @@
 """Small programs that are run twice, stock and compiled, as users run them: their first calls are the checks."""
 
+import contextlib
 import random
 from collections import Counter
 from typing import NamedTuple
@@ -56,6 +57,13 @@ class Cube(torch.autograd.Function):
 
 def two_layers():
     return Block(lambda block, x: block.second(block.linear(x).sin()) + x, second=nn.Linear(8, 8))
+
+
+@contextlib.contextmanager
+def one_thread():
+    """For backwards. As a decorator, PyTorch's own would hold from the import on."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def called(block, x):
