@@ -120,7 +120,9 @@ def test_a_hook_that_the_forward_registers_reads_what_holds_in_the_backward():
         return block.linear.weight.grad
 
     ran = training(program)
-    assert any("registers a hook" in reason for reason in ran.reasons) or len(ran.graphs) == 2, ran  # a graph break
+    # By its release, Dynamo traces the hook as such or as a Function, or breaks the graph there.
+    is_refused = any("registers a hook" in reason or "autograd.Function" in reason for reason in ran.reasons)
+    assert (is_refused and not ran.compiled) or len(ran.graphs) == 2, ran
 
 
 @pytest.mark.parametrize("hooked", ["first second", "first", "second"])

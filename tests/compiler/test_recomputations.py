@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusenorm
+from fusenorm.compiler.backend import backend
 
 pytestmark = pytest.mark.usefixtures("plain_cpu", "device_thread")
 checkpointed = functools.partial(checkpoint, use_reentrant=False)
@@ -77,7 +78,7 @@ def test_nor_does_it_under_the_back_end():
 
     want = run(lambda block: None)
     with back_end(emulated=False, stock_first=True), fusenorm.trace() as calls:
-        got = run(lambda block: block.compile(backend="fusenorm"))
+        got = run(lambda block: block.compile(backend=backend))
     assert_same(got, want)
     assert what_ran(calls).compiled
 
