@@ -178,6 +178,24 @@ def test_the_backwards_thread_may_have_another_number_of_cpu_threads(layer, requ
     assert_compiled_once_watched(training(program))
 
 
+@pytest.mark.parametrize("layer", [WholeLayer, BrokenLayer])
+def test_a_processs_first_attention_may_come_after_a_block(layer, request):
+    """On an H100 it changes the order of the back ends, as it does after a UNet's first residual block."""
+    usual = torch._C._get_sdp_priority_order()
+    request.addfinalizer(functools.partial(torch._C._set_sdp_priority_order, usual))
+
+    def program(use):
+        model = use(Encoder(layer))
+        torch._C._set_sdp_priority_order(usual[::-1])
+        for _ in range(5):
+            loss = model(tokens()).norm()
+            torch._C._set_sdp_priority_order(usual)
+            loss.backward()
+        return gradients(model)
+
+    assert_compiled_once_watched(training(program))
+
+
 def test_a_factor_that_differs_between_blocks():
     """As a LoRA's does with peft's `alpha_pattern`. Its second value is traced inside the checkpoint."""
 

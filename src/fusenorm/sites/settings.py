@@ -78,6 +78,11 @@ def kernel_settings() -> list[Any]:
     return [read() for read in _READERS]
 
 
+def differ_only_in_order(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Of the attention's back ends, which a process's first attention changes. Both are `kernel_settings`."""
+    return all(a == b for read, a, b in zip(_READERS, one, other, strict=True) if read is not _PRIORITIES)
+
+
 def replay_settings() -> list[Any]:
     """Those that ATen reads on each call of a compiled graph, and that only a CUDA graph fixes."""
     return [read() for read in _REPLAY_READERS]

@@ -12,7 +12,7 @@ from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch.fx import GraphModule
 from torch.nn import Parameter
 
-from ...sites.settings import kernel_settings
+from ...sites.settings import differ_only_in_order, kernel_settings
 from .checkpoints import is_recomputing
 from .graphs import inputs_of
 from .refusals import Trace
@@ -28,7 +28,10 @@ def guard_on_surroundings(trace: Trace) -> None:
         for cls, name, attribute, function, code in methods:
             if getattr(cls, name, None) != attribute or function.__code__ is not code:
                 return False
-        return kernel_settings() == settings and (environment is None or environment())
+        # Eager's recomputation works only if it gets the forward's attention, in whatever order it asks.
+        if (now := kernel_settings()) != settings and not (is_recomputing() and differ_only_in_order(now, settings)):
+            return False
+        return environment is None or environment()
 
     def guard(builder: GuardBuilder, _: Any) -> None:
         # No earlier: a traced `with` holds until now, and a process's first attention sets the order of its back ends.
