@@ -92,6 +92,13 @@ def test_an_unsteady_pass_is_timed_more_often(times, rounds, monkeypatch):
     assert len(calls) == 2 * rounds
 
 
+@pytest.mark.parametrize(("slow", "rounds", "median"), [(1, 3, 2000), (2, 5, 2000), (20, 9, 3000)])
+def test_long_passes_are_timed_again_while_most_were_disturbed(slow, rounds, median, monkeypatch):
+    calls, given = [], itertools.chain([2000], [3000] * slow, itertools.repeat(2000))
+    monkeypatch.setattr(timing, "event_ms", lambda work: calls.append(work) or next(given))
+    assert timing.passes_ms({"eager": None}) == {"eager": median} and len(calls) == rounds
+
+
 def test_the_notes_of_the_vae_table(capsys):
     def entry(name, ms, peak, video):
         measures = {"ms": ms, "glue_ms": (1, 1), "peak_mb": peak, "differing": (0, 0)}

@@ -20,7 +20,8 @@ Work = Callable[[], Any]
 _ROTATED_BYTES = 600e6  # twelve times an H100's L2 cache
 _IDLE_BYTES = 4e9
 _BURSTS_MS = 30
-FEWEST_ROUNDS, _MOST_ROUNDS = 3, 99
+FEWEST_ROUNDS, _DISTURBED_ROUNDS, _MOST_ROUNDS = 3, 9, 99
+_DISTURBED = 1.1  # a median over the quickest pass. Of a few passes, a busy host can slow the majority
 _LEAST_MS, _MOST_MS = 1000, 3000  # of all rounds together
 _STEADY = 0.005  # a median's uncertainty, as a share of it
 _SETTLED_MS = 400  # a pass this long sets the GPU's clock by itself
@@ -116,7 +117,7 @@ def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> d
     times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(_MOST_ROUNDS):
         enough = spent > _MOST_MS or (spent > _LEAST_MS and all(map(_is_steady, times.values())))
-        if turn >= fewest_rounds and enough:
+        if turn >= fewest_rounds and enough and not any(map(_is_disturbed, times.values())):
             break
         for name in (leader, *others):
             first = event_ms(runs[name])
@@ -124,6 +125,10 @@ def passes_ms(runs: Mapping[str, Work], fewest_rounds: int = FEWEST_ROUNDS) -> d
             spent += 2 * times[name][-1]
         others = others[1:] + others[:1]
     return {name: statistics.median(own) for name, own in times.items()}
+
+
+def _is_disturbed(times: Sequence[float]) -> bool:
+    return len(times) < _DISTURBED_ROUNDS and statistics.median(times) > _DISTURBED * min(times)
 
 
 def _is_steady(times: Sequence[float]) -> bool:
