@@ -15,6 +15,11 @@ CALLS = {
     "in a checkpoint": functools.partial(checkpoint, use_reentrant=False),
     "in a reentrant one": functools.partial(checkpoint, use_reentrant=True),
 }
+NEW_HOOKS = "fusenorm: Block has new hooks on its gradients"
+
+
+def two_results(block, x):
+    return (h := block.linear(x).sin()) + x, block.second(h)
 
 
 def with_noise(weight):
@@ -83,7 +88,8 @@ def test_hooks_that_each_step_adds_after_its_forward_are_seen(call):
 
 
 def test_hooks_that_come_ahead_of_a_checkpoints_second_pass_do_not_change_its_code():
-    ran = trained(lambda weight: weight.register_hook(torch.sin), CALLS["in a checkpoint"], 4, after_the_forward=True)
+    with pytest.warns(UserWarning, match=NEW_HOOKS):
+        ran = trained(lambda w: w.register_hook(torch.sin), CALLS["in a checkpoint"], 4, after_the_forward=True)
     assert ran_stock_for_hooks(ran) and ran.compiled, ran
 
 
@@ -127,9 +133,6 @@ def test_a_hook_that_the_forward_registers_reads_what_holds_in_the_backward():
 
 @pytest.mark.parametrize("hooked", ["first second", "first", "second"])
 def test_hooks_on_results_count_too(hooked):
-    def two_results(block, x):
-        return (h := block.linear(x).sin()) + x, block.second(h)
-
     def program(use):
         block = use(Block(two_results, second=nn.Linear(8, 8)))
         for _ in range(6):
@@ -151,3 +154,46 @@ def test_a_hook_on_an_only_result_leaves_the_block_compiled():
         return y
 
     assert trained(None, hooked, first_step=8).compiled == 6
+
+
+def orders_with_late_hooks(hooks, call=called, calls_in_a_step=1):
+    """What ran. The hooks begin in step 4. From step 8 on, each must find the gradients that it finds in eager."""
+
+    def program(use):
+        block, orders, kept = use(Block(two_results, second=nn.Linear(8, 8))), [], []
+        for step in range(12):
+            results = [y for _ in range(calls_in_a_step) for y in call(block, randn(4, 8).requires_grad_())]
+            order = []
+
+            def note(name, order=order):
+                return lambda *_: order.append((name, [weight.grad is None for weight in block.parameters()]))
+
+            handles = hooks(block, results, note, kept) if step >= 4 else []
+            sum(y.norm() for y in results).backward()
+            for handle in handles:
+                handle.remove()
+            block.zero_grad()
+            orders.append(order)
+        assert orders[-1]
+        return orders[8:]
+
+    with pytest.warns(UserWarning, match=NEW_HOOKS):
+        return training(program)
+
+
+@pytest.mark.parametrize("call", ["plainly", "in a checkpoint"])
+def test_hooks_on_results_that_begin_late_are_found_in_that_step(call):
+    ran = orders_with_late_hooks(lambda _, results, note, __: [results[0].register_hook(note("first"))], CALLS[call])
+    assert ran_stock_for_hooks(ran) and ran.compiled, ran
+
+
+@pytest.mark.parametrize("calls_in_a_step", [1, 2])
+@pytest.mark.parametrize("call", ["plainly", "in a checkpoint"])
+@pytest.mark.parametrize("name", ["linear.weight", "linear.bias", "second.weight", "second.bias"])
+def test_a_late_hook_on_one_weights_node_is_found_within_a_step_for_each_weight(name, call, calls_in_a_step):
+    def hooks(block, _, note, kept):
+        kept.append(get_gradient_edge(block.get_parameter(name)).node)
+        return [kept[-1].register_prehook(note(name))]
+
+    ran = orders_with_late_hooks(hooks, CALLS[call], calls_in_a_step)
+    assert ran_stock_for_hooks(ran) and ran.compiled, ran

@@ -378,7 +378,8 @@ def test_a_weight_that_the_second_derivative_does_not_reach_has_no_hook_called()
         grad(loss, x, create_graph=True)[0].square().sum().backward()
         return x.grad, [weight.grad for weight in weights]
 
-    assert_as_stock(make, late)
+    with pytest.warns(UserWarning, match="has new hooks on its gradients"):
+        assert_as_stock(make, late)
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])

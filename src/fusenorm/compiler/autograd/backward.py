@@ -75,7 +75,9 @@ class Backward:
         return self._call(inputs, None)
 
     def _run(self, *inputs: Any) -> Sequence[Any]:
-        return self._call(inputs, self.uses.watcher(inputs, is_fit=True))
+        outputs = self._call(inputs, watcher := self.uses.watcher(inputs, is_fit=True))
+        watcher.look_for_hooks([y for y in outputs if isinstance(y, Tensor) and y.grad_fn is not None])
+        return outputs
 
     def _call(self, given: Sequence[Any], watcher: Watcher | None) -> Sequence[Any]:
         """The user may write to a tensor that eager does not save. So if the code saves it, it gets a copy."""

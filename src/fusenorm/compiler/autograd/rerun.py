@@ -35,6 +35,10 @@ from .layouts import Layouts, layout_of, usual_layout
 from .uses import OVERWRITTEN, UPDATED, Watcher, is_plain_gradient
 
 _NEXT_CALL = "Its later calls run the stock code, which has one"
+_LATE_HOOKS = (
+    "has new hooks on its gradients, which its compiled backward may call in another order than eager's. "
+    "Its later calls run the stock code"
+)
 _UNUSED = "one of its results gets no gradient, where compiled code would compute with zeros"
 _CHANGED = "one of its inputs or weights was written to or freed after it ran"
 _ODD_LAYOUT = "its gradient is not laid out as an aligned slice of a tensor is"
@@ -140,8 +144,11 @@ class KeptCall:
         held, self._under_way = self._held, None
         if not backward_retains_graph():
             self._held = None
-        if held and self._watcher and (reason := self._writes_to(held)):  # a later backward may be of a new kind
-            self._watcher.use.reason = reason
+        if held and self._watcher:
+            if self._watcher.finds_hooks():
+                warnings.warn(f"fusenorm: {self._graph.name} {_LATE_HOOKS}", stacklevel=1)
+            if reason := self._writes_to(held):  # a later backward may be of a new kind
+                self._watcher.use.reason = reason
         if self._unpacked is not None and handed_over(self._node(), incoming):
             self._unpacked = self._unpacked if self._held else None
         elif (

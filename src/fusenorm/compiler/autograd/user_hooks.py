@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ...dispatch.edges import edge_of
 
-_SHARDING = "torch.distributed.fsdp"  # it hooks every result, and acts on whichever comes first
+# FSDP hooks every result, and acts on whichever comes first. fusenorm hooks the nodes of a second derivative.
+_NOT_THE_USERS = "torch.distributed.fsdp", "fusenorm."
 
 
 def has_a_hooked_leaf(tensors: Iterable[Tensor]) -> bool:
@@ -21,7 +22,7 @@ def has_a_hooked_leaf(tensors: Iterable[Tensor]) -> bool:
 
 
 class HookPlaces:
-    """The weights' nodes and the results of a call that has just run. Finding their hooks is too slow for each step."""
+    """The nodes that accumulate these weights' gradients, and the results of a call that has just run."""
 
     def __init__(self, weights: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         nodes = [edge_of(weight)[0] for weight in weights if weight.requires_grad]
@@ -31,7 +32,7 @@ class HookPlaces:
         self._dicts = [*map(_dict_behind, registers)]
 
     def have_hooks(self) -> bool:
-        return not all(map(_is_for_sharding, (hook for own in self._dicts for hook in (own() or {}).values())))
+        return any(_is_the_users(hook) for own in self._dicts for hook in (own() or {}).values())
 
 
 def _dict_behind(register: Callable[[Any], Any]) -> Any:
@@ -40,5 +41,5 @@ def _dict_behind(register: Callable[[Any], Any]) -> Any:
         return handle.hooks_dict_ref
 
 
-def _is_for_sharding(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", None)).startswith(_SHARDING)
+def _is_the_users(hook: Any) -> bool:
+    return not str(getattr(getattr(hook, "func", hook), "__module__", None)).startswith(_NOT_THE_USERS)

@@ -21,7 +21,7 @@ from ...sites.buckets import ddp_records_an_order
 from ...sites.pacing import running
 from ..tracing.graphs import Effects
 from .layouts import Layouts
-from .user_hooks import has_a_hooked_leaf
+from .user_hooks import HookPlaces, has_a_hooked_leaf
 from .wiring import WRITTEN_AGAIN, Wiring
 
 UNWATCHED = "its stock code runs until a backward through it has been seen"
@@ -47,6 +47,7 @@ class Use:
     def __init__(self) -> None:
         self.is_watched, self.reason = False, ""  # for running its stock code for good
         self.layouts: Layouts = ()
+        self.turn = 0  # of the weight whose node the next step searches for hooks
         self._changes = 0
 
     def got(self, layouts: Layouts) -> None:
@@ -64,15 +65,29 @@ class Use:
 class Watcher:
     """Of one call, whether it ran compiled or not."""
 
-    def __init__(self, use: Use, unhooked: Sequence[Tensor] = ()) -> None:
-        """Those weights have no hooks now. If they have by the backward, no forward can see them."""
-        self.use, self._unhooked = use, unhooked
+    def __init__(self, use: Use, trained: Sequence[Tensor] = (), has_hooks: bool = False) -> None:
+        """`has_hooks` is about those weights. Hooks that a forward can see keep only that call stock."""
+        self.use, self._turn = use, use.turn
+        self._trained, self._unhooked = trained, () if has_hooks else trained
+        self._places: HookPlaces | None = None
+
+    def look_for_hooks(self, results: Sequence[Tensor]) -> None:
+        """Once the call has run. To search every weight's node would slow each step, so later ones take turns."""
+        weights = self._trained
+        if weights and self.use.is_watched:
+            weights = [weights[self._turn % len(weights)]]
+        self._places = HookPlaces(weights, results)
+
+    def finds_hooks(self) -> bool:
+        """In the call's backward, those that its forward could not see."""
+        self.use.turn = self._turn + 1
+        if is_found := has_a_hooked_leaf(self._unhooked) or (self._places is not None and self._places.have_hooks()):
+            self.use.reason = HOOKED
+        return is_found
 
     def saw(self, incoming: Sequence[Tensor | None]) -> bool:
         """Whether a compiled backward can take these gradients."""
         use, use.is_watched = self.use, True
-        if has_a_hooked_leaf(self._unhooked):
-            use.reason = HOOKED
         if torch.is_grad_enabled():
             use.reason = _AGAIN
         elif not all(g is None or is_plain_gradient(g) for g in incoming):
@@ -125,6 +140,6 @@ class Uses:
         return self.of(inputs).why_stock()
 
     def watcher(self, inputs: Sequence[Any], is_fit: bool) -> Watcher:
-        """A fit call has no hooks on its weights. Those of another keep only that call stock."""
+        """A fit call has no hooks on its weights."""
         weights = [inputs[i] for i in self._trained]
-        return Watcher(self.of(inputs), weights if is_fit or not has_a_hooked_leaf(weights) else ())
+        return Watcher(self.of(inputs), weights, not is_fit and has_a_hooked_leaf(weights))

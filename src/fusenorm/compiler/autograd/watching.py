@@ -16,8 +16,7 @@ from ...runtime.private import checkpointing, version_of
 from ...sites.memory import has_storage
 from ..checking.stock import tensors_in
 from ..tracing.gate import Handler, Python
-from .user_hooks import HookPlaces
-from .uses import HOOKED, OVERWRITTEN, UPDATED, Watcher
+from .uses import OVERWRITTEN, UPDATED, Watcher
 
 
 def watched(watcher: Watcher, inputs: Sequence[Any], handler: Handler, python: Python, arguments: Any) -> Any:
@@ -40,21 +39,19 @@ class _Hook:
         self._activations = [(t.detach(), version_of(t)) for t in activations]
 
     def watch(self, results: Sequence[Any]) -> None:
-        is_first = not self._watcher.use.is_watched
-        self._places = HookPlaces([weight for weight, _, _ in self._weights], results if is_first else ())
+        self._watcher.look_for_hooks(results)
         for y in results:
             y.grad_fn.register_prehook(self._show)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _show(self, incoming: Gradients) -> None:
         use, activations, self._activations = self._watcher.use, self._activations, []
+        self._watcher.finds_hooks()
         self._watcher.saw(incoming)
         if any(version_of(t) != version or _differs(_sum_of(t), before) for t, version, before in self._weights):
             use.reason = UPDATED
         elif any(version_of(t) != version for t, version in activations):
             use.reason = use.reason or OVERWRITTEN
-        elif self._places.have_hooks():
-            use.reason = use.reason or HOOKED
 
 
 def _sum_of(weight: Tensor) -> Tensor | None:
