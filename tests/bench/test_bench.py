@@ -1,6 +1,7 @@
 """`fusenorm bench`: every suite at tiny sizes with stand-ins for CUDA, the workers, and stored results."""
 
 import io
+import itertools
 import json
 import os
 import sys
@@ -71,6 +72,7 @@ def bench(plain_cpu, monkeypatch, tmp_path):
     monkeypatch.setattr(run, "_import", len)
     monkeypatch.setattr(ops, "host_us", partial(timing.host_us, count=1, rounds=1))
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(runs, "FEW_STEPS", 1)
     monkeypatch.setattr(runs, "STEPS", 2)
     monkeypatch.setattr(contenders, "compile", lambda model, wait: None)
     monkeypatch.setattr("gc.collect", lambda: None)
@@ -123,6 +125,18 @@ def test_every_suite_in_one_run(bench, tmp_path, capsys):
 
     assert bench("all", "--from", tmp_path / "out") == 0
     assert capsys.readouterr().out == shown
+
+
+@no_gpu
+@pytest.mark.parametrize(("name", "wrong_step"), [("fusenorm", 1), ("exact", 2)])
+def test_a_run_whose_last_step_goes_wrong_differs(bench, monkeypatch, name, wrong_step):
+    def prepare(run, contender, device):
+        weight, steps = torch.zeros(3), itertools.count(1)
+        return lambda: weight.add_(1 + (contender == name and next(steps) == wrong_step)).new_zeros(()), [weight]
+
+    monkeypatch.setattr(runs, "prepare", prepare)
+    differing = runs.measure(TINY_CASES["training"][-1], "cpu")["differing"]
+    assert {contender: share for contender, share in differing.items() if share} == {name: 3 / (3 + wrong_step)}
 
 
 @no_gpu

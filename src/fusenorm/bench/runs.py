@@ -26,7 +26,8 @@ from .timing import Work, differing_share, passes_ms, peak_bytes
 from .vae_zoo import UNETS
 from .zoo import FLUX, WAN_1_3B
 
-STEPS = 50
+STEPS = 50  # after which `fusenorm.compile` is compared with eager
+FEW_STEPS = 5  # for the others: `patch` trains in the stock code, and the peers differ from their first step on
 _RANK = 16
 
 
@@ -78,15 +79,16 @@ def warm(run: Run, name: str, device: str) -> None:
 
 def measure(run: Run, device: str) -> dict[str, Any]:
     steps: dict[str, Work] = {}
-    paths, want = set[str](), list[Tensor]()
+    paths, want = set[str](), dict[int, list[Tensor]]()  # eager's losses and weights, by the number of steps
 
     def first_steps(name: str) -> dict[str, float]:
-        step, trained = prepare(run, name, device)
-        losses = [step() for _ in range(STEPS)]
-        outcome = [*losses, *(weight.detach() for weight in trained)]
-        if name == "eager":
-            want.extend(t.clone() for t in outcome)
-        differing = differing_share(outcome, want)
+        (step, trained), losses = prepare(run, name, device), list[Tensor]()
+        for count in (FEW_STEPS, STEPS) if name in ("eager", "exact") else (FEW_STEPS,):
+            losses += [step() for _ in range(count - len(losses))]
+            outcome = [*losses, *(weight.detach() for weight in trained)]
+            if name == "eager":
+                want[count] = [t.clone() for t in outcome]
+        differing = differing_share(outcome, want[len(losses)])
         peak, calls = settled(lambda: peak_bytes(step))
         paths.update(call.path for call in calls if call.op in ("graph", "chain", "loss"))
         steps[name] = step
