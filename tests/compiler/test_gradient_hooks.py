@@ -156,8 +156,8 @@ def test_a_hook_on_an_only_result_leaves_the_block_compiled():
     assert trained(None, hooked, first_step=8).compiled == 6
 
 
-def orders_with_late_hooks(hooks, call=called, calls_in_a_step=1):
-    """What ran. The hooks begin in step 4. From step 8 on, each must find the gradients that it finds in eager."""
+def orders_with_late_hooks(hooks, call, found_within, calls_in_a_step=1):
+    """What ran. The hooks begin in step 4. So many steps later, each must find the gradients that it finds in eager."""
 
     def program(use):
         block, orders, kept = use(Block(two_results, second=nn.Linear(8, 8))), [], []
@@ -175,7 +175,7 @@ def orders_with_late_hooks(hooks, call=called, calls_in_a_step=1):
             block.zero_grad()
             orders.append(order)
         assert orders[-1]
-        return orders[8:]
+        return orders[4 + found_within :]
 
     with pytest.warns(UserWarning, match=NEW_HOOKS):
         return training(program)
@@ -183,7 +183,10 @@ def orders_with_late_hooks(hooks, call=called, calls_in_a_step=1):
 
 @pytest.mark.parametrize("call", ["plainly", "in a checkpoint"])
 def test_hooks_on_results_that_begin_late_are_found_in_that_step(call):
-    ran = orders_with_late_hooks(lambda _, results, note, __: [results[0].register_hook(note("first"))], CALLS[call])
+    def hooks(block, results, note, kept):
+        return [results[0].register_hook(note("first"))]
+
+    ran = orders_with_late_hooks(hooks, CALLS[call], found_within=1)
     assert ran_stock_for_hooks(ran) and ran.compiled, ran
 
 
@@ -195,5 +198,5 @@ def test_a_late_hook_on_one_weights_node_is_found_within_a_step_for_each_weight(
         kept.append(get_gradient_edge(block.get_parameter(name)).node)
         return [kept[-1].register_prehook(note(name))]
 
-    ran = orders_with_late_hooks(hooks, CALLS[call], calls_in_a_step)
+    ran = orders_with_late_hooks(hooks, CALLS[call], found_within=4, calls_in_a_step=calls_in_a_step)
     assert ran_stock_for_hooks(ran) and ran.compiled, ran
