@@ -76,6 +76,7 @@ def bench(plain_cpu, monkeypatch, tmp_path):
     monkeypatch.setattr(runs, "STEPS", 2)
     monkeypatch.setattr(contenders, "compile", lambda model, wait: None)
     monkeypatch.setattr("gc.collect", lambda: None)
+    monkeypatch.setattr("gc.set_threshold", lambda *counts: None)
     for module in (run, first_call):
         monkeypatch.setattr(module, "Worker", fake_gpu.InlineWorker)
     for name, own in TINY_CASES.items():

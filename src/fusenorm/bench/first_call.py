@@ -30,7 +30,7 @@ class FirstCalls:
         self.examples, self._device, self._memory = examples, device, memory
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._workers: dict[Example, dict[str, Worker]] = {}
-        self._start(examples[:_AT_ONCE])
+        self._start(examples[:1])  # no more, since each process holds some of the GPU's memory while the suites run
 
     def jobs(self) -> list[Job]:
         """What the waiting processes must do before they are timed, which they may do beside other work.

@@ -10,7 +10,6 @@ import pkgutil
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import as_completed
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from .first_call import FirstCalls
 from .results import FORMAT, Results
 from .runs import Run
 from .suites import SUITES, packages_for
+from .timing import Work
 from .warming import Job, side_by_side
 from .workers import Failed, Worker, close_all
 
@@ -77,33 +77,45 @@ def run(chosen: Mapping[str, Sequence[Any]], first_calls: Sequence[Example], dev
         for choice in inductor.rglob("*.best_config"):
             choice.unlink()
 
-        for suite, cases in chosen.items():
-            found = (timer := timers[suite][0])(_environment)
-            results: Results = {"format": FORMAT, "suite": suite, "environment": found, "cases": [], "failures": {}}
-            if suite == "ops":
-                with _noting_failure(results, "Host time"):
-                    results["host_us"] = timer(partial(ops.host_cost, device))
-                if any(case.op == "group_norm" for case in cases):
-                    with _noting_failure(results, "GroupNorm's parts"):
-                        results["group_norm_us"] = timer(partial(group_norm_parts, device))
-            shared = stack.enter_context(contextlib.closing(turns.Turns(timers[suite], total)))
-            # The longest compiles begin first, so that there are other cases to time meanwhile.
-            queue, done = sorted(cases, key=lambda case: -efforts[suite][case.name]), {}
-            names = {shared.submit(partial(_measure, suite, _packed(case), device)): case.name for case in queue}
-            for number, future in enumerate(as_completed(names), 1):
-                say(f"{suite} [{number}/{len(cases)}] {names[future]}")
-                with _noting_failure(results, names[future]):
-                    done[names[future]] = future.result()
-                results["cases"] = [done[case.name] for case in cases if case.name in done]
-                yield results
-            close_all(timers[suite])
-            for case in first_calls if suite == "models" else ():
-                say(f"{suite}, first call: {case.name}")
-                with _noting_failure(results, f"{case.name}, first call"):
-                    figures = first.measure(case)
-                    results["cases"] = [own | figures if own["case"] == case.name else own for own in results["cases"]]
-                yield results
+        reports = {suite: _begun(suite, cases, timers[suite][0], device) for suite, cases in chosen.items()}
+        teams = [turns.Team(timers[suite], _measures(suite, chosen[suite], efforts[suite], device)) for suite in chosen]
+        ended: dict[str, dict[str, Any]] = {suite: {} for suite in chosen}
+        for index, name, outcome in turns.in_turns(teams, total):
+            suite = list(chosen)[index]
+            cases, results, own = chosen[suite], reports[suite], ended[suite]
+            own[name] = outcome
+            say(f"{suite} [{len(own)}/{len(cases)}] {name}")
+            if isinstance(outcome, Failed):
+                results["failures"][name] = str(outcome)
+            results["cases"] = [own[case.name] for case in cases if isinstance(own.get(case.name), dict)]
+            if len(own) == len(cases):
+                close_all(timers[suite])
+            yield results
+        for case in first_calls:
+            say(f"models, first call: {case.name}")
+            with _noting_failure(results := reports["models"], f"{case.name}, first call"):
+                figures = first.measure(case)
+                results["cases"] = [own | figures if own["case"] == case.name else own for own in results["cases"]]
+            yield results
         say("Done")
+
+
+def _begun(suite: str, cases: Sequence[Any], timer: Worker, device: str) -> Results:
+    """A suite's results before its first case, with the figures that belong to none."""
+    results: Results = {
+        "format": FORMAT,
+        "suite": suite,
+        "environment": timer(_environment),
+        "cases": [],
+        "failures": {},
+    }
+    if suite == "ops":
+        with _noting_failure(results, "Host time"):
+            results["host_us"] = timer(partial(ops.host_cost, device))
+        if any(case.op == "group_norm" for case in cases):
+            with _noting_failure(results, "GroupNorm's parts"):
+                results["group_norm_us"] = timer(partial(group_norm_parts, device))
+    return results
 
 
 def _capacity(wanted: int, total: float) -> int:
@@ -132,6 +144,12 @@ def _jobs(chosen: Mapping[str, Sequence[Any]], efforts: Mapping[str, Mapping[str
                     effort = efforts[suite][case.name]
                     ranked.append(((not effort, name == "fusenorm", -effort), job))
     return [job for _, job in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _measures(suite: str, cases: Sequence[Any], efforts: Mapping[str, int], device: str) -> dict[str, Work]:
+    """The longest compiles begin first, so that there are other cases to time meanwhile."""
+    queue = sorted(cases, key=lambda case: -efforts[case.name])
+    return {case.name: partial(_measure, suite, _packed(case), device) for case in queue}
 
 
 @contextlib.contextmanager
@@ -166,6 +184,7 @@ def _environment() -> dict[str, str]:
 
 
 def _warm(suite: str, case: Example | str, name: str, device: str) -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # full collections would take a fifteenth of a trace's time
     SUITES[suite].warm(_unpacked(suite, case), name, device)
 
 

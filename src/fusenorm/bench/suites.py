@@ -21,7 +21,8 @@ class Suite(NamedTuple):
         return next(case for case in self.cases if case.name == name)
 
 
-# In the order in which they run. Whole models come first, so that a run that is cut short has those.
+# In the order of their claim on the GPU. Whole models come first, so that a run that is cut short has those.
+# `models` and `training` trace for long, and each is followed by a suite that hardly does, and uses the GPU meanwhile.
 SUITES = {
     "models": Suite(models.CASES, models.warm_ups, models.warm, models.measure),
     "vae": Suite(vae.CASES, vae.warm_ups, vae.warm, vae.measure),

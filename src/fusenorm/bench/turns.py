@@ -7,76 +7,68 @@ idle GPU. While passes are timed, the other processes are stopped, so that the h
 from __future__ import annotations
 
 import signal
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from queue import SimpleQueue
-from typing import Any
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
 
 from .lending import lending, send_signal
-from .workers import Failed, Worker
+from .workers import Failed, Request, Worker
 
 _MOST_PROCESSES = 4
 _KEPT_BYTES = 60e9  # of the GPU, for the case whose turn it is
 
 
+class Team(NamedTuple):
+    """Processes, and the calls that they share out, by name."""
+
+    workers: Sequence[Worker]
+    calls: dict[str, Callable[[], Any]]  # each is removed as it begins
+
+
 def most(cases: int, cores: int, total_bytes: float) -> int:
-    """How many processes can take turns on a GPU of that size."""
+    """How many processes of a team can take turns on a GPU of that size."""
     is_possible = total_bytes > _KEPT_BYTES and hasattr(signal, "SIGSTOP")
     return max(1, min(cases, cores // 4, _MOST_PROCESSES)) if is_possible else 1
 
 
-class Turns:
-    """It has a thread for each process, and answers what `lending` asks."""
+def in_turns(teams: Sequence[Team], total_bytes: float) -> Iterator[tuple[int, str, Any]]:
+    """Yields each call's team, by its index, its name, and its result or `Failed`. It answers what `lending` asks.
 
-    def __init__(self, pool: Sequence[Worker], total_bytes: float) -> None:
-        self._spare, self._free = total_bytes - _KEPT_BYTES, SimpleQueue[Worker]()
-        self._threads, self._gpu, self._is_closed = ThreadPoolExecutor(len(pool)), threading.Lock(), False
-        self._next_in_line = threading.Lock()
-        self._lenders: dict[Worker, int] = {}  # with the bytes that each holds. Only a thread with the GPU changes it
-        self._is_shared = len(pool) > 1
-        for worker in pool:
-            self._free.put(worker)
-
-    def submit(self, call: Callable[[], Any]) -> Future[Any]:
-        return self._threads.submit(self._run, call)
-
-    def close(self) -> None:
-        """No further call begins."""
-        self._is_closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _run(self, call: Callable[[], Any]) -> Any:
-        worker = self._free.get()
-        self._wait_for_the_gpu()
-        try:
-            if self._is_closed:
-                raise Failed("the run has ended")
-            worker.submit(partial(lending, call) if self._is_shared else call)
-            return worker.result(lambda request: getattr(self, request[0])(worker, *request[1:]))
-        finally:
-            if worker in self._lenders:  # it has died meanwhile
-                self.take_back(worker)
-            send_signal(self.lenders(worker), "SIGCONT")  # in case it has died while they were stopped
-            self._gpu.release()
-            self._free.put(worker)
-
-    def lend(self, worker: Worker, held: int) -> bool:
-        if sum(self._lenders.values()) + held > self._spare:
-            return False
-        self._lenders[worker] = held
-        self._gpu.release()
-        return True
-
-    def take_back(self, worker: Worker) -> None:
-        self._wait_for_the_gpu()
-        del self._lenders[worker]
-
-    def lenders(self, worker: Worker) -> list[int]:
-        return [other.pid for other in self._lenders]
-
-    def _wait_for_the_gpu(self) -> None:
-        """With one lock, a process that ends a case would begin its next ahead of those that wait."""
-        with self._next_in_line:
-            self._gpu.acquire()
+    A team gets the GPU only while no earlier one wants it, and its own processes get it in the order in which they ask.
+    """
+    team_of = {worker: index for index, team in enumerate(teams) for worker in team.workers}
+    is_shared = len(team_of) > len(teams)
+    line, running = list(team_of), dict[Worker, str]()
+    lenders: dict[Worker, int] = {}  # with the bytes that each holds
+    while line or running:
+        if line and running.keys() == lenders.keys():  # no process has the GPU
+            line.remove(worker := min(line, key=team_of.__getitem__))
+            if worker in lenders:
+                del lenders[worker]
+                worker.send(None)
+            elif calls := teams[team_of[worker]].calls:
+                running[worker] = name = next(iter(calls))
+                call = calls.pop(name)
+                worker.submit(partial(lending, call) if is_shared else call)
+            continue
+        ready = wait([worker.connection for worker in running])
+        for worker in [worker for worker in running if worker.connection in ready]:
+            try:
+                message = worker.receive()
+            except Failed as error:
+                message = error
+            match message:
+                case Request(("lend", held)):
+                    if sum(lenders.values()) + held <= total_bytes - _KEPT_BYTES:
+                        lenders[worker] = held
+                    worker.send(worker in lenders)
+                case Request(("take_back",)):
+                    line.append(worker)
+                case Request(("lenders",)):
+                    worker.send([other.pid for other in lenders])
+                case _:
+                    if lenders.pop(worker, None) is None:  # it had the GPU, and may have died while they were stopped
+                        send_signal([other.pid for other in lenders], "SIGCONT")
+                    line = [*(other for other in line if other is not worker), worker]
+                    yield team_of[worker], running.pop(worker), message

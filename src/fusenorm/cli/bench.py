@@ -106,7 +106,7 @@ def _measured(parser: argparse.ArgumentParser, args: argparse.Namespace, suites:
         measured[results["suite"]] = results
         if files:
             common.write(results, files[results["suite"]])
-    return list(measured.values())
+    return [measured[suite] for suite in suites if suite in measured]
 
 
 def _stored(parser: argparse.ArgumentParser, args: argparse.Namespace, suites: list[str]) -> list[Any]:
