@@ -216,9 +216,34 @@ def test_the_gpus_backlog_from_another_step_does_not_decide(train, monkeypatch, 
     assert train(seconds, steps=36)[1].way == way
 
 
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("rows", [[3], [100] * 20 + [3] * 30], ids=["the same batch", "a smaller batch"])
+def test_compiled_steps_that_begin_to_lose_are_timed_again_at_once(train, is_checkpointed, rows):
+    """As when the loop begins to read its loss, or the host gets busy. A smaller batch is quicker either way."""
+    count, scale = itertools.count(), 1.0 if len(rows) == 1 else 0.5
+
+    def seconds(compiled):
+        return (0.9 if compiled else 1.0) if next(count) < 20 else scale * (1.13 if compiled else 1.0)
+
+    compiled, choice = train(seconds, steps=50, is_checkpointed=is_checkpointed, rows=rows)
+    assert all(compiled[15:28]) and not any(compiled[44:]) and choice.way == "stock"
+
+
+def test_a_loop_that_slows_both_ways_pays_for_few_trials(train):
+    count = itertools.count()
+    compiled, choice = train(lambda compiled: 1.05 ** next(count) * (1.0 if compiled else 1.5), steps=90)
+    assert compiled.count(False) == 8 and choice.way == "compiled"
+
+
+def test_slow_steps_between_quick_ones_begin_no_trial(train):
+    extra = itertools.chain([0] * 20, itertools.cycle([3] * 7 + [0]))
+    compiled, choice = train(lambda compiled: next(extra) + (1.0 if compiled else 1.5), steps=50)
+    assert compiled.count(False) == 4 and choice.way == "compiled"
+
+
 def test_with_little_memory_no_step_runs_stock(train, monkeypatch):
     monkeypatch.setattr(timing, "has_room_for_stock", lambda *args: False)
-    compiled, choice = train(lambda compiled: 2.0 if compiled else 1.0, steps=12)
+    compiled, choice = train(lambda compiled: 2.0 if compiled else 1.0, steps=24)
     assert all(compiled) and (choice.way, choice.gain) == ("compiled", None)
 
 

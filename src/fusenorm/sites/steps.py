@@ -2,10 +2,12 @@
 
 Where the host limits a step, compiled code can lose to eager's backward, which runs in C++. A step lasts from one call
 of its first block to the next. Steps vary with their data, so they are compared in neighbouring pairs.
+A loop can change after its trial, so compiled steps must go on beating the times that the stock code had in it.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +23,7 @@ _LEAD, _MOST_PAIRS = 4, 12  # a trial ends once one side has won so many pairs m
 _MARGIN = 1.03  # by which the ways must win. The trial's stock steps are slowed by their asking
 _MOST_UNPAIRED = 24  # steps of a trial that match no neighbour, after which it is given up
 _FIRST_REVIEW, _GROWTH = 1024, 8  # in steps
+_FIRST_PATIENCE = 8  # compiled steps in a row that miss the stock code's time, before a new trial. It grows likewise
 _NOTICE = 64  # steps before a review, from which every block asks again. No checkpoint waits so long for its backward
 
 
@@ -40,6 +43,7 @@ class Steps:
         self._begins_in_backward = True  # as it does if every block is inside a reentrant checkpoint
         self._is_stock, self._count, self._review = False, 0, _FIRST_REVIEW
         self._running: _Step | None = None
+        self._patience = _FIRST_PATIENCE
         self._stock_checkpoints = WeakKeyDictionary[Any, bool]()
         self.stays_stock = False  # so no block need ask, which costs a small model 2%
         self._reopen()
@@ -79,6 +83,8 @@ class Steps:
         if self._count >= self._review:
             self._review *= _GROWTH
             self._reopen()
+        if self._stock_seconds and not (self._is_open or self._is_stock):
+            self._watch(kind)
         if self._is_open and kind[0] is not None and timing.can_time(kind[0]) and not capturing(kind[0]):
             self._end_step()
             self._begin_step(kind)
@@ -88,8 +94,10 @@ class Steps:
     def _reopen(self) -> None:
         self._is_open, self._calm, self._unpaired = True, 0, 0
         self._running = None
+        self._stock_seconds: dict[Any, float] = {}  # of the trial's quickest stock step of each kind
+        self._deadline, self._doubtful = math.inf, 0  # for the running step, and how many in a row have missed theirs
         self._single: _Step | None = None
-        self._pairs: list[tuple[Lap, Lap]] = []  # the stock code's lap comes second
+        self._pairs: list[tuple[_Step, _Step]] = []  # the stock one comes second
 
     def _end_step(self) -> None:
         step, self._running, self._calm = self._running, None, self._calm + 1
@@ -97,13 +105,13 @@ class Steps:
             return
         other, self._single = self._single, step
         if other is not None and other.kind == step.kind and other.is_stock != step.is_stock:
-            self._pairs.append((other.lap, step.lap) if step.is_stock else (step.lap, other.lap))
+            self._pairs.append((other, step) if step.is_stock else (step, other))
             self._single = None
         elif other is not None:
             self._unpaired += 1
 
     def _begin_step(self, kind: tuple[Any, ...]) -> None:
-        pairs = [(ways, stock) for ways, stock in self._pairs if ways.is_over() and stock.is_over()]
+        pairs = [(ways.lap, stock.lap) for ways, stock in self._pairs if ways.lap.is_over() and stock.lap.is_over()]
         gain = _gain(pairs) if pairs else None
         lead = sum(1 if stock.seconds() > _MARGIN * ways.seconds() else -1 for ways, stock in pairs)
         if abs(lead) >= _LEAD or len(pairs) >= _MOST_PAIRS or self._unpaired > _MOST_UNPAIRED:
@@ -119,10 +127,22 @@ class Steps:
 
     def _decide(self, is_stock: bool, gain: float | None) -> None:
         self._is_stock, self._is_open = is_stock, False
+        for _, (kind, _, lap) in self._pairs:
+            if lap.is_over():
+                self._stock_seconds[kind] = min(lap.seconds(), self._stock_seconds.get(kind, math.inf))
         self._choice.way = "stock" if is_stock else "compiled"
         self._choice.gain = gain
         if all(choice is not self._choice for choice in self._choices):
             self._choices.append(self._choice)
+
+    def _watch(self, kind: tuple[Any, ...]) -> None:
+        """A step of a kind that was not tried is doubtful too, since a smaller one may be limited by the host."""
+        now = timing.now()
+        self._doubtful = self._doubtful + 1 if now > self._deadline else 0
+        self._deadline = now + self._stock_seconds.get(kind, 0.0)
+        if self._doubtful >= self._patience:
+            self._patience *= _GROWTH
+            self._reopen()
 
 
 def _gain(pairs: list[tuple[Lap, Lap]]) -> float:
