@@ -84,7 +84,8 @@ def measure(run: Run, device: str) -> dict[str, Any]:
     def first_steps(name: str) -> dict[str, float]:
         (step, trained), losses = prepare(run, name, device), list[Tensor]()
         for count in (FEW_STEPS, STEPS) if name in ("eager", "exact") else (FEW_STEPS,):
-            losses += [step() for _ in range(count - len(losses))]
+            # Reading a loss waits for the GPU, as a timed step does. So the way is chosen in the loop that is timed.
+            losses += [step().cpu() for _ in range(count - len(losses))]
             outcome = [*losses, *(weight.detach() for weight in trained)]
             if name == "eager":
                 want[count] = [t.clone() for t in outcome]
